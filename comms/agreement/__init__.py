@@ -1,0 +1,1 @@
+"""Proves that ranks run the same collectives, and explains why when they do not."""

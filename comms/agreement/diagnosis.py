@@ -1,0 +1,158 @@
+"""Decides from all ranks' statuses whether a wait can still end, and who is at fault."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from comms.agreement.ledger import members_of
+from comms.agreement.mismatch import DUMP_HINT
+from comms.agreement.status import Blocked, Status, is_dead
+from comms.errors import PeerError, RankMismatchError
+from comms.text import by_rank, name_ranks
+
+
+@dataclass(frozen=True)
+class Verdict:
+    mismatch: bool
+    ranks: list[int]  # the group that disagrees, or the peers at fault
+    text: str
+
+    def error(self, rank: int) -> RuntimeError:
+        if not self.mismatch:
+            return PeerError(self.text, self.ranks)
+        if rank in self.ranks:
+            return RankMismatchError(self.text)
+        return PeerError(f"{name_ranks(self.ranks)} stopped: {self.text}", self.ranks)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def diagnose(now: dict[int, Status], before: dict[int, Status]) -> Verdict | None:
+    """Compares two readings taken a second apart, since either alone may be out of date."""
+    job = _Job(now, before)
+    waits = {(wait["circle"], wait["position"]): rank for rank, wait in job.waits.items()}
+    for find in (job.dead, job.failed, job.uncompiled, job.gone):
+        for rank in waits.values():
+            if verdict := find(rank, job.waits[rank]):
+                return verdict
+    if verdict := job.deadlock():
+        return verdict
+    late = [wait for wait in job.waits.values() if "overdue" in wait]
+    return job.stalled(late[0]) if late else None
+
+
+class _Job:
+    def __init__(self, now: dict[int, Status], before: dict[int, Status]) -> None:
+        self.now, self.before = now, before
+        self.beating = {r for r in now if r in before and now[r]["beat"] != before[r]["beat"]}
+        self.seen_dead = {rank for status in now.values() for rank in status.get("dead", [])}
+        self.waits = {
+            rank: now[rank]["blocked"]
+            for rank in sorted(self.beating)
+            if "blocked" in now[rank]
+            and "blocked" in before[rank]
+            and now[rank]["reached"] == before[rank]["reached"]
+        }
+
+    def dead(self, waiter: int, wait: Blocked) -> Verdict | None:
+        silent = [r for r in self._members(wait) if r not in self.beating and not self._left(r)]
+        dead = [r for r in silent if r in self.seen_dead or is_dead(self.now[r]["process"])]
+        lost = any("broken" in other for other in self.waits.values())
+        if not dead and lost and not any(map(self._left, self._members(wait))):
+            dead = silent
+        return self._blame(dead, "died", wait) if dead else None
+
+    def failed(self, waiter: int, wait: Blocked) -> Verdict | None:
+        # Ranks that all survive the same failure, as under suppress_errors, are still in step.
+        own = self.now[waiter].get("failed_passes", 0)
+        for rank in self._behind(wait):
+            status = self.now[rank]
+            if "failure" in status and status.get("failed_passes", 0) > own:
+                return self._blame([rank], f"failed: {status['failure']}", wait)
+        return None
+
+    def uncompiled(self, waiter: int, wait: Blocked) -> Verdict | None:
+        """A peer is inside a plain collective on this group, and the waiter never issued it."""
+        issued, unfinished = self.now[waiter].get("eager", {}).get(wait["group"], (0, None))
+        rows = {}
+        for rank in set(self._behind(wait)) & self.beating:
+            eager = self.now[rank].get("eager", {})
+            count, kind = eager.get(wait["group"], (0, None))
+            if kind and count > issued and eager == self.before[rank].get("eager"):
+                rows[rank] = f"{kind}, uncompiled"
+        if not rows or unfinished or wait["position"] is None:
+            return None
+        advice = (
+            f"Only one side runs hooked code here. If {name_ranks(rows)} fell back to eager, "
+            "TORCH_LOGS=recompiles,graph_breaks shows why."
+        )
+        return self._disagreement(wait, rows, advice)
+
+    def gone(self, waiter: int, wait: Blocked) -> Verdict | None:
+        ranks = self._members(wait) if "broken" in wait else self._behind(wait)
+        gone = [rank for rank in ranks if self._left(rank)]
+        if not gone:
+            return None
+        if reason := self.now[gone[0]]["left"]:
+            return self._blame(gone, f"failed: {reason}", wait)
+        if wait["added"]:
+            return self._disagreement(wait, dict.fromkeys(gone, "finished without it"), DUMP_HINT)
+        return self._blame(gone, "exited", wait)
+
+    def deadlock(self) -> Verdict | None:
+        """Ranks that each wait, on different groups, for another of them."""
+        stuck = {
+            r: set(self._behind(w)) for r, w in self.waits.items() if w["position"] is not None
+        }
+        while free := [rank for rank, awaited in stuck.items() if not awaited & stuck.keys()]:
+            for rank in free:
+                del stuck[rank]
+        if not stuck:
+            return None
+        rows = {
+            r: f"{self.waits[r]['what']}, with {name_ranks(members_of(self.waits[r]['circle']))}"
+            for r in stuck
+        }
+        title = "ranks disagree on the order of their groups' collectives, and wait for each other"
+        return Verdict(True, sorted(stuck), f"{title}\n{by_rank(rows)}\n{DUMP_HINT}")
+
+    def stalled(self, wait: Blocked) -> Verdict:
+        members = members_of(wait["circle"])
+        culprits = {r for r in members if r not in self.beating} | set(self._behind(wait))
+        for _ in members:  # A rank that is itself waiting passes the blame on.
+            further = {r for c in culprits & self.waits.keys() for r in self._behind(self.waits[c])}
+            if further <= culprits:
+                break
+            culprits |= further
+        idle = [rank for rank in members if rank not in self.waits]
+        ranks = sorted(culprits - self.waits.keys()) or idle or members
+        return self._blame(ranks, f"stalled: no answer in {wait['overdue']:g} s", wait)
+
+    def _members(self, wait: Blocked) -> list[int]:
+        return [rank for rank in members_of(wait["circle"]) if rank in self.now]
+
+    def _behind(self, wait: Blocked) -> list[int]:
+        """The ranks that have not reached the awaited collective."""
+        if (position := wait["position"]) is None:
+            return [rank for rank in self._members(wait) if rank not in self.waits]
+        return [r for r in self._members(wait) if self._reached(r, wait["circle"])[0] <= position]
+
+    def _reached(self, rank: int, circle: str) -> tuple[int, str]:
+        return self.now[rank]["reached"].get(circle, (0, "")) if rank in self.now else (0, "")
+
+    def _left(self, rank: int) -> bool:
+        return "left" in self.now[rank]
+
+    def _blame(self, ranks: Iterable[int], what: str, wait: Blocked) -> Verdict:
+        rows = {}
+        for rank in members_of(wait["circle"]):
+            count, last = self._reached(rank, wait["circle"])
+            rows[rank] = f"{last}" if count else "none"
+        text = f"{name_ranks(ranks)} {what}\nThe last collective that each rank reported:\n"
+        return Verdict(False, sorted(ranks), text + by_rank(rows))
+
+    def _disagreement(self, wait: Blocked, rows: dict[int, str], advice: str) -> Verdict:
+        waiting = {r: w["what"] for r, w in self.waits.items() if w["circle"] == wait["circle"]}
+        text = f"ranks disagree on what comes next\n{by_rank(waiting | rows)}\n{advice}"
+        return Verdict(True, members_of(wait["circle"]), text)

@@ -1,0 +1,89 @@
+"""The numbered record of the collectives that this rank runs with one set of ranks."""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from comms.agreement.plan import BASE, MODULUS, Entry, Segment
+
+# Graph calls remembered. It must span the second that a neighbour's status can lag by.
+HISTORY = 8192
+# Sizes of one symbolic collective that get a vote of their own. The limit bounds the store.
+VOTED_SIZES = 64
+
+
+def circle_of(members: Sequence[int]) -> str:
+    """A short name for a set of ranks.
+
+    Groups with the same members share a ledger, so that ranks that created them in a different
+    order get an error, rather than each waiting for a vote on a different group.
+    """
+    ranks = sorted(members)
+    step = ranks[1] - ranks[0] if len(ranks) > 1 else 1
+    if ranks == list(range(ranks[0], ranks[-1] + 1, step)):
+        return f"{ranks[0]}:{ranks[-1] + 1}:{step}"
+    return ",".join(map(str, ranks))
+
+
+def members_of(circle: str) -> list[int]:
+    if ":" in circle:
+        return list(range(*map(int, circle.split(":"))))
+    return [int(rank) for rank in circle.split(",")]
+
+
+class Line(NamedTuple):
+    position: int
+    entry: Entry
+    hash: int  # of the stream up to and including this entry
+    pipeline: str | None
+
+
+class Ledger:
+    """The thread that runs the model appends; the monitor's thread reads."""
+
+    def __init__(self, circle: str) -> None:
+        self.circle = circle
+        self.members = members_of(circle)
+        self.head = (0, 0)  # how many collectives were announced, and their hash
+        self.cursor = 0  # how many were started
+        self.gate = 0  # collectives below this position wait for a vote
+        self.verified = 0  # all ranks agree on the collectives below this position
+        self.to_verify: deque[tuple[int, int]] = deque()  # ranges, for the monitor to take
+        self._history: deque[tuple[tuple[int, int], Segment, Sequence[int]]] = deque(maxlen=HISTORY)
+
+    def announce(self, segment: Segment, sizes: Sequence[int]) -> bool:
+        """Record that `segment` runs next. True if it is new, and so needs a vote."""
+        start, hashed = head = self.head
+        hashed = hashed * segment.shift + segment.folded
+        size = None
+        if sizes:
+            size = sizes[0]
+            hashed += segment.entries[0].value(size) * segment.first_shift
+        end = start + len(segment.entries)
+        self._history.append((head, segment, sizes))
+        self.head = (end, hashed % MODULUS)
+        self.cursor = start
+        if size in segment.seen or len(segment.seen) >= VOTED_SIZES:
+            return False
+        segment.seen.add(size)
+        self.gate = end
+        self.to_verify.append((start, end))
+        return True
+
+    def lines(self, first: int, stop: int) -> Iterator[Line]:
+        """The collectives from `first` up to `stop`, as far as they are remembered."""
+        history = list(self._history)
+        index = max(bisect_right(history, first, key=lambda record: record[0][0]) - 1, 0)
+        for (start, hashed), segment, sizes in history[index:]:
+            for position, entry in enumerate(segment.entries, start):
+                if position >= stop:
+                    return
+                if entry.numel is None:
+                    entry = entry.sized(sizes)
+                hashed = (hashed * BASE + entry.value(entry.numel or 0)) % MODULUS
+                if position >= first:
+                    yield Line(position, entry, hashed, segment.pipeline)
+
+    def line(self, position: int) -> Line | None:
+        return next(self.lines(position, position + 1), None)

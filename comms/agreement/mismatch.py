@@ -1,0 +1,128 @@
+"""Turns the ranks' recent collectives into the text of a RankMismatchError."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from comms.agreement.ledger import HISTORY, Ledger
+from comms.agreement.plan import DROPPED, Entry
+from comms.text import by_rank
+
+DUMP_HINT = "Run with DISTHOOKS_DUMP=dumps, then `disthooks diff dumps`, to compare the graphs."
+_BUILT_IN = ("merge", "bucket", "compress", "same_host")
+_Planned = dict[int, tuple[Entry, str | None]]  # by rank: an entry and its pipeline
+
+
+def report(ledger: Ledger) -> dict[str, Any]:
+    """This rank's collectives since the last vote passed, as a table and indices into it."""
+    end = ledger.head[0]
+    lines = list(ledger.lines(max(ledger.verified, min(ledger.cursor, end) - HISTORY), end))
+    table: dict[tuple[Any, ...], int] = {}
+    stream = [
+        table.setdefault((e, e.splits, e.source, e.changed_by, pipeline), len(table))
+        for _, e, _, pipeline in lines
+    ]
+    return {
+        "first": lines[0].position if lines else end,
+        "table": [[row[0].to_json(), row[-1]] for row in table],
+        "stream": stream,
+    }
+
+
+def explain(reports: dict[int, Any], group_names: dict[str, str]) -> str | None:
+    """The first collective at which the reports differ, if there is one."""
+    streams: dict[int, _Planned] = {}
+    for rank, data in reports.items():
+        table = [(Entry.from_json(entry), pipeline) for entry, pipeline in data["table"]]
+        for position, index in enumerate(data["stream"], data["first"]):
+            streams.setdefault(position, {})[rank] = table[index]
+    for position, planned in sorted(streams.items()):
+        entries = {rank: entry for rank, (entry, _) in planned.items()}
+        alike = len({entry.value(entry.numel or 0) for entry in entries.values()}) == 1
+        if alike and _splits_fit(entries):
+            continue
+        group = next((entry.group for entry in entries.values() if entry.group), "")
+        title = f"ranks disagree on collective {position} of group {title_of(group, group_names)}"
+        rows = {rank: _row(entry, list(entries.values()), alike) for rank, entry in entries.items()}
+        return "\n".join([title, by_rank(rows), *_advice(planned), DUMP_HINT])
+    return None
+
+
+def title_of(group: str, group_names: dict[str, str]) -> str:
+    return repr(next((name for name, raw in group_names.items() if raw == group), group))
+
+
+def _splits_fit(entries: dict[int, Entry]) -> bool:
+    splits = [entry.splits for _, entry in sorted(entries.items())]
+    count = len(splits)
+    if any(len(each) != 2 * count for each in splits):
+        return True  # Not an all-to-all, or a rank did not report.
+    return all(splits[a][count + b] == splits[b][a] for a in range(count) for b in range(count))
+
+
+def _row(entry: Entry, everyone: Sequence[Entry], show_splits: bool) -> str:
+    """Describes an entry, with the finer points only where they differ between the ranks."""
+
+    def differs(name: str) -> bool:
+        return len({getattr(other, name) for other in everyone if other.kind != DROPPED}) > 1
+
+    words = [entry.describe()]
+    if entry.kind != DROPPED:
+        if differs("group"):
+            words.append(f"on process group {entry.group!r}")
+        if differs("route"):
+            words.append(f"through {entry.route}")
+        if differs("parts") and entry.parts:
+            words.append(f"in parts of {_some([str(part) for part in entry.parts])}")
+        if differs("origins"):
+            words.append(_origins(entry.origins))
+        if differs("added_after") and entry.added_after:
+            words.append(f"followed by {entry.added_after} added by a pass")
+        if entry.names:
+            own = [name for name in entry.names if any(name not in e.names for e in everyone)]
+            words.append(f"of {_some(own or entry.names)}")
+        if show_splits:
+            half = len(entry.splits) // 2
+            words.append(f"expects {list(entry.splits[:half])} sends {list(entry.splits[half:])}")
+    common = set.intersection(*(set(other.changed_by) for other in everyone))
+    passes = [name for name in entry.changed_by if name not in common or name not in _BUILT_IN]
+    if differs("origins") and "bucket" in common:
+        passes.append("bucket")
+    where = [entry.source, passes and f"changed by pass {', '.join(map(repr, passes))}"]
+    return f"{' '.join(words)}  {', '.join(part for part in where if part)}".rstrip()
+
+
+def _origins(origins: tuple[int, ...]) -> str:
+    if not origins:
+        return "(not in the program)"
+    if origins == tuple(range(len(origins))):
+        return f"(the program's next{f' {len(origins)}' if len(origins) > 1 else ''})"
+    return f"(out of order: the program's next {_some([f'{at:+}' for at in origins])})"
+
+
+def _some(items: Sequence[str]) -> str:
+    more = f" and {len(items) - 6} more" if len(items) > 6 else ""
+    return ", ".join(items[:6]) + more
+
+
+def _advice(planned: _Planned) -> list[str]:
+    entries = [entry for entry, _ in planned.values()]
+    pipelines = {rank: pipeline for rank, (_, pipeline) in planned.items()}
+    if len(set(pipelines.values())) > 1:
+        rows = {r: "uncompiled" if text is None else repr(text) for r, text in pipelines.items()}
+        return ["They run different pipelines; give every rank the same one:", by_rank(rows)]
+    advice = []
+    if len({frozenset(entry.names) for entry in entries}) > 1:
+        advice.append("Under data_parallel, every rank must use the same parameters in a step.")
+    uses = Counter(name for entry in entries for name in entry.changed_by)
+    regrouped = len({(entry.origins, entry.kind == DROPPED) for entry in entries}) > 1
+    culprits = [
+        name
+        for name in _BUILT_IN
+        if uses[name] and (uses[name] < len(entries) or (regrouped and name in _BUILT_IN[:2]))
+    ]
+    hooked = any(name not in _BUILT_IN for name in uses)
+    if culprits and not hooked and len({(entry.op, entry.dtype) for entry in entries}) == 1:
+        text = ",".join([str(pipelines.popitem()[1]), *(f"-{name}" for name in culprits)])
+        advice.append(f"If the programs match but their graphs differ, use the pipeline {text}")
+    return advice

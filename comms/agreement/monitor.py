@@ -1,0 +1,209 @@
+"""The background thread that votes, audits and watches for this rank."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+
+from comms.agreement import mismatch
+from comms.agreement.board import Board
+from comms.agreement.diagnosis import Verdict, diagnose
+from comms.agreement.ledger import Ledger, members_of
+from comms.agreement.reporter import Reporter
+from comms.agreement.status import Status, is_dead
+from comms.agreement.votes import Ballots
+from comms.rendezvous import wait_briefly
+from comms.text import log, name_ranks
+
+TICK = 0.5  # seconds between statuses
+_READINGS_APART = 1.1  # two ticks, so that every live rank's status has changed
+
+
+@dataclass
+class _Inquiry:
+    started: float
+    statuses: dict[int, Status] = field(default_factory=dict)
+
+
+class Monitor:
+    """Costs a rank a fixed number of store operations a tick, whatever the size of the world."""
+
+    def __init__(
+        self, store: dist.Store, reporter: Reporter, size: int, on_rank_zero: bool
+    ) -> None:
+        self.board = Board(store)
+        self.verdict: Verdict | None = None
+        self.on_verdict: Callable[[Verdict], None] = lambda verdict: None
+        self.on_tick: Callable[[], None] = lambda: None
+        self.store_lost = False
+        self._reporter = reporter
+        self._rank, self._size, self._on_rank_zero = reporter.rank, size, on_rank_zero
+        self._ballots: dict[str, Ballots] = {}
+        self._claims: dict[tuple[str, int], tuple[int, int]] = {}  # neighbours' heads, to audit
+        self._processes: dict[int, list[str]] = {}  # of neighbours that have not left
+        self._suspected: tuple[str, str] | None = None
+        self._inquiry: _Inquiry | None = None
+        self._wake = threading.Event()
+        self._stopping = False
+        self._thread: threading.Thread | None = None
+
+    def start(self, wanted: Callable[[], bool]) -> None:
+        """Run until `stop`, or until `wanted` says that the process group is gone."""
+        self.board.pin(f"status/{self._rank}", self._reporter.status())
+        self._thread = threading.Thread(
+            target=self._run, args=(wanted,), name="disthooks-monitor", daemon=True
+        )
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+        if self._thread:
+            self._thread.join(timeout=8)
+
+    def nudge(self) -> None:
+        self._wake.set()
+
+    def suspect(self, circle: str, evidence: str) -> None:
+        """Raise the alarm about a mismatch that a transport has seen."""
+        self._suspected = (circle, evidence)
+        self._wake.set()
+
+    def _run(self, wanted: Callable[[], bool]) -> None:
+        next_tick = 0.0
+        try:
+            while not self._stopping and wanted():
+                self.poll()
+                if time.monotonic() >= next_tick:
+                    if self.board.read("closing"):
+                        self.board.add("closed", 1)
+                        return
+                    self.tick()
+                    self.on_tick()
+                    next_tick = time.monotonic() + TICK
+                self._wake.wait(max(next_tick - time.monotonic(), 0))
+                self._wake.clear()
+            # A store that rank 0 hosts goes away with the process group.
+            if self._stopping or not self._on_rank_zero:
+                self._say_goodbye()
+        except (dist.DistError, OSError) as error:
+            log.debug("the store is gone: %s", error)
+        finally:
+            self.store_lost = True
+
+    def poll(self) -> None:
+        """What a waiting rank needs promptly: votes, and news of an alarm."""
+        if self.board.follow():
+            for ballots in self._ballots.values():
+                ballots.restart()
+        if self.verdict:
+            return
+        for circle, ledger in list(self._reporter.ledgers.items()):
+            if circle not in self._ballots:
+                self._ballots[circle] = Ballots(self.board, ledger, self._rank)
+            if (position := self._ballots[circle].poll()) is not None:
+                self._suspected = (circle, f"they differ at or before collective {position}")
+        self._hear_alarm()
+
+    def tick(self) -> None:
+        status = self._reporter.status()
+        status["dead"] = [rank for rank, process in self._processes.items() if is_dead(process)]
+        self.board.pin(f"status/{self._rank}", status)
+        if not self.verdict:
+            self._audit()
+            self._investigate(status)
+
+    def _audit(self) -> None:
+        """Compare hashes with the neighbours. Around a ring, that compares everyone."""
+        ledgers = list(self._reporter.ledgers.values())
+        pairs = [(ledger, peer) for ledger in ledgers for peer in self._beside(ledger.members)]
+        peers = {peer for _, peer in pairs} | self._beside(range(self._size))
+        statuses = self.board.read_each("status", sorted(peers))
+        for peer, status in statuses.items():
+            self._processes[peer] = status["process"]
+            if "left" in status:
+                del self._processes[peer]
+        for ledger, peer in pairs:
+            self._audit_one(ledger, peer, statuses.get(peer))
+
+    def _audit_one(self, ledger: Ledger, peer: int, status: Status | None) -> None:
+        key = (ledger.circle, peer)
+        latest = status["heads"].get(ledger.circle) if status else None
+        # A claim from ahead of this rank is kept until this rank gets there.
+        for claim in (self._claims.pop(key, None), latest):
+            if claim and claim[0] > ledger.head[0]:
+                self._claims.setdefault(key, claim)
+            elif claim and (line := ledger.line(claim[0] - 1)) and line.hash != claim[1]:
+                self._suspected = (ledger.circle, f"they differ before collective {claim[0]}")
+                self._wake.set()
+
+    def _beside(self, members: Sequence[int]) -> set[int]:
+        index = members.index(self._rank)
+        return {members[index - 1], members[(index + 1) % len(members)]}
+
+    def _investigate(self, status: Status) -> None:
+        """While ranks wait, one of them at a time reads everyone's status."""
+        now = time.monotonic()
+        if "blocked" not in status:
+            self._inquiry = None
+        elif self._inquiry is None:
+            second, holder = int(time.time()), self.board.read("inquiry")
+            lease = [second, self._rank]
+            due = holder is None or holder[0] != second
+            if due and self.board.swap("inquiry", holder, lease) == lease:
+                self._inquiry = _Inquiry(now, self._everyone())
+        elif now - self._inquiry.started >= _READINGS_APART:
+            before, self._inquiry = self._inquiry.statuses, None
+            if verdict := diagnose(self._everyone(), before):
+                self.board.swap("alarm", None, {"verdict": verdict.to_json()})
+                self._hear_alarm()
+
+    def _everyone(self) -> dict[int, Status]:
+        return self.board.read_each("status", range(self._size))
+
+    def _hear_alarm(self) -> None:
+        if self._suspected:
+            circle, evidence = self._suspected
+            mine = {"circle": circle, "evidence": evidence, "by": self._rank}
+            alarm = self.board.swap("alarm", None, mine)
+        else:
+            alarm = self.board.read("alarm")
+        if not isinstance(alarm, dict):
+            return
+        verdict = Verdict(**alarm["verdict"]) if "verdict" in alarm else self._compare(alarm)
+        self.board.pin("alarm", {"verdict": verdict.to_json()})
+        # The store dies with its host, so the host raises only once the others know.
+        self.board.add("informed", 1)
+        if self._on_rank_zero and self._rank == 0:
+            wait_briefly(lambda: self.board.add("informed", 0) >= self._size, 2 * TICK)
+        self.verdict = verdict
+        self.on_verdict(verdict)
+
+    def _compare(self, alarm: dict[str, Any]) -> Verdict:
+        """Each member reports its collectives, and the rank that raised the alarm compares."""
+        members, board = members_of(alarm["circle"]), self.board
+        if ledger := self._reporter.ledgers.get(alarm["circle"]):
+            board.write(f"report/{self._rank}", mismatch.report(ledger))
+            board.add("reports", 1)
+        text = None
+        if alarm["by"] == self._rank:
+            wait_briefly(lambda: board.add("reports", 0) >= len(members), 4 * TICK)
+            text = mismatch.explain(board.read_each("report", members), self._reporter.group_names)
+        elif wait_briefly(lambda: "verdict" in (board.read("alarm") or {}), 8 * TICK):
+            return Verdict(**board.read("alarm")["verdict"])
+        vague = f"{name_ranks(members)} disagree on their collectives: {alarm['evidence']}"
+        return Verdict(True, members, text or f"{vague}\n{mismatch.DUMP_HINT}")
+
+    def _say_goodbye(self) -> None:
+        """A last status and audit, so that a mismatch in the last steps is not lost."""
+        self._reporter.left = self._reporter.left or ""
+        self.poll()
+        self.tick()
+        self.poll()
+        self.board.add("closed", 1)
+        if self._on_rank_zero and self._rank == 0:
+            self.board.write("closing", True)
+            wait_briefly(lambda: self.board.add("closed", 0) >= self._size, 3 * TICK)

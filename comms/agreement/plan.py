@@ -1,0 +1,125 @@
+"""What a graph intends to communicate: the `plan` argument of `comms::check`."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+FORMAT = 1
+DROPPED = "dropped"
+
+# A stream of entries hashes as a polynomial. A whole segment then folds in with one
+# multiplication, and the hash does not depend on where graph breaks cut the stream.
+MODULUS = 2**61 - 1
+BASE = 0x1F3D5B79A2C4E687
+
+
+def digest(*parts: object) -> int:
+    hashed = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(hashed) % MODULUS
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One collective of a plan, or the gap that a pass left by dropping some."""
+
+    kind: str
+    group: str = ""
+    op: str = ""
+    dtype: str = ""
+    numel: int | None = 0  # of all inputs; of one row for an all-to-all; None if symbolic
+    parts: tuple[int, ...] = ()  # of each input, in a bucket
+    codec: str = ""
+    min_numel: int = 0  # smaller messages skip the codec
+    route: str = ""
+    # The original collectives that this stands for, counted from the first that no earlier entry
+    # stands for. (0,) is an untouched collective, and () one that a pass added.
+    origins: tuple[int, ...] = (0,)
+    names: tuple[str, ...] = ()  # parameters, and the views that were merged across
+    added_after: int = 0  # collectives that a pass added right behind this one
+    # The rest may differ between ranks.
+    splits: tuple[int, ...] = field(default=(), compare=False)  # received, then sent
+    source: str = field(default="", compare=False)
+    changed_by: tuple[str, ...] = field(default=(), compare=False)
+
+    @functools.cached_property
+    def tag(self) -> int:
+        """Stands for all that ranks must agree on, except what depends on the size."""
+        what = (self.kind, self.group, self.op, self.dtype, self.parts, self.route)
+        return digest(*what, self.origins, self.names, self.added_after)
+
+    @functools.cached_property
+    def _coded_tag(self) -> int:
+        return digest(self.tag, self.codec, self.min_numel if self.kind == "all_to_all" else 0)
+
+    def _codes(self, numel: int) -> bool:
+        return bool(self.codec) and (self.kind == "all_to_all" or numel >= self.min_numel)
+
+    def value(self, numel: int) -> int:
+        return (self._coded_tag if self._codes(numel) else self.tag) + numel
+
+    def sized(self, sizes: Sequence[int]) -> "Entry":
+        """This entry as it ran, given its element count and then any splits."""
+        numel = sizes[0]
+        codec = self.codec if self._codes(numel) else ""
+        return replace(self, numel=numel, splits=tuple(sizes[1:]), codec=codec)
+
+    def describe(self) -> str:
+        """Like `all_reduce sum float32[4096]`."""
+        if self.kind == DROPPED:
+            return "nothing"
+        size = f"rows of {self.numel}" if self.kind == "all_to_all" else self.numel
+        words = [self.kind, self.op, f"{self.dtype}[{size}]", self.codec and f"as {self.codec}"]
+        return " ".join(word for word in words if word)
+
+    def to_json(self) -> dict[str, Any]:
+        pairs = ((each, getattr(self, each.name)) for each in fields(self))
+        return {each.name: value for each, value in pairs if value != each.default}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Entry":
+        plain: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
+        return Entry(**plain)
+
+
+class Segment:
+    """A run of entries on one set of ranks. Only the first may have a symbolic size."""
+
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        group: str,
+        pipeline: str | None = None,
+        summary: dict[str, Any] | None = None,
+    ) -> None:
+        self.entries = tuple(entries)
+        self.group = group
+        self.pipeline = pipeline  # None for an eager call
+        self.summary = summary  # of the whole graph, on its first segment
+        self.seen: set[int | None] = set()  # the sizes that the ranks have voted on
+        self.shift = pow(BASE, len(entries), MODULUS)
+        self.first_shift = pow(BASE, len(entries) - 1, MODULUS)
+        self.folded = 0
+        for entry in entries:
+            value = 0 if entry.numel is None else entry.value(entry.numel)
+            self.folded = (self.folded * BASE + value) % MODULUS
+
+    def to_text(self) -> str:
+        data = {
+            "format": FORMAT,
+            "group": self.group,
+            "pipeline": self.pipeline,
+            "summary": self.summary,
+            "entries": [entry.to_json() for entry in self.entries],
+        }
+        return json.dumps(data, separators=(",", ":"))
+
+    @staticmethod
+    def from_text(text: str) -> "Segment":
+        data = json.loads(text)
+        if data["format"] > FORMAT:
+            raise ValueError(f"a plan of format {data['format']} needs a newer disthooks")
+        entries = [Entry.from_json(entry) for entry in data["entries"]]
+        return Segment(entries, data["group"], data["pipeline"], data["summary"])

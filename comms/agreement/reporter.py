@@ -1,0 +1,117 @@
+"""Collects this rank's state into the status that its monitor publishes."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from comms import compat
+from comms.agreement.ledger import Ledger
+from comms.agreement.mismatch import title_of
+from comms.agreement.status import Blocked, Status, process_identity
+
+_WORTH_REPORTING = 0.25  # seconds; shorter waits are ordinary skew between ranks
+
+
+@dataclass
+class Wait:
+    """A wait for other ranks that is in progress."""
+
+    ledger: Ledger
+    group: str
+    position: int | None
+    since: float = field(default_factory=time.monotonic)
+    overdue: float = 0.0
+    broken: str = ""
+
+
+class Reporter:
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.ledgers: dict[str, Ledger] = {}
+        self.group_names: dict[str, str] = {}  # from the mesh's names to PyTorch's
+        self.wait: Wait | None = None
+        self.left: str | None = None
+        self._failure: tuple[str, dict[str, tuple[int, int]]] | None = None
+        self._failed_passes = 0
+        self._process = process_identity()
+        self._beat = 0
+        self._gloo_counters: dict[str, Any] = {}
+        self._eager: dict[str, tuple[int, str | None]] | None = None
+
+    def pass_failed(self, message: str) -> None:
+        self._failed_passes += 1
+        self._failure = (message, self._heads())
+
+    def compiling_again(self) -> None:
+        self._failure = None
+
+    def status(self) -> Status:
+        self._beat += 1
+        status: Status = {
+            "beat": self._beat,
+            "process": self._process,
+            "heads": self._heads(),
+            "reached": {c: self._reached(ledger) for c, ledger in list(self.ledgers.items())},
+            "failed_passes": self._failed_passes,
+        }
+        if blocked := self._blocked():
+            status["blocked"] = blocked
+        if eager := self._eager_collectives(bool(blocked)):
+            status["eager"] = eager
+        if self.left is not None:
+            status["left"] = self.left
+        if (failure := self._failure) and failure[1] == status["heads"]:
+            status["failure"] = failure[0]
+        return status
+
+    def _heads(self) -> dict[str, tuple[int, int]]:
+        return {circle: ledger.head for circle, ledger in list(self.ledgers.items())}
+
+    def _reached(self, ledger: Ledger) -> tuple[int, str]:
+        count = ledger.cursor
+        return count, self.describe(ledger, count - 1)
+
+    def describe(self, ledger: Ledger, position: int | None) -> str:
+        line = None if position is None else ledger.line(position)
+        if line is None:
+            return "an unchecked collective"
+        entry = line.entry
+        group = title_of(entry.group, self.group_names)
+        words = [f"collective {position} of group {group}: {entry.describe()}"]
+        words += [f"of {', '.join(entry.names[:6])}"] if entry.names else []
+        words += [entry.source] if entry.source else []
+        words += [f"changed by pass {name!r}" for name in entry.changed_by[:1]]
+        return "  ".join(words)
+
+    def _blocked(self) -> Blocked | None:
+        wait = self.wait
+        if wait is None or time.monotonic() - wait.since < _WORTH_REPORTING:
+            return None
+        line = None if wait.position is None else wait.ledger.line(wait.position)
+        blocked: Blocked = {
+            "circle": wait.ledger.circle,
+            "group": wait.group,
+            "position": wait.position,
+            "what": self.describe(wait.ledger, wait.position),
+            "added": bool(line and not line.entry.origins),
+        }
+        if wait.overdue:
+            blocked["overdue"] = wait.overdue
+        if wait.broken:
+            blocked["broken"] = wait.broken
+        return blocked
+
+    def _eager_collectives(self, blocked: bool) -> dict[str, tuple[int, str | None]] | None:
+        """Reading the flight recorder takes milliseconds, so do it once, and only in a stall."""
+        counters = compat.gloo_counters()
+        if counters != self._gloo_counters:
+            self._gloo_counters, self._eager = counters, None
+            if not blocked:
+                return None
+        unfinished = any(
+            group["last_enqueued_collective"] != group["last_completed_collective"]
+            for group in counters.values()
+        )
+        if self._eager is None and (blocked or unfinished):
+            self._eager = compat.gloo_collectives()
+        return self._eager

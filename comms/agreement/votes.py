@@ -1,0 +1,86 @@
+"""The vote that precedes a collective's first run, at a constant cost for each rank."""
+
+from comms.agreement.board import Board
+from comms.agreement.ledger import Ledger, Line
+from comms.agreement.plan import digest
+
+
+class Ballots:
+    """Votes for one ledger.
+
+    A vote is one atomic addition of `hash << count_bits | 1` to the position's counter. The low
+    bits count the voters, and all agree if the high bits hold that many times one's own hash.
+    Ranks that run a new graph ask for votes; the others answer from their history.
+    """
+
+    def __init__(self, board: Board, ledger: Ledger, rank: int) -> None:
+        self._board = board
+        self._ledger = ledger
+        self._rank = rank
+        self._count_bits = len(ledger.members).bit_length()
+        self._modulus = 1 << (62 - 2 * self._count_bits)  # so that the sum fits in 63 bits
+        self._needed: list[tuple[int, int]] = []
+        self.restart()
+
+    def restart(self) -> None:
+        """Vote afresh, in a new epoch."""
+        self._cast: dict[int, int] = {}
+        self._requests_read = 0
+        self._requested: list[tuple[int, int]] = []
+        self._ledger.to_verify.extend(self._needed)
+        self._needed = []
+
+    def poll(self) -> int | None:
+        """Vote, answer and count. Returns a position at which the ranks disagree."""
+        ledger, requests = self._ledger, f"requests/{self._ledger.circle}"
+        while ledger.to_verify:
+            span = ledger.to_verify.popleft()
+            self._needed.append(span)
+            if self._vote(*span):
+                self._board.write(f"{requests}/{self._board.add(requests, 1)}", span)
+        while span := self._board.read(f"{requests}/{self._requests_read + 1}"):
+            self._requests_read += 1
+            self._requested.append(span)
+        announced = ledger.head[0]
+        for first, stop in self._requested:
+            self._vote(first, stop)
+        self._requested = [span for span in self._requested if span[1] > announced]
+        return self._count()
+
+    def _vote(self, first: int, stop: int) -> bool:
+        """True if this rank was the first to vote on any of these."""
+        opened = False
+        for line in self._ledger.lines(first, stop):
+            if line.position not in self._cast:
+                self._cast[line.position] = line.hash
+                value = (line.hash + self._balance(line)) % self._modulus
+                ballot = value << self._count_bits | 1
+                opened |= self._board.add(self._key(line.position), ballot) == ballot
+        return opened
+
+    def _count(self) -> int | None:
+        ledger, voters = self._ledger, len(self._ledger.members)
+        self._needed.sort()
+        while self._needed:
+            first, stop = self._needed[0]
+            for position in range(max(first, ledger.verified), stop):
+                tally = self._board.add(self._key(position), 0)
+                total, count = divmod(tally, 1 << self._count_bits)
+                if count < voters:
+                    return None
+                if (total - voters * self._cast[position]) % self._modulus:
+                    return position
+                ledger.verified = position + 1
+            self._needed.pop(0)
+        return None
+
+    def _balance(self, line: Line) -> int:
+        """For an all-to-all: cancels out over the ranks if each expects what the others send."""
+        members, me = self._ledger.members, self._rank
+        received, sent = line.entry.splits[: len(members)], line.entry.splits[len(members) :]
+        outgoing = sum(digest(me, peer, n) for peer, n in zip(members, sent, strict=False))
+        incoming = sum(digest(peer, me, n) for peer, n in zip(members, received, strict=False))
+        return outgoing - incoming
+
+    def _key(self, position: int) -> str:
+        return f"vote/{self._ledger.circle}/{position}"

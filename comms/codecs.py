@@ -1,0 +1,152 @@
+"""Turns floats into rows of bytes and back. No value is ever read on the host."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from comms import fbgemm
+
+# Values that share a scale. A multiple of 8, so that FBGEMM lays rows out alike on CPU and CUDA.
+ROW = 256
+_MARGIN = 8  # columns beside each row, for the bounds that `_RowWise` plants there
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def rows_for(numel: int) -> int:
+    return -(-numel // ROW)
+
+
+class Codec(ABC):
+    name: str
+    row_bytes: int
+
+    def encode(self, pieces: Sequence[Tensor], factor: float = 1.0, multiple: int = 1) -> Tensor:
+        """`factor` times the pieces, as uint8 rows whose count is a `multiple`.
+
+        Each piece starts a row, so that no tensor's scale is set by another's values.
+        """
+        count = sum(rows_for(piece.numel()) for piece in pieces)
+        padded = count + -count % multiple
+        if not padded:
+            return pieces[0].new_empty(0, self.row_bytes, dtype=torch.uint8)
+        staging = pieces[0].new_empty(padded, ROW + _MARGIN, dtype=torch.float32)
+        rows, at = staging[:, :ROW], 0
+        for piece in pieces:
+            flat = piece.view(-1)
+            whole, rest = divmod(len(flat), ROW)
+            if whole:
+                rows[at : at + whole].copy_(flat[: whole * ROW].view(whole, ROW))
+            if rest:
+                rows[at + whole, :rest].copy_(flat[whole * ROW :])
+                rows[at + whole, rest:].zero_()
+            at += rows_for(len(flat))
+        if padded > count:
+            rows[count:].zero_()
+        return self._encode(staging, factor)
+
+    def decode(self, encoded: Tensor) -> Tensor:
+        """Float32 rows of `ROW` values."""
+        if not len(encoded):
+            return encoded.new_empty(0, ROW, dtype=torch.float32)
+        return self._decode(encoded)
+
+    def encoded_bytes(self, numels: Sequence[int]) -> int:
+        return sum(map(rows_for, numels)) * self.row_bytes
+
+    def shrinks(self, dtype: torch.dtype) -> bool:
+        return dtype in DTYPES and self.row_bytes < ROW * dtype.itemsize
+
+    def require(self) -> None:  # noqa: B027
+        """Raises ImportError, with the install command, if the kernels are not there."""
+
+    @abstractmethod
+    def _encode(self, staging: Tensor, factor: float) -> Tensor: ...
+
+    @abstractmethod
+    def _decode(self, encoded: Tensor) -> Tensor: ...
+
+
+class _BFloat16(Codec):
+    """PyTorch's own cast, which rounds to nearest and keeps NaN."""
+
+    name, row_bytes = "bf16", 2 * ROW
+
+    def _encode(self, staging: Tensor, factor: float) -> Tensor:
+        rows = staging[:, :ROW] if factor == 1 else staging[:, :ROW].mul_(factor)
+        return rows.to(torch.bfloat16, memory_format=torch.contiguous_format).view(torch.uint8)
+
+    def _decode(self, encoded: Tensor) -> Tensor:
+        return encoded.view(torch.bfloat16).float()
+
+
+class _RowWise(Codec):
+    """FBGEMM's row-wise quantization, on rows prepared so that none of its weak spots applies.
+
+    Left alone, its encoders lose tiny rows to an added 1e-8 or to an fp16 scale, turn NaN into
+    the row's minimum, and turn zeros into noise. So each row is first divided by a step of its
+    own, and the two ends of the code range are planted in its margin. FBGEMM then always picks a
+    scale of one, which keeps zero exact, and the step travels in fp32. A row with a NaN or an
+    infinity has a non-finite step, and decodes as non-finite.
+    """
+
+    levels: int  # codes run from -levels to levels - 1
+
+    def require(self) -> None:
+        fbgemm.kernels()
+
+    def _normalize(self, staging: Tensor) -> Tensor:
+        """Returns each row's step."""
+        rows = staging[:, :ROW]
+        peak = torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_())
+        step = peak.div_(self.levels - 1).clamp_min_(torch.finfo(torch.float32).tiny)
+        rows.mul_(step.reciprocal())
+        staging[:, ROW:].fill_(self.levels - 1)
+        staging[:, ROW].fill_(-self.levels)
+        return step
+
+
+class _Int8(_RowWise):
+    """FBGEMM's fused row: 256 codes, an fp32 scale and an fp32 bias."""
+
+    name, row_bytes, levels = "int8", ROW + 8, 128
+
+    def _encode(self, staging: Tensor, factor: float) -> Tensor:
+        step = self._normalize(staging).mul_(factor)
+        codes = fbgemm.kernels().FloatOrHalfToFused8BitRowwiseQuantized(staging)
+        encoded: Tensor = codes[:, : self.row_bytes].clone(memory_format=torch.contiguous_format)
+        encoded.view(torch.float32)[:, -2:].copy_(torch.cat([step, step * -self.levels], dim=1))
+        return encoded
+
+    def _decode(self, encoded: Tensor) -> Tensor:
+        decoded: Tensor = fbgemm.kernels().Fused8BitRowwiseQuantizedToFloatOrHalf(encoded)
+        return decoded
+
+
+class _Int4(_RowWise):
+    """FBGEMM's N-bit row (128 bytes of codes, an fp16 scale and bias), then the fp32 step."""
+
+    name, row_bytes, levels = "int4", ROW // 2 + 8, 8
+
+    def _encode(self, staging: Tensor, factor: float) -> Tensor:
+        step = self._normalize(staging).mul_(factor)
+        codes = fbgemm.kernels().FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(staging, 4)
+        header = staging.new_ones(len(staging), 2, dtype=torch.float16)
+        header[:, 1].fill_(-self.levels)
+        parts = [codes[:, : ROW // 2], header.view(torch.uint8), step.view(torch.uint8)]
+        return torch.cat(parts, dim=1)
+
+    def _decode(self, encoded: Tensor) -> Tensor:
+        fused = encoded[:, :-4].contiguous()
+        rows: Tensor = fbgemm.kernels().FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf(fused, 4)
+        return rows.mul_(encoded.view(torch.float32)[:, -1:])
+
+
+CODECS: dict[str, Codec] = {codec.name: codec for codec in (_Int8(), _Int4(), _BFloat16())}
+
+
+def codec_named(name: str) -> Codec:
+    if name not in CODECS:
+        raise ValueError(f"there is no codec {name!r}; choose from {', '.join(CODECS)}")
+    return CODECS[name]

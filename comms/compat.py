@@ -1,0 +1,116 @@
+"""Every use that `comms` makes of PyTorch's private interfaces."""
+
+import ctypes
+import json
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.autograd import profiler as _profiler
+from torch.distributed import distributed_c10d as _c10d
+
+_native: Any = torch._C._distributed_c10d
+OWN_GROUP = "disthooks"
+
+profiler: Any = _profiler  # its `_is_profiler_enabled` is read on the hot path
+without_dynamo = torch._disable_dynamo
+
+
+def groups() -> dict[dist.ProcessGroup, str]:
+    """The live process groups of this rank, with their names."""
+    return _c10d._world.pg_names  # type: ignore[return-value]
+
+
+def group_named(name: str) -> dist.ProcessGroup:
+    for group, group_name in groups().items():
+        if group_name == name:
+            return group
+    raise RuntimeError(
+        f"no process group is named {name!r}. Compiled and exported code refers to groups by the "
+        "order of their creation: create the same groups first, or compile again after "
+        "torch.compiler.reset()"
+    )
+
+
+def default_store() -> dist.Store:
+    return _c10d._get_default_store()
+
+
+def backend_of(group: dist.ProcessGroup, device_type: str) -> Any:
+    return group._get_backend(torch.device(device_type))
+
+
+def is_gloo(group: dist.ProcessGroup, device_type: str) -> bool:
+    return isinstance(backend_of(group, device_type), _native.ProcessGroupGloo)
+
+
+def timeout_of(group: dist.ProcessGroup) -> float:
+    try:
+        return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+    except (AttributeError, IndexError, RuntimeError):
+        return 600.0
+
+
+def gloo_beside(
+    group: dist.ProcessGroup, device_type: str, store: dist.Store, timeout: float
+) -> Any:
+    """A new Gloo backend with the members and network interfaces of `group`."""
+    options = _native.ProcessGroupGloo._Options()
+    theirs = backend_of(group, device_type).options
+    options._devices, options._threads = theirs._devices, theirs._threads
+    options._timeout = timedelta(seconds=timeout)
+    options.group_name = OWN_GROUP
+    return _native.ProcessGroupGloo(store, group.rank(), group.size(), options)
+
+
+def abandon(backend: Any) -> None:
+    """Never destroy `backend`: Gloo's destructor waits for collectives that cannot finish."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+
+
+def all_gather_into(backend: Any, output: torch.Tensor, value: torch.Tensor) -> dist.Work:
+    return backend._allgather_base(output, value, _native.AllgatherOptions())  # type: ignore[no-any-return]
+
+
+def reduce_scatter_into(
+    backend: Any, output: torch.Tensor, value: torch.Tensor, op: Any
+) -> dist.Work:
+    options = dist.ReduceScatterOptions()
+    options.reduceOp = op
+    return backend._reduce_scatter_base(output, value, options)  # type: ignore[no-any-return]
+
+
+def gloo_counters() -> dict[str, Any]:
+    """What the flight recorder has seen start and finish. Cheap; it changes with any progress."""
+    return dict(json.loads(_native._dump_fr_trace_json(False, False)).get("pg_status", {}))
+
+
+def gloo_collectives() -> dict[str, tuple[int, str | None]]:
+    """By group name: how many collectives were issued, and the kind of one still unfinished."""
+    found: dict[str, tuple[int, str | None]] = {}
+    for entry in json.loads(_native._dump_fr_trace_json(True, False)).get("entries", []):
+        name = entry["process_group"][0]
+        if name != OWN_GROUP and not entry["is_p2p"]:
+            unfinished = None if entry["retired"] else entry["profiling_name"].split(":")[-1]
+            found[name] = (entry["collective_seq_id"], unfinished)
+    return found
+
+
+def backward_id() -> int:
+    """Identifies the running backward pass; -1 outside of one."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, or the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def keep_when_unused(op: Any) -> None:
+    torch.fx.node.has_side_effect(op)

@@ -1,0 +1,163 @@
+"""The same-host path and the codecs for code that is not compiled."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from comms import compat, runtime, session
+from comms.agreement.plan import Entry, Segment
+from comms.codecs import codec_named
+from comms.lane import Pending
+from comms.spec import Spec
+from comms.transport.backend import REDUCE_OPS
+from comms.transport.base import Outcome
+
+_groups = compat.groups
+_calls: dict[tuple[Any, ...], "AllReduce"] = {}
+
+
+class AllReduce:
+    """One kind of eager all-reduce. It goes through the same check as a compiled one."""
+
+    def __init__(
+        self,
+        example: Tensor,
+        op: str,
+        group: dist.ProcessGroup | None,
+        codec: str | None,
+        names: Sequence[str] = (),
+    ) -> None:
+        if op not in REDUCE_OPS:
+            raise ValueError(f"there is no reduce op {op!r}; choose from {', '.join(REDUCE_OPS)}")
+        if op == "avg" and not (example.is_floating_point() or example.is_complex()):
+            raise ValueError(f"'avg' needs floats, not {example.dtype}")
+        if codec is not None:
+            codec_named(codec).require()
+            if op not in ("sum", "avg"):
+                raise ValueError(f"a codec applies to 'sum' and 'avg', not to {op!r}")
+        codec = codec if codec and codec_named(codec).shrinks(example.dtype) else ""
+        group = member_group(group)
+        name, dtype = group.group_name, str(example.dtype).removeprefix("torch.")
+        entry = Entry(
+            "all_reduce", name, op, dtype, None, codec=codec, route="same_host", names=tuple(names)
+        )
+        self._segment = Segment([entry], name)
+        tag = entry.tag if group.size() > 1 else 0
+        spec = Spec(
+            "all_reduce", name, group.size(), example.device.type, op, "same_host", codec, 0, tag
+        )
+        self.route = runtime.Route(spec)
+
+    def start(self, inputs: list[Tensor], numel: int) -> Outcome:
+        route = self.route
+        if not route.spec.tag:
+            return [value.clone() for value in inputs]
+        runtime.announce(self._segment, route.lane, (numel,))
+        return route.start(inputs, ())
+
+    def pending(self, inputs: list[Tensor]) -> Pending:
+        return self.route.lane.track(self.start(inputs, sum(value.numel() for value in inputs)))
+
+
+def member_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    session.current()
+    chosen = dist.group.WORLD if group is None else group
+    if not isinstance(chosen, dist.ProcessGroup) or chosen not in _groups():
+        raise ValueError(
+            f"group must be a live process group of this rank, like world.group('dp'), not {group!r}"
+        )
+    return chosen
+
+
+def call_for(
+    example: Tensor,
+    op: str,
+    group: dist.ProcessGroup | None,
+    codec: str | None,
+    names: tuple[str, ...] = (),
+) -> AllReduce:
+    key = (example.dtype, example.is_cpu, op, id(group), codec, names)
+    call = _calls.get(key)
+    if call is None or call.route.group() not in _groups():
+        call = _calls[key] = AllReduce(example, op, group, codec, names)
+        call.route.lane.session.on_close.append(_calls.clear)
+    return call
+
+
+def all_reduce(
+    x: Tensor, op: str = "sum", group: dist.ProcessGroup | None = None, *, codec: str | None = None
+) -> Tensor:
+    """The reduction of `x` over the group, as a new tensor that does not track gradients.
+
+    On one host it goes through shared memory. `codec` is "int8", "int4" or "bf16"; it leaves
+    integers and float64 exact.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return _all_reduce_outside_graph(x, op, group, codec=codec)  # type: ignore[no-any-return]
+    if type(x) is not Tensor or x.requires_grad:
+        x = _plain(x)
+    call = call_for(x, op, group, codec)
+    if compat.profiler._is_profiler_enabled:
+        with torch.profiler.record_function("comms::all_reduce"):
+            return call.pending([x.contiguous()]).result()[0]
+    outcome = call.start([x.contiguous()], x.numel())
+    return outcome[0] if isinstance(outcome, list) else call.route.lane.track(outcome).result()[0]
+
+
+_all_reduce_outside_graph: Any = compat.without_dynamo(all_reduce)
+
+
+def _plain(x: Any) -> Tensor:
+    if hasattr(x, "trigger_wait"):  # the result of a functional collective
+        x = x.wait()
+    if type(x) not in (Tensor, torch.nn.Parameter):
+        raise TypeError(f"all_reduce takes a plain tensor, not {type(x).__name__}")
+    return x.detach()  # type: ignore[no-any-return]
+
+
+class _HookState:
+    def __init__(self, codec: str | None, group: dist.ProcessGroup | None) -> None:
+        self.codec, self.group = codec, group
+        self.started: list[tuple[Pending, Tensor, Future[Tensor]]] = []
+
+    def finish(self) -> None:
+        started, self.started = self.started, []
+        for pending, buffer, future in started:
+            results = pending.result()
+            if len(results) > 1:
+                results = [torch.cat(results, out=buffer)]
+            future.set_result(results[0])
+
+
+def _average_bucket(state: _HookState, bucket: dist.GradBucket) -> Future[Tensor]:
+    buffer = bucket.buffer()
+    if buffer.is_sparse:
+        raise TypeError("comms.ddp_hook cannot average sparse gradients")
+    # Apart, so that a small gradient does not share a codec's row with a large one.
+    sizes = [parameter.numel() for parameter in bucket.parameters()]
+    inputs = list(buffer.split(sizes)) if state.codec else [buffer]
+    future: Future[Tensor] = Future(devices=[] if buffer.is_cpu else [buffer.device])
+    if not state.started and compat.backward_id() >= 0:
+        compat.after_backward(state.finish)  # DDP can skip its last bucket.
+    with torch.profiler.record_function("comms::ddp_hook"):
+        pending = call_for(buffer, "avg", state.group, state.codec).pending(inputs)
+        state.started.append((pending, buffer, future))
+        if bucket.is_last():
+            state.finish()
+    return future
+
+
+def ddp_hook(
+    codec: str | None = None, group: dist.ProcessGroup | None = None
+) -> tuple[object, Callable[[Any, dist.GradBucket], Future[Tensor]]]:
+    """The `(state, hook)` for `DistributedDataParallel.register_comm_hook`.
+
+    Each bucket travels while the rest of the backward pass runs. Pass the group that DDP has.
+    """
+    if codec is not None:
+        codec_named(codec).require()
+    return _HookState(codec, group), _average_bucket

@@ -1,0 +1,159 @@
+"""The run time of `data_parallel`: sees to it that every gradient ends up averaged.
+
+A hooked backward graph averages the gradients that it computes, and says so. Any other gradient
+that reaches a parameter (from eager code, under `no_sync`, or from a use outside the model) is
+averaged when the backward pass ends.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from comms import compat, eager
+from comms.ops import define, library
+
+_BUCKET_BYTES = 32 << 20  # bounds the copy that averaging takes
+# By address. Holding the tensor also stops autograd from adding into it in place.
+_averaged: dict[int, Tensor] = {}
+_replicas: "weakref.WeakSet[Replica]" = weakref.WeakSet()
+
+
+class Replica:
+    """One model's parameters on this rank."""
+
+    def __init__(
+        self, parameters: dict[str, Tensor], group: dist.ProcessGroup, check: Callable[[], None]
+    ) -> None:
+        self.syncing = True
+        self.accumulates = False  # once true, graphs add in what `no_sync` left in `.grad`
+        self.group_name: str = group.group_name
+        self._parameters, self._check = parameters, check
+        self._local: set[str] = set()  # whose `.grad` holds something not yet averaged
+        self._by_address: dict[int, str] = {}
+        self._backward = -1
+        _replicas.add(self)
+        for name, parameter in parameters.items():
+            trains = parameter.requires_grad  # A frozen one may thaw later.
+            hook = functools.partial(_on_gradient, weakref.ref(self), name)
+            parameter.requires_grad_().register_hook(torch.utils.hooks.unserializable_hook(hook))
+            parameter.requires_grad_(trains)
+
+    def note(self, name: str, gradient: Tensor) -> None:
+        if gradient.is_sparse:
+            raise TypeError(f"data_parallel cannot average the sparse gradient of {name}")
+        if _averaged.pop(compat.local_part(gradient).data_ptr(), None) is None:
+            self._local.add(name)
+        if self._backward != compat.backward_id():
+            self._backward = compat.backward_id()
+            compat.after_backward(self._finish)
+
+    def take(self, address: int) -> Tensor | None:
+        """The `.grad` of the parameter at `address`, which the caller will average."""
+        name = self._by_address.get(address)
+        if name is None or _address(self._parameters[name]) != address:
+            self._by_address = {_address(p): name for name, p in self._parameters.items()}
+            name = self._by_address.get(address)
+        if name is None:
+            return None
+        self._local.discard(name)
+        gradient = self._parameters[name].grad
+        return None if gradient is None else compat.local_part(gradient)
+
+    @torch.no_grad()
+    def _finish(self) -> None:
+        _averaged.clear()
+        self._check()
+        if not self.syncing or not self._local:
+            return
+        buckets: dict[tuple[torch.dtype, torch.device, int], dict[str, Tensor]] = {}
+        offset = 0
+        for name, parameter in self._parameters.items():
+            if name in self._local and parameter.grad is not None:
+                gradient = compat.local_part(parameter.grad)
+                key = (gradient.dtype, gradient.device, offset // _BUCKET_BYTES)
+                buckets.setdefault(key, {})[name] = gradient
+                offset += gradient.nbytes
+        self._local.clear()
+        group = compat.group_named(self.group_name)
+        for bucket in buckets.values():
+            inputs = [gradient.contiguous() for gradient in bucket.values()]
+            call = eager.call_for(inputs[0], "avg", group, None, tuple(bucket))
+            for gradient, mean in zip(bucket.values(), call.pending(inputs).result(), strict=True):
+                gradient.copy_(mean)
+
+
+def _on_gradient(replica: "weakref.ref[Replica]", name: str, gradient: Tensor | None) -> None:
+    if gradient is not None and (alive := replica()):
+        alive.note(name, gradient)
+
+
+def _address(parameter: Tensor) -> int:
+    return compat.local_part(parameter).data_ptr()
+
+
+def _laid_out_like(gradient: Tensor, order: Sequence[int]) -> Tensor:
+    return torch.empty_permuted(gradient.shape, order, dtype=gradient.dtype, device=gradient.device)
+
+
+def _label(
+    gradient: Tensor, name: str, group: str, order: list[int], parameter: Tensor | None
+) -> Tensor:
+    return _laid_out_like(gradient, order).copy_(gradient)
+
+
+def _add_accumulated(gradient: Tensor, parameter: Tensor) -> Tensor:
+    for replica in _replicas:
+        if replica.accumulates and (earlier := replica.take(parameter.data_ptr())) is not None:
+            total = torch.add(gradient, earlier, out=torch.empty_like(parameter))
+            earlier.zero_()
+            return total
+    return torch.empty_like(parameter).copy_(gradient)
+
+
+def _mark_averaged(gradients: list[Tensor]) -> None:
+    _averaged.update((gradient.data_ptr(), gradient) for gradient in gradients)
+
+
+class _Labelled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, name: str, group: str, accumulates: bool) -> Tensor:
+        order = sorted(range(parameter.dim()), key=lambda dim: -parameter.stride(dim))
+        ctx.label = (name, group, list(range(len(order))) if parameter.is_contiguous() else order)
+        ctx.save_for_backward(parameter if accumulates else None)
+        return parameter.view_as(parameter)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+        return LABEL(gradient, *ctx.label, *ctx.saved_tensors), None, None, None
+
+
+# Nothing in the forward graph; puts a `gradient_of` in the backward graph.
+library.define("parameter(Tensor(a) parameter, str name, str group, bool accumulates) -> Tensor(a)")
+library.impl("parameter", _Labelled.apply, "CompositeImplicitAutograd")
+# The runner turns this label into an all-reduce. Without hooks it is a copy.
+library.define(
+    "gradient_of(Tensor gradient, str name, str group, int[] order, Tensor? parameter) -> Tensor"
+)
+library.impl("gradient_of", _label, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "comms::gradient_of", lambda g, name, group, order, p: _laid_out_like(g, order), lib=library
+)
+LABEL = torch.ops.comms.gradient_of.default
+ADD_ACCUMULATED = define(
+    "add_accumulated(Tensor gradient, Tensor parameter) -> Tensor",
+    _add_accumulated,
+    lambda gradient, parameter: torch.empty_like(parameter),
+    torch.Tag.cudagraph_unsafe,
+    torch.Tag.flexible_layout,
+)
+MARK_AVERAGED = define(
+    "mark_averaged(Tensor[] gradients) -> ()",
+    _mark_averaged,
+    lambda gradients: None,
+    torch.Tag.cudagraph_unsafe,
+)

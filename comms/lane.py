@@ -1,0 +1,152 @@
+"""Carries the collectives of one group: picks their transport, keeps their order, and waits."""
+
+import functools
+import re
+import weakref
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch import Tensor
+
+from comms import compat
+from comms.agreement.diagnosis import Verdict
+from comms.agreement.reporter import Wait
+from comms.session import Session
+from comms.transport import same_host
+from comms.transport.backend import Backend
+from comms.transport.base import Outcome, Transfer
+
+_SLICE = timedelta(milliseconds=20)
+_LOST_PEER = re.compile("connect|closed|reset|broken pipe|read error|timed out", re.IGNORECASE)
+
+
+class Pending:
+    """A started collective."""
+
+    __slots__ = ("lane", "outcome", "position")
+
+    def __init__(self, lane: "Lane", outcome: Outcome, position: int | None) -> None:
+        self.lane, self.outcome, self.position = lane, outcome, position
+
+    def result(self) -> list[Tensor]:
+        while not isinstance(self.outcome, list):
+            self.lane.advance(self)
+        return self.outcome
+
+
+class Lane:
+    def __init__(self, session: Session, group: dist.ProcessGroup, device: str) -> None:
+        self.session = session
+        self.group = weakref.ref(group)
+        self.ledger = session.ledger(group)
+        self.position: int | None = None  # of the collective being started
+        # A collective whose second step is still to be issued. It is issued before the next
+        # collective is, so the backend sees one order on all ranks wherever they place waits.
+        self.unfinished: Pending | None = None
+        self._name, self._device = group.group_name, device
+        self._rank, self._size = group.rank(), group.size()
+        self._gloo = bool(session.monitor and device) and compat.is_gloo(group, device)
+        self._stall: Wait | None = None
+        self._in_flight = 0
+        session.on_idle.append(self._keep_moving)
+        session.on_close.append(self._release)
+
+    @functools.cached_property
+    def backend(self) -> Backend:
+        group = compat.group_named(self._name)
+        if not self._gloo:
+            return Backend(weakref.proxy(group), gloo=False)
+        # A Gloo group of our own: a rank that has fallen back to eager then cannot pair its
+        # collectives with rewritten ones, which would give garbage or abort the process.
+        topic = f"gloo/{self._device}"
+        space = self.session.convene(topic, self._wait(), lambda: None, lambda _: True)
+        assert space is not None
+        # Our own deadline, which can name a rank, comes first.
+        return Backend(
+            compat.gloo_beside(group, self._device, space, self.session.timeout + 60), True
+        )
+
+    @functools.cached_property
+    def shared(self) -> same_host.SameHost | None:
+        if self._device != "cpu" or not self.session.monitor or self._size == 1:
+            return None
+        convene = functools.partial(self.session.convene, "memory", self._wait())
+        return same_host.connect(convene, self._rank, self._size, self)
+
+    def _wait(self) -> Wait:
+        return Wait(self.ledger, self._name, self.position)
+
+    def await_vote(self, position: int) -> None:
+        if self.session.monitor:
+            ledger = self.ledger
+            wait = Wait(ledger, self._name, position)
+            self.session.wait_until(lambda: ledger.verified > position, wait)
+
+    def track(self, outcome: Outcome) -> Pending:
+        pending = Pending(self, outcome, self.position)
+        if not isinstance(outcome, list):
+            self._in_flight += 1
+            if outcome.continues:
+                self.unfinished = pending
+        return pending
+
+    def advance(self, pending: Pending) -> None:
+        """Wait for one step of a collective, and issue the next."""
+        transfer = pending.outcome
+        assert isinstance(transfer, Transfer)
+        if pending is self.unfinished:
+            self.unfinished = None
+        if transfer.work and self._gloo:
+            self._await(transfer.work, pending.position)
+        elif transfer.work:
+            transfer.work.wait()  # On NCCL this orders two streams; the host goes on.
+        pending.outcome = transfer.finish()
+        self._in_flight -= isinstance(pending.outcome, list)
+
+    def _keep_moving(self) -> None:
+        """Another rank may need our second step before it can do what we are waiting for."""
+        if pending := self.unfinished:
+            assert isinstance(pending.outcome, Transfer)
+            if not self._gloo or not pending.outcome.work or pending.outcome.work.is_completed():
+                self.advance(pending)
+
+    def _await(self, work: dist.Work, position: int | None) -> None:
+        wait = None
+        try:
+            while True:
+                finished = work.is_completed()
+                try:
+                    work.wait(_SLICE)
+                    return
+                except RuntimeError as error:
+                    wait = wait or Wait(self.ledger, self._name, position)
+                    if finished and not _LOST_PEER.search(str(error)):
+                        raise
+                    if finished:
+                        wait.broken = str(error)[:200]
+                if wait.broken:
+                    self.session.await_verdict(wait)
+                    self.session.give_up(wait, f"dropped the connection: {wait.broken}")
+                self.session.idle(wait)
+        finally:
+            if wait:
+                self.session.reporter.wait = None
+
+    def idle(self) -> None:
+        self._stall = self._stall or self._wait()
+        self.session.idle(self._stall)
+
+    def resume(self, mismatch: bool) -> None:
+        self._stall = self.session.reporter.wait = None
+        if mismatch and self.session.monitor:
+            evidence = "their messages through shared memory differ in kind, type or size"
+            self.session.monitor.suspect(self.ledger.circle, evidence)
+            self.session.await_verdict(self._wait())
+            self.session.verdict = Verdict(True, self.ledger.members, f"ranks disagree: {evidence}")
+            self.session.raise_verdict()
+
+    def _release(self) -> None:
+        self.__dict__.pop("shared", None)
+        backend = self.__dict__.pop("backend", None)
+        if backend and self._gloo and self._in_flight:
+            compat.abandon(backend.backend)

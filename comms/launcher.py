@@ -1,0 +1,81 @@
+"""Reads this process's place in the job from the environment of torchrun or srun."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+_TORCHRUN = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    size: int = 1
+    local_rank: int | None = None
+    host: str = ""
+    port: int = 0
+
+
+def read_placement(env: Mapping[str, str]) -> Placement:
+    """torchrun's variables win, since srun often launches torchrun."""
+    if "RANK" in env or "WORLD_SIZE" in env:
+        if missing := [name for name in _TORCHRUN if not env.get(name)]:
+            present = [name for name in _TORCHRUN if name not in missing]
+            raise RuntimeError(
+                f"the environment is half set: it has {', '.join(present)} but not "
+                f"{', '.join(missing)}. Launch with torchrun, or set all four, or none"
+            )
+        rank, size = _rank_and_size(env, "RANK", "WORLD_SIZE")
+        local_rank = local_rank_in(env)
+        return Placement(rank, size, local_rank, env["MASTER_ADDR"], _port(env))
+    # The batch script of sbatch has SLURM_PROCID too, but only srun starts a step.
+    if "SLURM_PROCID" in env and ("SLURM_STEP_ID" in env or "SLURM_STEP_NODELIST" in env):
+        return _from_slurm(env)
+    if "SLURM_PROCID" in env and env.get("MASTER_ADDR") and "SLURM_NTASKS" in env:
+        return _from_slurm(env)
+    return Placement()
+
+
+def local_rank_in(env: Mapping[str, str]) -> int | None:
+    name = next((name for name in ("LOCAL_RANK", "SLURM_LOCALID") if name in env), None)
+    return _number(env, name) if name else None
+
+
+def _from_slurm(env: Mapping[str, str]) -> Placement:
+    tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in env else "SLURM_NTASKS"
+    rank, size = _rank_and_size(env, "SLURM_PROCID", tasks)
+    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", "")
+    host = env.get("MASTER_ADDR") or first_host(nodes)
+    if not host and size > 1:
+        raise RuntimeError("srun set no SLURM_STEP_NODELIST: set MASTER_ADDR to rank 0's host")
+    if env.get("MASTER_PORT"):
+        port = _port(env)
+    else:  # Differs between the jobs and steps that share a host, and is not an ephemeral port.
+        job, step = (int(env.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+        port = 20000 + (job * 16 + step) % 10000
+    return Placement(rank, size, local_rank_in(env), host, port)
+
+
+def first_host(nodes: str) -> str:
+    """`gpu[07-09,12],login` gives `gpu07`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def _rank_and_size(env: Mapping[str, str], rank_name: str, size_name: str) -> tuple[int, int]:
+    rank, size = _number(env, rank_name), _number(env, size_name)
+    if rank >= size:
+        raise RuntimeError(f"{rank_name}={rank} is not below {size_name}={size}")
+    return rank, size
+
+
+def _port(env: Mapping[str, str]) -> int:
+    port = _number(env, "MASTER_PORT")
+    if port > 65535:
+        raise RuntimeError(f"MASTER_PORT={port} is not a port number")
+    return port
+
+
+def _number(env: Mapping[str, str], name: str) -> int:
+    if not env.get(name, "").isdecimal():
+        raise RuntimeError(f"{name} must be a whole number, but is {env.get(name)!r}")
+    return int(env[name])

@@ -1,0 +1,126 @@
+"""The `torch.ops.comms` ops. Exported programs hold their schemas, so those never change.
+
+None mutates or aliases an argument. `after` is never read: it makes an op depend on the one
+before it, so that no compiler can change their order.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comms import compat, runtime
+from comms.lane import Pending
+from comms.spec import KINDS, Spec, parse_spec
+from comms.transport.base import gathered_shape, scattered_shape
+
+library = torch.library.Library("comms", "DEF")
+_profiler = compat.profiler
+_started: dict[int, tuple[Tensor, Pending]] = {}  # by the address of the ticket
+
+Tensors = list[Tensor]
+Sizes = Sequence[int]
+
+
+def result_shapes(inputs: Sequence[Tensor], spec: Spec, splits: Sizes) -> list[Sizes]:
+    if spec.kind == "all_gather":
+        return [gathered_shape(value, spec.size) for value in inputs]
+    if spec.kind == "reduce_scatter":
+        return [scattered_shape(value, spec.size) for value in inputs]
+    if spec.kind == "all_to_all":
+        return [(sum(splits[: spec.size]), *inputs[0].shape[1:])]
+    return [value.shape for value in inputs]
+
+
+def _check(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
+    runtime.check(plan, sizes)
+    return _ticket("cpu")
+
+
+def _run(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensors:
+    return runtime.run(inputs, spec, splits)
+
+
+def _start(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensor:
+    route = runtime.route_for(spec)
+    ticket = _ticket(inputs[0].device)
+    _started[ticket.data_ptr()] = (ticket, route.lane.track(route.start(inputs, splits)))
+    return ticket
+
+
+def _wait(ticket: Tensor, sizes: Sizes, dims: Sizes, dtype: torch.dtype, after: Tensors) -> Tensors:
+    return _started.pop(ticket.data_ptr())[1].result()
+
+
+def _ticket(device: torch.device | str) -> Tensor:
+    return torch.empty(1, dtype=torch.uint8, device=device)
+
+
+def _fake_run(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensors:
+    return [inputs[0].new_empty(shape) for shape in result_shapes(inputs, parse_spec(spec), splits)]
+
+
+def _fake_wait(
+    ticket: Tensor, sizes: Sizes, dims: Sizes, dtype: torch.dtype, after: Tensors
+) -> Tensors:
+    remaining = iter(sizes)
+    return [ticket.new_empty([next(remaining) for _ in range(n)], dtype=dtype) for n in dims]
+
+
+def _no_gradient(ctx: Any, *gradients: Any) -> None:
+    raise RuntimeError(
+        "a program with rewritten collectives cannot be differentiated; "
+        "train through HookRegistry.compile, which rewrites the backward graph too"
+    )
+
+
+def define(
+    schema: str, real: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
+) -> Any:
+    """Register an op that is kept even if its result is unused.
+
+    Inductor's generated code calls its `direct` attribute, which skips the dispatcher unless the
+    profiler needs to see the op. There the inputs are known to be contiguous.
+    """
+    name = schema.split("(")[0]
+    library.define(schema, tags=tags)
+    torch.library.register_fake(f"comms::{name}", fake, lib=library)
+    base, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.comms, base), overload or "default")
+    compat.keep_when_unused(op)
+
+    def dispatched(first: Any, *rest: Any) -> Any:
+        dense = [value.contiguous() for value in first] if "Tensor[] inputs" in schema else first
+        return real(dense, *rest)
+
+    def direct(*args: Any) -> Any:
+        return op(*args) if _profiler._is_profiler_enabled else real(*args)
+
+    library.impl(name, dispatched, "CompositeExplicitAutograd")
+    op.direct = direct
+    return op
+
+
+# A replayed CUDA graph runs no Python, so the check stays outside while collectives are captured.
+CHECK = define(
+    "check(str plan, SymInt[] sizes, Tensor[] after) -> Tensor",
+    _check,
+    lambda *args: _ticket("cpu"),
+    torch.Tag.cudagraph_unsafe,
+)
+# `sizes` holds the results' shapes one after another, and `dims` the length of each.
+WAIT = define(
+    "wait(Tensor ticket, SymInt[] sizes, int[] dims, ScalarType dtype, Tensor[] after) -> Tensor[]",
+    _wait,
+    _fake_wait,
+)
+# `splits` is for an all-to-all: the rows to receive from each rank, then those to send to each.
+_ARGUMENTS = "(Tensor[] inputs, str spec, SymInt[] splits, Tensor[] after)"
+RUN = {kind: define(f"{kind}{_ARGUMENTS} -> Tensor[]", _run, _fake_run) for kind in KINDS}
+START = {
+    kind: define(f"{kind}.start{_ARGUMENTS} -> Tensor", _start, lambda x, *_: _ticket(x[0].device))
+    for kind in KINDS
+}
+for _op in (WAIT, *RUN.values(), *START.values()):
+    torch.library.register_autograd(_op, _no_gradient, lib=library)

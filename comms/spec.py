@@ -1,0 +1,34 @@
+"""How one collective is to be carried: the `spec` argument of the `comms` ops."""
+
+import functools
+from dataclasses import dataclass, fields
+
+KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Travels as `key=value` text, so that a new field never changes an op's schema."""
+
+    kind: str
+    group: str
+    size: int  # ranks in the group
+    device: str = "cpu"
+    op: str = ""
+    route: str = "backend"  # or "same_host"
+    codec: str = ""
+    min_bytes: int = 0  # smaller messages skip the codec
+    tag: int = 0  # identifies the plan's entry; 0 where ranks are not checked
+
+    def __str__(self) -> str:
+        pairs = ((field, getattr(self, field.name)) for field in fields(self))
+        return ",".join(f"{field.name}={value}" for field, value in pairs if value != field.default)
+
+
+@functools.lru_cache(maxsize=16384)
+def parse_spec(text: str) -> Spec:
+    types = {field.name: field.type for field in fields(Spec)}
+    pairs = dict(pair.split("=", 1) for pair in text.split(","))
+    if unknown := pairs.keys() - types.keys():
+        raise ValueError(f"this program needs a newer disthooks, which knows {sorted(unknown)}")
+    return Spec(**{key: types[key](value) for key, value in pairs.items()})  # type: ignore[operator]

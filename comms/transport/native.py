@@ -1,0 +1,56 @@
+"""Builds and loads shm.cpp, with the C++ compiler that torch.compile needs on a CPU anyway."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import re
+import shlex
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from types import ModuleType
+
+_SOURCE = Path(__file__).with_name("shm.cpp")
+_FLAGS = ["-std=c++17", "-O3", "-march=native", "-fwrapv", "-fno-trapping-math", "-shared", "-fPIC"]
+
+
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "g++")
+
+
+@functools.cache
+def load() -> ModuleType:
+    """Raises OSError, with the reason, where the module cannot be had."""
+    if sys.platform != "linux":
+        raise OSError("it needs Linux")
+    features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    key = f"{_SOURCE.read_text()}{_FLAGS}{sys.version}{features and features[0]}"
+    name = f"shm-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "disthooks"
+    if (cache / name).exists():
+        return _import(cache / name)
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=cache)
+    except OSError:  # With a read-only home, build for this process alone.
+        scratch = tempfile.TemporaryDirectory()
+        cache = Path(scratch.name)
+    with scratch:
+        built = Path(scratch.name, name)
+        command = [*compiler(), *_FLAGS, f"-I{sysconfig.get_path('include')}", str(_SOURCE)]
+        result = subprocess.run([*command, "-o", str(built)], capture_output=True, text=True)
+        if result.returncode:
+            raise OSError(f"{command[0]} could not build it: {result.stderr.strip()[:300]}")
+        return _import(built.replace(cache / name))
+
+
+def _import(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("disthooks_shm", path)
+    assert spec
+    try:
+        return importlib.util.module_from_spec(spec)
+    except ImportError as error:
+        raise OSError(f"{path} does not load: {error}") from error

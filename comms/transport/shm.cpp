@@ -1,0 +1,449 @@
+// Collectives among the processes of one host, through one shared segment.
+//
+// Each rank owns a control block and two data slots. All collectives are made of rounds: fill your
+// slot, publish the round's number, wait for everyone else's, read their slots. Rounds alternate
+// between the slots, so a slot is refilled only after a later round has shown that all have read it.
+// Publishing is a sequentially consistent store and waiting an acquiring load, which orders the
+// data on any processor.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+namespace {
+
+constexpr int kMaxRanks = 64;
+constexpr size_t kControlBytes = 4096;
+constexpr int kSpins = 200;                // a few microseconds, for a peer that is about to arrive
+constexpr int64_t kYieldNs = 3'000'000;    // waking from sleep costs 50 us and more
+constexpr long kSleepNs = 20'000'000;      // between looks at signals, faults and the deadline
+constexpr size_t kTwoShotBytes = 32 << 10; // below this, a second round costs more than it saves
+constexpr size_t kFreshMapping = 32 << 20; // glibc maps blocks of this size afresh every time
+
+enum Kind { kAllReduce, kAllGather, kReduceScatter, kAllToAll };
+enum Op { kSum, kAvg, kMin, kMax, kProduct };
+
+struct Header {
+  uint64_t signature;
+  uint64_t bytes;  // for an all-to-all: the longest message that this rank sends
+};
+
+struct Control {
+  uint32_t round;
+  uint32_t sleepers;
+  Header header[2];
+  alignas(64) uint64_t sent[2][kMaxRanks];
+};
+static_assert(sizeof(Control) <= kControlBytes, "a control block must fit its page");
+
+// ---- Reductions: always in rank order, so that every rank gets the same bits.
+
+template <class T> struct Plain {
+  using Stored = T;
+  using Wide = T;
+  static T load(T x) { return x; }
+  static T store(T x) { return x; }
+};
+
+struct BFloat16 {
+  using Stored = uint16_t;
+  using Wide = float;
+  static float load(uint16_t x) {
+    uint32_t bits = uint32_t(x) << 16;
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+  }
+  static uint16_t store(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, 4);
+    return x != x ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+  }
+};
+
+// In integer arithmetic, which every compiler has and vectorizes.
+struct Float16 {
+  using Stored = uint16_t;
+  using Wide = float;
+  static float as_float(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
+  static uint32_t as_bits(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
+  static float load(uint16_t x) {
+    uint32_t sign = uint32_t(x & 0x8000) << 16, rest = x & 0x7FFF;
+    uint32_t normal = (rest << 13) + (rest >= 0x7C00 ? 0x70000000 : 0x38000000);
+    return as_float(sign | (rest < 0x400 ? as_bits(float(int32_t(rest)) * 0x1p-24f) : normal));
+  }
+  static uint16_t store(float x) {
+    uint32_t sign = (as_bits(x) >> 16) & 0x8000, rest = as_bits(x) & 0x7FFFFFFF;
+    uint32_t normal = (rest - 0x38000000 + 0xFFF + ((rest >> 13) & 1)) >> 13;
+    uint32_t subnormal = as_bits(as_float(rest) + 0.5f) - 0x3F000000;
+    uint32_t beyond = rest > 0x7F800000 ? 0x7E00 : 0x7C00;
+    return sign | (rest >= 0x47800000 ? beyond : rest < 0x38800000 ? subnormal : normal);
+  }
+};
+
+template <Op op, class W> inline W combine(W a, W b) {
+  if (op == kMin) return (a < b || a != a) ? a : b;
+  if (op == kMax) return (a > b || a != a) ? a : b;
+  return op == kProduct ? a * b : a + b;
+}
+
+template <class Type, Op op>
+void reduce(char* into, const char* const* from, int ranks, size_t bytes) {
+  using S = typename Type::Stored;
+  using W = typename Type::Wide;
+  constexpr size_t kBlock = 1024;
+  const size_t count = bytes / sizeof(S);
+  S* __restrict out = reinterpret_cast<S*>(into);
+  const S* first = reinterpret_cast<const S*>(from[0]);
+  const S* last = reinterpret_cast<const S*>(from[ranks - 1]);
+  if (ranks == 2) {
+    for (size_t i = 0; i < count; i++) {
+      W total = combine<op>(Type::load(first[i]), Type::load(last[i]));
+      out[i] = Type::store(op == kAvg ? total / 2 : total);
+    }
+    return;
+  }
+  W partial[kBlock];
+  for (size_t at = 0; at < count; at += kBlock) {
+    const size_t n = count - at < kBlock ? count - at : kBlock;
+    for (size_t i = 0; i < n; i++) partial[i] = Type::load(first[at + i]);
+    for (int rank = 1; rank < ranks - 1; rank++) {
+      const S* next = reinterpret_cast<const S*>(from[rank]) + at;
+      for (size_t i = 0; i < n; i++) partial[i] = combine<op>(partial[i], Type::load(next[i]));
+    }
+    for (size_t i = 0; i < n; i++) {
+      W total = combine<op>(partial[i], Type::load(last[at + i]));
+      out[at + i] = Type::store(op == kAvg ? total / W(ranks) : total);
+    }
+  }
+}
+
+using Reducer = void (*)(char*, const char* const*, int, size_t);
+#define EVERY_OP(T) \
+  {reduce<T, kSum>, reduce<T, kAvg>, reduce<T, kMin>, reduce<T, kMax>, reduce<T, kProduct>}
+// In the order of `_DTYPES` and `_OPS` in same_host.py.
+const Reducer kReducers[][5] = {
+    EVERY_OP(Plain<float>), EVERY_OP(Plain<double>),  EVERY_OP(BFloat16),
+    EVERY_OP(Float16),      EVERY_OP(Plain<int32_t>), EVERY_OP(Plain<int64_t>)};
+
+// ---- A list of tensors, read or written as one run of bytes.
+
+struct Span {
+  char* data;
+  size_t bytes;
+};
+
+// The `part`th of `parts` equal cuts of each span, front to back.
+class Stream {
+ public:
+  Stream() = default;
+  Stream(const Span* spans, int part, int parts) : span_(spans), part_(part), parts_(parts) {}
+
+  // Calls visit(address, bytes done so far, length) over the next `bytes`.
+  template <class Visit> void advance(size_t bytes, Visit visit) {
+    for (size_t done = 0; done < bytes;) {
+      const size_t cut = span_->bytes / parts_, length = min(cut - offset_, bytes - done);
+      if (length) visit(span_->data + part_ * cut + offset_, done, length);
+      done += length;
+      if ((offset_ += length) == cut) span_++, offset_ = 0;
+    }
+  }
+  void read(char* to, size_t bytes) {
+    advance(bytes, [&](char* at, size_t done, size_t n) { memcpy(to + done, at, n); });
+  }
+  void write(const char* from, size_t bytes) {
+    advance(bytes, [&](char* at, size_t done, size_t n) { memcpy(at, from + done, n); });
+  }
+  static size_t min(size_t a, size_t b) { return a < b ? a : b; }
+
+ private:
+  const Span* span_ = nullptr;
+  size_t offset_ = 0;
+  int part_ = 0, parts_ = 1;
+};
+
+// ---- The collectives.
+
+struct Channel {
+  char* base;
+  size_t slot_bytes;
+  int rank, size;
+  uint32_t round;
+  bool busy;  // stays set after a collective that did not finish
+};
+
+enum Result { kDone, kRaised, kMismatch };
+
+int64_t now_ns() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
+}
+
+// Runs without the GIL, which it takes only to call `idle`.
+class Collective {
+ public:
+  Collective(Channel& channel, uint64_t signature, Reducer reducer, PyObject* idle)
+      : c_(channel), signature_(signature), reducer_(reducer), idle_(idle),
+        thread_(PyEval_SaveThread()) {}
+  ~Collective() { PyEval_RestoreThread(thread_); }
+
+  Result all_reduce(const Span* inputs, const Span* outputs, size_t bytes) {
+    Stream in(inputs, 0, 1), out(outputs, 0, 1);
+    const bool split = c_.size > 2 && bytes >= kTwoShotBytes;
+    return chunks(bytes, c_.slot_bytes, [&](size_t, size_t n) {
+      in.read(next_slot(), n);
+      if (Result result = meet(bytes)) return result;
+      if (!split) return reduce_into(out, 0, n), kDone;
+      // Each rank reduces its share of the chunk, and then all collect the shares.
+      const size_t share = ((n + c_.size - 1) / c_.size + 63) & ~size_t(63);
+      const Span mine{next_slot(), part(n, c_.rank * share, share)};
+      Stream reduced(&mine, 0, 1);
+      reduce_into(reduced, c_.rank * share, mine.bytes);
+      if (Result result = meet(bytes)) return result;
+      for (int r = 0; r < c_.size; r++) out.write(slot(r), part(n, r * share, share));
+      return kDone;
+    });
+  }
+
+  Result all_gather(const Span* inputs, const Span* outputs, size_t bytes) {
+    Stream in(inputs, 0, 1), out[kMaxRanks];
+    for (int r = 0; r < c_.size; r++) out[r] = Stream(outputs, r, c_.size);
+    return chunks(bytes, c_.slot_bytes, [&](size_t, size_t n) {
+      in.read(next_slot(), n);
+      if (Result result = meet(bytes)) return result;
+      for (int r = 0; r < c_.size; r++) out[r].write(slot(r), n);
+      return kDone;
+    });
+  }
+
+  Result reduce_scatter(const Span* inputs, const Span* outputs, size_t bytes) {
+    Stream in[kMaxRanks], out(outputs, 0, 1);
+    for (int r = 0; r < c_.size; r++) in[r] = Stream(inputs, r, c_.size);
+    return chunks(bytes / c_.size, lane_bytes(), [&](size_t, size_t n) {
+      for (int r = 0; r < c_.size; r++) in[r].read(next_slot() + r * lane_bytes(), n);
+      if (Result result = meet(bytes)) return result;
+      return reduce_into(out, c_.rank * lane_bytes(), n), kDone;
+    });
+  }
+
+  // `sent` and `received` hold one span for each rank.
+  Result all_to_all(const Span* sent, const Span* received) {
+    const size_t lane = lane_bytes();
+    const int me = c_.rank;
+    if (sent[me].bytes != received[me].bytes) return kMismatch;
+    memcpy(received[me].data, sent[me].data, sent[me].bytes);
+    size_t longest = 0;
+    for (int r = 0; r < c_.size; r++) {
+      control(me).sent[(c_.round + 1) & 1][r] = sent[r].bytes;
+      if (r != me && sent[r].bytes > longest) longest = sent[r].bytes;
+    }
+    for (size_t at = 0; at == 0 || at < longest; at += lane) {
+      for (int r = 0; r < c_.size; r++)
+        if (r != me) memcpy(next_slot() + r * lane, sent[r].data + at, part(sent[r].bytes, at, lane));
+      if (Result result = meet(longest, /*same_bytes=*/false)) return result;
+      for (int r = 0; r < c_.size; r++) {
+        if (r == me) continue;
+        if (at == 0) {
+          if (control(r).sent[c_.round & 1][me] != received[r].bytes) return kMismatch;
+          const size_t theirs = control(r).header[c_.round & 1].bytes;
+          if (theirs > longest) longest = theirs;
+        }
+        memcpy(received[r].data + at, slot(r) + me * lane, part(received[r].bytes, at, lane));
+      }
+    }
+    return kDone;
+  }
+
+ private:
+  // How much of `total` lies in [start, start + length).
+  static size_t part(size_t total, size_t start, size_t length) {
+    return start >= total ? 0 : Stream::min(total - start, length);
+  }
+
+  // An empty message still takes a round, so that its header is compared.
+  template <class Step> Result chunks(size_t bytes, size_t chunk, Step step) {
+    for (size_t at = 0; at == 0 || at < bytes; at += chunk)
+      if (Result result = step(at, part(bytes, at, chunk))) return result;
+    return kDone;
+  }
+
+  Control& control(int rank) { return *reinterpret_cast<Control*>(c_.base + rank * kControlBytes); }
+  char* slot_at(int rank, uint32_t round) {
+    return c_.base + c_.size * kControlBytes + (2 * rank + (round & 1)) * c_.slot_bytes;
+  }
+  char* slot(int rank) { return slot_at(rank, c_.round); }
+  char* next_slot() { return slot_at(c_.rank, c_.round + 1); }
+  size_t lane_bytes() { return c_.slot_bytes / c_.size & ~size_t(63); }
+
+  void reduce_into(Stream& out, size_t offset, size_t bytes) {
+    out.advance(bytes, [&](char* at, size_t done, size_t n) {
+      const char* from[kMaxRanks];
+      for (int r = 0; r < c_.size; r++) from[r] = slot(r) + offset + done;
+      reducer_(at, from, c_.size, n);
+    });
+  }
+
+  Result meet(uint64_t bytes, bool same_bytes = true) {
+    const uint32_t round = ++c_.round;
+    Control& mine = control(c_.rank);
+    mine.header[round & 1] = {signature_, bytes};
+    __atomic_store_n(&mine.round, round, __ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&mine.sleepers, __ATOMIC_SEQ_CST))
+      syscall(SYS_futex, &mine.round, FUTEX_WAKE, kMaxRanks, nullptr, nullptr, 0);
+    for (int r = 0; r < c_.size; r++) {
+      if (r == c_.rank) continue;
+      if (!await(control(r), round)) return kRaised;
+      const Header& theirs = control(r).header[round & 1];
+      if (theirs.signature != signature_ || (same_bytes && theirs.bytes != bytes)) return kMismatch;
+    }
+    return kDone;
+  }
+
+  bool await(Control& peer, uint32_t round) {
+    auto arrived = [&] { return __atomic_load_n(&peer.round, __ATOMIC_ACQUIRE) != round - 1; };
+    for (int spin = 0; spin < kSpins; spin++) {
+      if (arrived()) return true;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#endif
+    }
+    for (const int64_t until = now_ns() + kYieldNs; now_ns() < until; sched_yield())
+      if (arrived()) return true;
+    while (true) {
+      const timespec nap{0, kSleepNs};
+      __atomic_add_fetch(&peer.sleepers, 1, __ATOMIC_SEQ_CST);
+      syscall(SYS_futex, &peer.round, FUTEX_WAIT, round - 1, &nap, nullptr, 0);
+      __atomic_sub_fetch(&peer.sleepers, 1, __ATOMIC_SEQ_CST);
+      if (arrived()) return true;
+      PyEval_RestoreThread(thread_);
+      PyObject* answer = PyErr_CheckSignals() ? nullptr : PyObject_CallNoArgs(idle_);
+      Py_XDECREF(answer);
+      thread_ = PyEval_SaveThread();
+      if (!answer) return false;
+      idled = true;
+    }
+  }
+
+ public:
+  bool idled = false;
+
+ private:
+  Channel& c_;
+  const uint64_t signature_;
+  const Reducer reducer_;
+  PyObject* const idle_;
+  PyThreadState* thread_;
+};
+
+// ---- The Python interface.
+
+PyObject *data_ptr_name, *nbytes_name;
+
+size_t take_size(PyObject* number) {
+  if (!number) return 0;
+  const size_t value = PyLong_AsSize_t(number);
+  Py_DECREF(number);
+  return value;
+}
+
+// The memory of a list of contiguous tensors. Check PyErr_Occurred afterwards.
+class Spans {
+ public:
+  explicit Spans(PyObject* tensors) {
+    const Py_ssize_t count = PyList_Size(tensors);
+    if (count > kMaxRanks && !(items = PyMem_New(Span, count))) PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
+      PyObject* tensor = PyList_GET_ITEM(tensors, i);
+      items[i].bytes = take_size(PyObject_GetAttr(tensor, nbytes_name));
+      if (PyErr_Occurred()) return;
+      items[i].data = reinterpret_cast<char*>(take_size(PyObject_CallMethodNoArgs(tensor, data_ptr_name)));
+      bytes += items[i].bytes;
+      // Faulting in a fresh mapping page by page costs more than the copy does.
+      if (items[i].bytes >= kFreshMapping) large = items + i;
+    }
+  }
+  ~Spans() { if (items != few_) PyMem_Free(items); }
+
+  // Cuts the one tensor into a span for each rank.
+  void cut(PyObject* lengths, int ranks) {
+    char* at = items[0].data;
+    size_t total = 0;
+    for (int r = 0; r < ranks && !PyErr_Occurred(); r++) {
+      items[r] = {at + total, take_size(PySequence_GetItem(lengths, r))};
+      total += items[r].bytes;
+    }
+    if (!PyErr_Occurred() && total != bytes)
+      PyErr_SetString(PyExc_ValueError, "the splits do not add up to the tensor's length");
+  }
+
+  Span* items = few_;
+  Span* large = nullptr;
+  size_t bytes = 0;
+
+ private:
+  Span few_[kMaxRanks];
+};
+
+// run(state, kind, reducer, signature, idle, inputs, outputs[, sent, received])
+// Returns 0, or 1 if it called `idle`, or -1 if another rank's header differs.
+PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t) {
+  Channel& channel = *reinterpret_cast<Channel*>(PyByteArray_AS_STRING(args[0]));
+  const long kind = PyLong_AsLong(args[1]), reducer = PyLong_AsLong(args[2]);
+  const uint64_t signature = PyLong_AsUnsignedLongLongMask(args[3]) * 256 + kind * 64 + reducer;
+  Spans in(args[5]), out(args[6]);
+  if (out.large && !PyErr_Occurred()) {
+    const uintptr_t page = sysconf(_SC_PAGESIZE), start = uintptr_t(out.large->data) & ~(page - 1);
+    madvise(reinterpret_cast<void*>(start), out.large->bytes, MADV_HUGEPAGE);
+  }
+  if (kind == kAllToAll) in.cut(args[7], channel.size), out.cut(args[8], channel.size);
+  if (PyErr_Occurred()) return nullptr;
+  if (channel.busy)
+    return PyErr_Format(PyExc_RuntimeError, "an earlier collective on this group was interrupted, "
+                                            "or is still running in another thread");
+  channel.busy = true;
+  Result result;
+  bool idled;
+  {
+    Collective call(channel, signature, kReducers[reducer / 5][reducer % 5], args[4]);
+    result = kind == kAllReduce       ? call.all_reduce(in.items, out.items, in.bytes)
+             : kind == kAllGather     ? call.all_gather(in.items, out.items, in.bytes)
+             : kind == kReduceScatter ? call.reduce_scatter(in.items, out.items, in.bytes)
+                                      : call.all_to_all(in.items, out.items);
+    idled = call.idled;
+  }
+  channel.busy = result != kDone;
+  return result == kRaised ? nullptr : PyLong_FromLong(result == kMismatch ? -1 : idled);
+}
+
+// open(segment, slot_bytes, rank, size) gives the state. The caller keeps the segment mapped.
+PyObject* open_channel(PyObject*, PyObject* args) {
+  Py_buffer segment;
+  Py_ssize_t slot_bytes;
+  int rank, size;
+  if (!PyArg_ParseTuple(args, "w*nii", &segment, &slot_bytes, &rank, &size)) return nullptr;
+  const Channel channel{static_cast<char*>(segment.buf), size_t(slot_bytes), rank, size, 0, false};
+  const bool fits = size <= kMaxRanks && size * (kControlBytes + 2 * slot_bytes) <= size_t(segment.len);
+  PyBuffer_Release(&segment);
+  if (!fits) return PyErr_Format(PyExc_ValueError, "the segment does not fit %d ranks", size);
+  return PyByteArray_FromStringAndSize(reinterpret_cast<const char*>(&channel), sizeof channel);
+}
+
+PyMethodDef methods[] = {{"run", reinterpret_cast<PyCFunction>(run), METH_FASTCALL, nullptr},
+                         {"open", open_channel, METH_VARARGS, nullptr},
+                         {}};
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "disthooks_shm", nullptr, -1, methods};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit_disthooks_shm() {
+  data_ptr_name = PyUnicode_InternFromString("data_ptr");
+  nbytes_name = PyUnicode_InternFromString("nbytes");
+  return PyModule_Create(&module);
+}

@@ -1,0 +1,191 @@
+"""`init_comms` and the `World` that it returns."""
+
+import atexit
+import math
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from types import TracebackType
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from comms import compat, rendezvous, session
+from comms.errors import PeerError
+from comms.launcher import local_rank_in, read_placement
+from comms.transport import custom_all_reduce
+
+
+class World:
+    """This rank's view of the job. `init_comms` makes it."""
+
+    def __init__(
+        self, device: torch.device, local_rank: int, shape: dict[str, int], owner: bool
+    ) -> None:
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.local_rank = local_rank
+        self.device = device
+        self._shape = shape
+        self._owner = owner
+        self._default = dist.group.WORLD
+        before = set(compat.groups())
+        self.mesh: DeviceMesh = init_device_mesh(
+            device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)
+        )
+        self._made = [group for group in compat.groups() if group not in before]
+
+    def group(self, name: str) -> dist.ProcessGroup:
+        """This rank's process group along one dimension of the mesh."""
+        if self._default is None:
+            raise RuntimeError("this world is closed; call init_comms() for a new one")
+        if name not in self._shape:
+            raise ValueError(f"the mesh has no group {name!r}; it has {list(self._shape)}")
+        return self.mesh.get_group(name)
+
+    def close(self) -> None:
+        """Destroy the groups that `init_comms` made. Raises a mismatch that no step has raised."""
+        self._close(None)
+
+    def _close(self, cause: BaseException | None) -> None:
+        if not self._is_open():
+            return
+        self._default = None
+        unreported = session.close(cause)
+        if self._owner:
+            dist.destroy_process_group()
+        else:
+            for group in self._made:
+                if group in compat.groups():
+                    dist.destroy_process_group(group)
+        self._made = []
+        if unreported and not cause:
+            raise unreported
+
+    def _is_open(self) -> bool:
+        return self._default is not None and self._default is dist.group.WORLD
+
+    def __enter__(self) -> "World":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(error)
+
+    def __repr__(self) -> str:
+        return f"World(rank={self.rank}, size={self.size}, {self.device}, mesh={self._shape})"
+
+
+_world: World | None = None
+
+
+def init_comms(
+    mesh: Mapping[str, int] | None = None,
+    *,
+    backend: str | None = None,
+    timeout: float | timedelta = 600,
+) -> World:
+    """Join the job that torchrun or srun started, or be a world of one.
+
+    `mesh` names the groups, like `{"dp": -1, "tp": 2}`, where -1 takes the remaining ranks;
+    the default is `{"dp": -1}`. `timeout` bounds every wait for another rank. An existing
+    process group is adopted, and a second call returns the same world.
+    """
+    global _world
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise ValueError(f"timeout must be positive seconds or a timedelta, not {timeout!r}")
+    adopting = dist.is_initialized()
+    if adopting and backend and backend not in str(dist.get_backend_config()):
+        raise ValueError(f"the process group already uses {dist.get_backend()}, not {backend}")
+    if _world and _world._is_open():
+        if mesh is not None and list(_fit(mesh, _world.size).items()) != [*_world._shape.items()]:
+            raise ValueError(
+                f"init_comms already made the mesh {_world._shape}, not {dict(mesh)}; "
+                "close() that world first"
+            )
+        return _world
+
+    if adopting:
+        rank, size, local_rank = dist.get_rank(), dist.get_world_size(), local_rank_in(os.environ)
+        backend, store = str(dist.get_backend()), compat.default_store()
+    else:
+        place = read_placement(os.environ)
+        rank, size, local_rank = place.rank, place.size, place.local_rank
+        backend = _available(backend)
+    shape = _fit({"dp": -1} if mesh is None else mesh, size)
+    if local_rank is None:
+        local_rank = rank % torch.cuda.device_count() if torch.cuda.is_available() else rank
+    device = _select_device(backend, local_rank, adopting)
+    if not adopting:
+        store = rendezvous.connect(place, seconds)
+    if backend != "fake":
+        try:
+            store = rendezvous.meet(store, rank, size, str(shape), seconds)
+        except dist.DistNetworkError as error:
+            message = "rank 0 hosts the store, and left before all ranks had joined"
+            raise PeerError(message, [0]) from error
+    if not adopting:
+        limit = timedelta(seconds=seconds)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+    _world = World(device, local_rank, shape, owner=not adopting)
+    current = session.current()
+    current.timeout = seconds
+    current.group_names = {name: _world.group(name).group_name for name in shape}
+    custom_all_reduce.set_up_if_asked(device)
+    return _world
+
+
+def _fit(mesh: Mapping[str, int], size: int) -> dict[str, int]:
+    """The mesh with its -1 filled in."""
+    if not isinstance(mesh, Mapping) or not mesh:
+        raise ValueError(f"mesh must map names to sizes, like {{'dp': -1, 'tp': 2}}, not {mesh!r}")
+    for name, extent in mesh.items():
+        if not isinstance(name, str) or type(extent) is not int or (extent < 1 and extent != -1):
+            raise ValueError(f"mesh entry {name!r}: {extent!r} must be a name and a size, or -1")
+    free = [name for name, extent in mesh.items() if extent == -1]
+    if len(free) > 1:
+        raise ValueError(f"only one size of the mesh may be -1, but {free} are")
+    fixed = math.prod(extent for extent in mesh.values() if extent != -1)
+    if size % fixed or (not free and fixed != size):
+        needs = f"a multiple of {fixed}" if free else fixed
+        raise ValueError(f"the mesh {dict(mesh)} needs {needs} ranks, but the world has {size}")
+    return {name: size // fixed if extent == -1 else extent for name, extent in mesh.items()}
+
+
+def _available(backend: str | None) -> str:
+    if backend is None:
+        return "nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    for name in (part.split(":")[-1] for part in backend.lower().split(",")):
+        if name not in dist.Backend.backend_list or not dist.is_backend_available(name):
+            raise ValueError(f"torch {torch.__version__} has no backend {name!r}; try 'gloo'")
+        if name == "nccl" and not torch.cuda.is_available():
+            raise ValueError("the backend 'nccl' needs a GPU, and none is visible; try 'gloo'")
+    return backend.lower()
+
+
+def _select_device(backend: str, local_rank: int, adopting: bool) -> torch.device:
+    if backend == "gloo" or backend == "fake" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if adopting and torch.cuda.is_initialized():
+        index = torch.cuda.current_device()
+    elif count == 1:  # A scheduler may show each rank only its own GPU.
+        index = 0
+    elif local_rank < count:
+        index = local_rank
+    else:
+        raise RuntimeError(f"local rank {local_rank} needs its own GPU, but the host has {count}")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    if _world and session.is_current():  # Not in a forked child.
+        _world._close(session.uncaught_exception() or SystemExit())

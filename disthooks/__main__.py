@@ -1,0 +1,5 @@
+import sys
+
+from disthooks.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Every use that `disthooks` makes of PyTorch's private interfaces."""

@@ -1,0 +1,163 @@
+"""Fake tensors, symbolic sizes and the state of the running compilation."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._guards import CompileContext, TracingContext
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import Graph, Node
+from torch.fx.experimental import symbolic_shapes
+from torch.utils import _pytree
+
+leaves = _pytree.tree_leaves
+E = TypeVar("E", bound=Exception)
+
+
+def is_op(target: object) -> bool:
+    return isinstance(target, OpOverload)
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, HigherOrderOperator)
+
+
+def evaluate(node: Node, args: Any, kwargs: Any) -> Any:
+    """Run a node on fake values."""
+    values = (leaf for other in node.graph.nodes for leaf in leaves(other.meta.get("val")))
+    mode = next((leaf.fake_mode for leaf in values if isinstance(leaf, FakeTensor)), None)
+    with mode or new_fake_mode(), enable_python_dispatcher(), torch.no_grad():
+        result = node.target(*args, **kwargs)  # type: ignore[operator]
+    shapes = mode and mode.shape_env
+    if shapes and (bindings := symbolic_shapes.compute_unbacked_bindings(shapes, result)):
+        node.meta["unbacked_bindings"] = bindings
+    return result
+
+
+def new_fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
+
+
+def new_symbol(mode: FakeTensorMode) -> torch.SymInt:
+    shapes: Any = mode.shape_env
+    with shapes.ignore_fresh_unbacked_symbols():
+        symbol: torch.SymInt = shapes.create_unbacked_symint()
+    torch._check(symbol >= 0)
+    return symbol
+
+
+def constant(size: int | torch.SymInt) -> int | None:
+    """The value of a size that is not symbolic. Never adds a guard."""
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr) if size.node.expr.is_number else None
+
+
+def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    equal = len(first) == len(second) and symbolic_shapes.sym_eq(tuple(first), tuple(second))
+    return bool(symbolic_shapes.statically_known_true(equal))
+
+
+def unbacked_symbols(node: Node) -> tuple[list[Any], list[Any]]:
+    """The data-dependent sizes that a node defines, and those in its result."""
+    value = [v for v in leaves(node.meta.get("val")) if isinstance(v, torch.Tensor | torch.SymInt)]
+    return list(node.meta.get("unbacked_bindings", ())), [
+        *symbolic_shapes.free_unbacked_symbols(value)
+    ]
+
+
+def is_outermost(graph: Graph) -> bool:
+    """Inductor also runs its passes on the bodies of `cond`, `invoke_subgraph` and the like."""
+    return "user_visible_output_idxs" in graph.output_node().meta
+
+
+def compilation() -> object | None:
+    """One object for a forward graph and its backward, however late that compiles."""
+    return TracingContext.try_get()
+
+
+def phase() -> str:
+    context = TracingContext.try_get()
+    name = context.aot_graph_name[0] if context and context.aot_graph_name else ""
+    return next((known for known in ("forward", "backward") if name.endswith(known)), "inference")
+
+
+def is_recompile() -> bool:
+    identity = CompileContext.current_compile_id()
+    return bool(identity and identity.frame_compile_id)
+
+
+def inside_ddp() -> torch.nn.Module | None:
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def torch_trace_is_on() -> bool:
+    handlers = logging.getLogger("torch.__trace").handlers
+    return any(getattr(handler, "root_dir", True) for handler in handlers)
+
+
+def torch_trace(name: str, encoding: str, payload: Callable[[], str]) -> None:
+    metadata = {"name": name, "encoding": encoding}
+    torch._logging.trace_structured("artifact", metadata_fn=lambda: metadata, payload_fn=payload)
+
+
+@contextlib.contextmanager
+def fake_world(rank: int, size: int, groups: dict[str, list[int]]) -> Iterator[None]:
+    """Process groups with these names and members, which carry nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    state: Any = dist.distributed_c10d._world
+    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+    try:
+        for name, members in groups.items():
+            if name not in state.pg_names.values():
+                state.group_count = len(state.pg_names) + 10**9  # clear of the wanted names
+                group = dist.new_group(members)
+                group._set_group_name(name)
+                state.pg_names[group] = name
+                torch._C._distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type]
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def real_values(tensor: torch.Tensor) -> Any:
+    """A real tensor's values, even while the compiler has a fake mode on."""
+    with torch.utils._python_dispatch._disable_current_modes():
+        return tensor.tolist()
+
+
+def unwrappable(kind: type[E], message: str, cause: Exception) -> E:
+    """An error that reaches the user as a `kind`. Inductor and Dynamo wrap all but their own."""
+    return _also_dynamos(kind)(message, cause)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _also_dynamos(kind: type) -> type:
+    def initialize(error: Any, message: str, cause: Exception) -> None:
+        RuntimeError.__init__(error, message)
+        error.first_useful_frame, error.backend_name, error.inner_exception = (
+            None,
+            "inductor",
+            cause,
+        )
+
+    members = {
+        "__init__": initialize,
+        "__cause__": property(lambda error: error.inner_exception),  # Dynamo raises `from None`.
+        "__module__": kind.__module__,
+        "__reduce__": lambda error: (
+            kind,
+            (str(error),),
+            {"__notes__": getattr(error, "__notes__", [])},
+        ),
+        "__str__": lambda error: error.args[0],
+    }
+    return type(kind.__name__, (kind, BackendCompilerFailed), members)

@@ -1,0 +1,1 @@
+"""Dump folders: writing them, and the commands that read them."""

@@ -1,0 +1,33 @@
+"""Plain-text layout for the commands that read dumps."""
+
+from collections.abc import Iterable, Sequence
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 5`. `comms` has its like, but importing that imports torch."""
+    present = set(ranks)
+    lows = sorted(rank for rank in present if rank - 1 not in present)
+    highs = sorted(rank for rank in present if rank + 1 not in present)
+    spans = (
+        f"{low}-{high}" if low < high else str(low) for low, high in zip(lows, highs, strict=True)
+    )
+    return f"rank{'s' * (len(present) > 1)} {', '.join(spans)}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(cell.ljust(w) for cell, w in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join(f"  {printable(line.rstrip())}" for line in lines)
+
+
+def printable(text: str) -> str:
+    """A dump may come from anyone, so its text must not steer the terminal."""
+    return "".join(char if char.isprintable() else "?" for char in text)
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.4g} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.4g} GiB"

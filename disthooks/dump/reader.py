@@ -1,0 +1,156 @@
+"""Opens a dump folder as plain data. Imports no torch, and executes nothing that it finds."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from disthooks.errors import BadInput
+
+FORMAT = 1
+RECORD = "record.json"
+
+# The shape of a record, as far as the commands rely on it.
+_COLLECTIVE = {
+    "circle": str,
+    "entry": dict,
+    "text": str,
+    "bytes": int | None,
+    "span": ([int, int], None),
+}
+_SKIP = {"what": str, "reason": str, "source": str}
+_STEP = {
+    "name": str,
+    "stage": str,
+    "file": str,
+    "digest": str,
+    "seconds": int | float,
+    "collectives": [_COLLECTIVE],
+    "work": [str],
+    "counts": dict,
+    "skipped": [_SKIP],
+}
+_PASS = {"name": str, "stage": str, "text": str, "folder": str | None}
+_RECORD = {
+    "rank": int,
+    "world_size": int,
+    "groups": dict,
+    "group_names": dict,
+    "graph": int,
+    "phase": str,
+    "recompile": bool,
+    "pipeline": str,
+    "passes": [_PASS],
+    "steps": [_STEP],
+    "complete": bool,
+}
+
+
+@dataclass
+class GraphDump:
+    folder: Path
+    record: dict[str, Any]
+
+    @property
+    def steps(self) -> list[dict[str, Any]]:
+        return self.record["steps"]  # type: ignore[no-any-return]
+
+    @property
+    def title(self) -> str:
+        return f"graph {self.record['graph']} ({self.record['phase']})"
+
+    @property
+    def failure(self) -> str | None:
+        failure = self.record.get("failure")
+        return str(failure.get("message")) if isinstance(failure, dict) else None
+
+    def text(self, step: dict[str, Any]) -> str:
+        path = self.folder / Path(step["file"]).name
+        try:
+            return (
+                "(not a plain file)\n" if path.is_symlink() else path.read_text("utf-8", "replace")
+            )
+        except (OSError, ValueError):
+            return "(this file is missing)\n"
+
+
+@dataclass
+class Dump:
+    """One run of a job."""
+
+    run: str
+    ranks: dict[int, list[GraphDump]]
+    notes: list[str] = field(default_factory=list)  # what is missing or damaged
+
+    @property
+    def world_size(self) -> int:
+        return max(graph.record["world_size"] for graphs in self.ranks.values() for graph in graphs)  # type: ignore[no-any-return]
+
+
+def open_graph(folder: Path) -> GraphDump:
+    """Raises ValueError if the record is damaged, and BadInput if it is from the future."""
+    try:
+        record = json.loads((folder / RECORD).read_text("utf-8"))
+    except (OSError, RecursionError) as error:
+        raise ValueError(f"cannot read it ({type(error).__name__})") from error
+    version = record.get("format") if isinstance(record, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise BadInput(
+            f"{folder} has format {version}; this disthooks reads up to {FORMAT}. Upgrade it"
+        )
+    if version != FORMAT or not _fits(record, _RECORD):
+        raise ValueError("it is not a disthooks record")
+    return GraphDump(folder, record)
+
+
+def _fits(data: Any, shape: Any) -> bool:
+    if isinstance(shape, dict):
+        return isinstance(data, dict) and all(
+            k in data and _fits(data[k], v) for k, v in shape.items()
+        )
+    if isinstance(shape, tuple):  # a list of just this shape, or null
+        return data is None or (_fits(data, shape[0]) and len(data) == len(shape[0]))
+    if isinstance(shape, list):
+        return isinstance(data, list) and all(_fits(item, shape[0]) for item in data)
+    return isinstance(data, shape)
+
+
+def open_dump(root: Path, run: str | None = None) -> Dump:
+    """The latest run in `root`, unless another is named."""
+    if not root.is_dir():
+        raise BadInput(f"{root} is not a folder")
+    runs: dict[str, dict[int, list[Path]]] = {}
+    for record in root.glob(f"rank*/*/*/{RECORD}"):
+        graph, run_folder, rank_folder = record.parents[:3]
+        if re.fullmatch(r"rank[0-9]+", rank_folder.name) and re.match(r"\d{8}-", run_folder.name):
+            runs.setdefault(run_folder.name, {}).setdefault(int(rank_folder.name[4:]), []).append(
+                graph
+            )
+    if not runs:
+        raise BadInput(f"{root} holds no dump. Make one with DISTHOOKS_DUMP={root}")
+    if run is not None and run not in runs:
+        raise BadInput(f"{root} has no run {run!r}; it has {', '.join(sorted(runs))}")
+    dump = Dump(run or max(runs), {})
+    if len(runs) > 1 and run is None:
+        dump.notes.append(f"this is the latest of {len(runs)} runs; --run chooses another")
+    for rank, folders in sorted(runs[dump.run].items()):
+        for folder in sorted(folders):
+            try:
+                graph_dump = open_graph(folder)
+            except ValueError as error:
+                dump.notes.append(f"left out {folder / RECORD}: {error}")
+                continue
+            if graph_dump.steps:
+                dump.ranks.setdefault(rank, []).append(graph_dump)
+            if not graph_dump.record["complete"]:
+                ending = graph_dump.failure or f"{graph_dump.title} was cut short"
+                dump.notes.append(f"rank {rank}: {ending}")
+    if not dump.ranks:
+        raise BadInput("\n".join([f"no record in {root} can be read", *dump.notes]))
+    for graphs in dump.ranks.values():
+        graphs.sort(key=lambda graph: graph.record["graph"])
+    if missing := dump.world_size - len(dump.ranks):
+        first = next(rank for rank in range(dump.world_size + 1) if rank not in dump.ranks)
+        dump.notes.append(f"{missing} of {dump.world_size} ranks left no dump, rank {first} first")
+    return dump

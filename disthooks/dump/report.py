@@ -1,0 +1,111 @@
+"""`disthooks report`: what each pass did."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from disthooks.dump.diff import StepKey, compare, key_of, step_keys
+from disthooks.dump.layout import name_ranks, printable, size_text, table
+from disthooks.dump.reader import Dump, GraphDump
+
+HEADINGS = ("pass", "collectives", "bytes", "time", "did")
+NO_COLLECTIVES = (
+    "No graph has a collective. DDP, FSDP2 and async_op=True communicate outside the graphs: "
+    "use disthooks.data_parallel(model), or give DDP comms.ddp_hook()."
+)
+
+
+@dataclass
+class _Effect:
+    collectives: list[int] = field(default_factory=lambda: [0, 0])  # before and after
+    nbytes: list[int] = field(default_factory=lambda: [0, 0])
+    seconds: float = 0.0
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+def carried(step: dict[str, Any]) -> list[dict[str, Any]]:
+    """The step's collectives, less the gaps that dropped ones left."""
+    return [each for each in step["collectives"] if each["span"]]
+
+
+def fold(dump: Dump) -> list[tuple[list[int], list[GraphDump]]]:
+    """Ranks on which the passes did the same, with the graphs of the first of them."""
+    alike: dict[str, list[int]] = defaultdict(list)
+    for rank, graphs in dump.ranks.items():
+        steps = (step for graph in graphs for step in graph.steps if step["collectives"])
+        key = [(s["name"], [(c["text"], c["bytes"]) for c in s["collectives"]]) for s in steps]
+        alike[repr(key)].append(rank)
+    return [(ranks, dump.ranks[ranks[0]]) for ranks in alike.values()]
+
+
+def effects(graphs: Sequence[GraphDump]) -> list[tuple[str, ...]]:
+    """A row under `HEADINGS` for each pass, summed over the graphs."""
+    totals: dict[StepKey, _Effect] = {key: _Effect() for key in step_keys(graphs)}
+    for graph in graphs:
+        for before, after in itertools.pairwise(graph.steps):
+            effect = totals[key_of(after)]
+            for side, step in enumerate((before, after)):
+                effect.collectives[side] += len(carried(step))
+                effect.nbytes[side] += sum(each["bytes"] or 0 for each in step["collectives"])
+            effect.seconds += after["seconds"]
+            effect.counts.update({k: n for k, n in after["counts"].items() if isinstance(n, int)})
+    return [
+        (
+            name,
+            _change(*map(str, effect.collectives)),
+            _change(*map(size_text, effect.nbytes)),
+            f"{effect.seconds * 1e3:.0f} ms" if effect.seconds else "",
+            ", ".join(f"{n} {what}" for what, n in effect.counts.items()),
+        )
+        for (_, name), effect in totals.items()
+        if name != "input"
+    ]
+
+
+def _change(before: str, after: str) -> str:
+    return after if before == after else f"{before} -> {after}"
+
+
+def rewritten(graphs: Sequence[GraphDump]) -> list[tuple[str, ...]]:
+    rows = Counter(
+        (each["text"], str(entry.get("source", "")), ", ".join(map(str, entry["changed_by"])))
+        for graph in graphs
+        for each in carried(graph.steps[-1])
+        if isinstance((entry := each["entry"]).get("changed_by"), list)
+    )
+    return [(f"{count} x", *row) for row, count in rows.items()]
+
+
+def left_alone(graphs: Sequence[GraphDump]) -> list[tuple[str, ...]]:
+    rows = Counter(
+        (step["name"], skip["what"], skip["source"], skip["reason"])
+        for graph in graphs
+        for step in graph.steps
+        for skip in step["skipped"]
+    )
+    return [(f"{count} x", *row) for row, count in rows.items()]
+
+
+def render_report(dump: Dump) -> str:
+    parts = [f"Run {printable(dump.run)}, {dump.world_size} ranks"]
+    for ranks, graphs in fold(dump):
+        pipelines = " and ".join(dict.fromkeys(repr(graph.record["pipeline"]) for graph in graphs))
+        count = f"{len(graphs)} graph{'s' * (len(graphs) > 1)}"
+        parts.append(
+            f"{name_ranks(ranks)}: {count}, pipeline {pipelines}\n{table([HEADINGS, *effects(graphs)])}"
+        )
+        final = [each for graph in graphs for each in carried(graph.steps[-1])]
+        if symbolic := sum(each["bytes"] is None for each in final):
+            parts[-1] += f"\n  The bytes leave out {symbolic} collectives whose size is symbolic."
+        if not any(step["collectives"] for graph in graphs for step in graph.steps):
+            parts.append(
+                NO_COLLECTIVES if dump.world_size > 1 else "One rank has no one to talk to."
+            )
+        for title, rows in (("Rewritten", rewritten(graphs)), ("Left alone", left_alone(graphs))):
+            parts += [f"{title}:\n{table(rows)}"] if rows else []
+    parts.append(
+        "\n".join([compare(dump)[1], *(f"note: {printable(note)}" for note in dump.notes)])
+    )
+    return "\n\n".join(parts)

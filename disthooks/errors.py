@@ -1,0 +1,19 @@
+"""Errors of the compile-time side."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PassError(RuntimeError):
+    """A pass raised, or left a broken graph."""
+
+
+class BadInput(Exception):
+    """The command line was given something that it cannot use. It exits with status 2."""
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> ValueError:
+    choices = sorted(known)
+    if near := difflib.get_close_matches(name, choices, n=1, cutoff=0.5):
+        return ValueError(f"unknown {what} {name!r}; did you mean {near[0]!r}?")
+    return ValueError(f"unknown {what} {name!r}; there is {', '.join(choices) or 'none'}")

@@ -1,0 +1,25 @@
+"""Runs a pipeline on an exported program."""
+
+import dataclasses
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from disthooks.runner import Run, Settings
+
+
+def rewrite_exported(exported: ExportedProgram, settings: Settings) -> ExportedProgram:
+    program = exported.run_decompositions({})  # Passes expect a graph without mutation.
+    graph = program.graph
+    run = Run(settings, graph, "export")
+    run.stage("pre")
+    run.stage("post")
+    run.seal()
+    # The signature knows the graph's results by the names of their nodes.
+    results = graph.output_node().args[0]
+    for spec, result in zip(program.graph_signature.output_specs, results, strict=True):  # type: ignore[arg-type]
+        if isinstance(result, Node):
+            spec.arg = dataclasses.replace(spec.arg, name=result.name)
+    program.graph_module.recompile()
+    program.validate()
+    return program

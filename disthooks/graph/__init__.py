@@ -1,0 +1,1 @@
+"""The graph surgery that passes share."""

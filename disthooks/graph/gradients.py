@@ -1,0 +1,78 @@
+"""Turns the labels that `data_parallel` leaves in a backward graph into all-reduces."""
+
+import torch
+from torch.fx import Graph, Node
+
+from comms.gradients import ADD_ACCUMULATED, LABEL, MARK_AVERAGED
+from disthooks.graph.collectives import ORIGINS, STOCK_WAIT, Origin, source_of
+from disthooks.graph.values import call, value
+
+aten = torch.ops.aten
+# How autograd gathers the gradients of one parameter on their way out of the graph.
+_GATHERING = {
+    aten.add.Tensor,
+    aten.alias.default,
+    aten.clone.default,
+    aten.reshape.default,
+    aten.view.default,
+}
+
+
+def average_labelled(graph: Graph, outermost: bool) -> list[int]:
+    """Returns the positions of the graph's results that are now averaged gradients.
+
+    The all-reduce goes on the finished gradient, so a parameter that the graph uses many times is
+    averaged once. A label that leads to no result is just removed: `comms.gradients` averages
+    whatever reaches a parameter unmarked.
+    """
+    labels = graph.find_nodes(op="call_function", target=LABEL)
+    if not labels:
+        return []
+    output = graph.output_node()
+    totals = {_total(label, output): label for label in labels} if outermost else {}
+    averaged = set()
+    for total, label in totals.items():
+        if total and value(total).numel():
+            averaged.add(_average(total, label, output))
+    for label in labels:
+        label.replace_all_uses_with(label.args[0])
+        graph.erase_node(label)
+    return [index for index, result in enumerate(output.args[0]) if result in averaged]  # type: ignore[arg-type]
+
+
+def _total(node: Node, output: Node) -> Node | None:
+    while len(node.users) == 1:
+        (user,) = node.users
+        if user is output:
+            return node
+        if user.target not in _GATHERING:
+            break
+        node = user
+    return None
+
+
+def _average(total: Node, label: Node, output: Node) -> Node:
+    graph = total.graph
+    _, name, group, order, parameter = label.args
+    assert isinstance(order, list)
+    permuted = order != sorted(order)
+    # Ranks must not differ in either of these, so both are part of the name.
+    name = f"{name}{f' (dims {order})' if permuted else ''}{' (with no_sync)' if parameter else ''}"
+    with graph.inserting_before(total.next):
+        mine = call(graph, ADD_ACCUMULATED, total, parameter) if parameter else total
+        if permuted:  # In memory order, as for channels_last, so that nothing is copied.
+            mine = call(graph, aten.permute.default, mine, order)
+        start = call(graph, torch.ops._c10d_functional.all_reduce.default, mine, "avg", group)
+        start.meta[ORIGINS] = (Origin(names=(name,), source=source_of(label), is_gradient=True),)
+        mean = call(graph, STOCK_WAIT, start)
+        if permuted:
+            mean = call(graph, aten.permute.default, mean, [order.index(d) for d in sorted(order)])
+    output.replace_input_with(total, mean)
+    return mean
+
+
+def mark_averaged(graph: Graph, positions: list[int]) -> None:
+    if positions:
+        output = graph.output_node()
+        with graph.inserting_before(output):
+            call(graph, MARK_AVERAGED, [output.args[0][index] for index in positions])  # type: ignore[index]

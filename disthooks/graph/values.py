@@ -1,0 +1,135 @@
+"""Keeps each node's fake value, `meta["val"]`, in step with the graph."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from disthooks.compat import tracing
+
+aten = torch.ops.aten
+Size = int | Node
+
+
+def value(node: Node) -> Any:
+    """The node's fake value, worked out now if a pass has only just made the node."""
+    pending = [node]
+    while "val" not in node.meta:
+        if missing := [each for each in pending[-1].all_input_nodes if "val" not in each.meta]:
+            pending.append(missing[0])
+        else:
+            _evaluate(pending.pop())
+    return node.meta["val"]
+
+
+def _evaluate(node: Node) -> None:
+    if node.op == "get_attr":
+        node.meta["val"] = operator.attrgetter(str(node.target))(node.graph.owning_module)
+        return
+    if node.op != "call_function":
+        raise TypeError(f"a post-grad graph holds calls of ops, but {node} is a {node.op}")
+    args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+    node.meta["val"] = (
+        args[0][args[1]]
+        if node.target is operator.getitem
+        else tracing.evaluate(node, args, kwargs)
+    )
+
+
+def call(graph: Graph, target: Callable[..., Any], *args: Any) -> Node:
+    """A new node at the graph's insertion point, with its value."""
+    node = graph.call_function(target, args)
+    value(node)
+    return node
+
+
+def sizes(node: Node) -> list[Size]:
+    """A tensor's shape as arguments: numbers, or new nodes where it is symbolic."""
+    known = map(tracing.constant, value(node).shape)
+    return [
+        call(node.graph, aten.sym_size.int, node, dim) if size is None else size
+        for dim, size in enumerate(known)
+    ]
+
+
+def arithmetic(operation: Callable[[Any, Any], Any], left: Size, right: Size) -> Size:
+    node = next((each for each in (left, right) if isinstance(each, Node)), None)
+    return operation(left, right) if node is None else call(node.graph, operation, left, right)
+
+
+def describe(fake: Any) -> str:
+    """Like `float32[4, s0]`."""
+    if isinstance(fake, torch.Tensor):
+        return f"{str(fake.dtype).removeprefix('torch.')}[{', '.join(map(str, fake.shape))}]"
+    if isinstance(fake, list | tuple):
+        return f"({', '.join(map(describe, fake))})"
+    return str(fake) if isinstance(fake, torch.types.py_sym_types) else ""
+
+
+class State(NamedTuple):
+    """A node as it was at some moment. Its arguments are immutable, so this is cheap to take."""
+
+    target: Any
+    args: Any
+    kwargs: Any
+    meta: dict[str, Any]
+
+
+def snapshot(graph: Graph) -> dict[Node, State]:
+    return {
+        node: State(node.target, node.args, node.kwargs, dict(node.meta)) for node in graph.nodes
+    }
+
+
+def refresh(graph: Graph, before: dict[Node, State]) -> None:
+    """Recompute the values that a pass has outdated. Raises if the graph's results changed type."""
+    changed: set[Node] = set()
+    for node in graph.nodes:
+        old = before.get(node)
+        if node.op == "output":
+            _check_results(node, before)
+        elif old is None:
+            value(node)
+        elif node.op == "call_function" and _is_outdated(node, old, before, changed):
+            # Inductor matches these against the op's schema, and dies if the two have parted.
+            node.meta.pop("eager_input_vals", None)
+            if "val" in node.meta and not hasattr(node.target, "_inductor_lowering_function"):
+                del node.meta["val"]
+                if _layout(value(node)) != _layout(old.meta["val"]):
+                    changed.add(node)
+
+
+def _is_outdated(node: Node, old: State, before: dict[Node, State], changed: set[Node]) -> bool:
+    if node.target is not old.target:
+        return True
+    if (
+        node.args is old.args
+        and node.kwargs is old.kwargs
+        and changed.isdisjoint(node.all_input_nodes)
+    ):
+        return False
+    then = map_arg((old.args, old.kwargs), lambda each: _layout(before[each].meta.get("val")))
+    return str(then) != str(map_arg((node.args, node.kwargs), lambda n: _layout(n.meta.get("val"))))
+
+
+def _layout(fake: Any) -> str:
+    tensors = [leaf for leaf in tracing.leaves(fake) if isinstance(leaf, torch.Tensor)]
+    return f"{describe(fake)}{[(tensor.stride(), tensor.device) for tensor in tensors]}"
+
+
+def _check_results(output: Node, before: dict[Node, State]) -> None:
+    old = next(reversed(before.values())).args
+    then, now = tracing.leaves(old), tracing.leaves(output.args)
+    if len(then) != len(now):
+        raise ValueError(f"the graph had {len(then)} results, and now has {len(now)}")
+    for index, (was, new) in enumerate(zip(then, now, strict=True)):
+        first = before[was].meta.get("val") if isinstance(was, Node) else None
+        second = new.meta.get("val") if isinstance(new, Node) else None
+        if isinstance(first, torch.Tensor) and first is not second:
+            alike = isinstance(second, torch.Tensor) and first.dtype == second.dtype
+            if not alike or not tracing.same_shape(first.shape, second.shape):  # type: ignore[union-attr]
+                raise ValueError(
+                    f"result {index} was {describe(first)}, and is now {describe(second) or new}"
+                )

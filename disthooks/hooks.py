@@ -1,0 +1,139 @@
+"""An immutable snapshot of a registry: what one `compile`, `install` or `export` runs."""
+
+import hashlib
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch.fx import Graph
+
+from comms import session
+from comms.text import warn_once
+from disthooks import pipeline, silence
+from disthooks.compat import tracing
+from disthooks.fingerprint import Unkeyable, fingerprint, own_fingerprint
+from disthooks.graph.collectives import memberships
+from disthooks.instruments import Instrument
+from disthooks.pipeline import Step
+from disthooks.runner import Run, Settings
+
+_RUN = "_disthooks_run"  # on a graph, between its two stages
+
+
+class Hooks:
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        instruments: Sequence[Instrument],
+        dump_dir: Path | None,
+        check_ranks: bool,
+        capture_data_dependent: bool,
+    ) -> None:
+        ordered = tuple(pipeline.in_order(steps))
+        self.settings = Settings(ordered, tuple(instruments), dump_dir, check_ranks)
+        self.capture_data_dependent = capture_data_dependent
+        self.used = False
+        self._steps_key = self._key_of_steps(quiet=True)
+        # Equal for hooks that would compile alike, so that Dynamo can reuse its code.
+        steps_identity = self._steps_key or ordered
+        self.identity = (
+            steps_identity,
+            tuple(instruments),
+            dump_dir,
+            check_ranks,
+            capture_data_dependent,
+        )
+        self._edits = 0
+        self._edits_at_forward: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def inside(self, outer: "Hooks | None") -> "Hooks":
+        """These hooks, within installed ones. Built-in passes run once, as the inner ones say."""
+        if outer is None:
+            return self
+        outer.used = True
+        mine, theirs = self.settings, outer.settings
+        if _built_in_text(mine.steps) != _built_in_text(theirs.steps):
+            warn_once(
+                f"the passes {_built_in_text(mine.steps)!r} take the place of the installed "
+                f"{_built_in_text(theirs.steps)!r} in the code that they compile"
+            )
+        names = {step.name for step in mine.steps}
+        steps = [step for step in theirs.steps if not step.built_in and step.name not in names]
+        instruments = [each for each in theirs.instruments if each not in mine.instruments]
+        return Hooks(
+            [*steps, *mine.steps],
+            [*instruments, *mine.instruments],
+            mine.dump_dir or theirs.dump_dir,
+            mine.check_ranks,
+            self.capture_data_dependent,
+        )
+
+    def run(self, graph: Graph, stage: str, others: Callable[[Graph], None] | None) -> None:
+        self._note_compilation()
+        run = graph.__dict__.pop(_RUN, None)
+        if run is None:
+            run = Run(self.settings, graph, tracing.phase(), tracing.is_outermost(graph))
+            if stage == "post":  # Someone assigned to the pre slot after `install`.
+                if any(step.stage == "pre" for step in self.settings.steps):
+                    warn_once("another pass took Inductor's pre slot, so pre-stage hooks run late")
+                run.stage("pre")
+        run.stage(stage, others)
+        if stage == "pre":
+            setattr(graph, _RUN, run)
+        else:
+            run.seal()
+        self._steps_key = self._key_of_steps(quiet=True)  # What a hook does to itself is no edit.
+
+    def cache_key(self) -> str | None:
+        """None bypasses the cache."""
+        self._note_compilation()
+        settings = self.settings
+        if settings.instruments or settings.dump_dir or tracing.torch_trace_is_on():
+            return None  # They were asked to show the passes at work.
+        key = self._key_of_steps(quiet=False)
+        self._edits += key != self._steps_key
+        self._steps_key = key
+        if compilation := tracing.compilation():
+            # A forward and its lazy backward are cached as one, under the forward's key.
+            if tracing.phase() != "backward":
+                self._edits_at_forward[compilation] = self._edits
+            elif self._edits_at_forward.get(compilation) != self._edits:
+                return None
+        if key is None:
+            return None
+        current = session.attach()
+        reads_rank = current and not all(step.built_in for step in settings.steps)
+        world = (memberships(), current and current.group_names, reads_rank and dist.get_rank())
+        parts = (own_fingerprint(), key, settings.check_ranks, world)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def _key_of_steps(self, quiet: bool) -> str | None:
+        parts = []
+        for step in self.settings.steps:
+            vouched = step.cache_key is not None
+            try:
+                code = str(step) if step.built_in else fingerprint(step.hook, vouched)
+                extra = vouched and fingerprint(
+                    step.cache_key() if callable(step.cache_key) else step.cache_key
+                )
+            except Unkeyable as reason:
+                if not quiet:
+                    warn_once(
+                        f"the compile cache is bypassed, because the hook {step.name!r} {reason}. "
+                        "Register it with a cache_key= that covers what it depends on"
+                    )
+                return None
+            parts.append((step.name, step.stage, code, extra))
+        return repr(parts)
+
+    def _note_compilation(self) -> None:
+        self.used = True
+        if current := session.attach():
+            current.reporter.compiling_again()
+            silence.compiled(current, self.settings.check_ranks)
+
+
+def _built_in_text(steps: Sequence[Step]) -> str:
+    return pipeline.to_text([step for step in steps if step.built_in])

@@ -1,0 +1,206 @@
+"""`data_parallel`: puts a model's gradient all-reduces into its compiled backward graph."""
+
+import contextlib
+import functools
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from comms import RankMismatchError, compat
+from comms.eager import member_group
+from comms.gradients import Replica
+from comms.text import by_rank
+
+M = TypeVar("M", bound=nn.Module)
+_STATE = "_disthooks"
+
+
+def data_parallel(model: M, group: dist.ProcessGroup | None = None) -> M:
+    """Average the model's gradients over `group`, and return the same model.
+
+    The group's first rank gives all others its weights and buffers. The model gains `no_sync()`,
+    which works like DDP's. Call this once the model is on its device, and before compiling it.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"data_parallel takes an nn.Module, not {type(model).__name__}")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise ValueError("data_parallel takes the place of DDP: pass the model itself")
+    if hasattr(model, "_orig_mod"):
+        raise ValueError("the model is already compiled: use hooks.compile(data_parallel(model))")
+    if any(_STATE in vars(module) for module in model.modules()):
+        raise ValueError("data_parallel was already applied to this model, or to a part of it")
+    group = member_group(group)
+    _broadcast(model, group)
+    floats = {
+        name: p for name, p in model.named_parameters() if p.is_floating_point() or p.is_complex()
+    }
+    names = {id(parameter): name for name, parameter in floats.items()}
+    owned = [
+        (m, attr, p) for m in model.modules() for attr, p in m._parameters.items() if id(p) in names
+    ]
+    shared = _Shared(Replica(dict(floats), group, _Structure(model).check))
+    uses = Counter(id(parameter) for _, _, parameter in owned)
+    shared.tied = {names[id(p)]: (m, attr) for m, attr, p in owned if uses[id(p)] > 1}
+    for module in model.modules():
+        own = {attr: names[id(p)] for attr, p in module._parameters.items() if id(p) in names}
+        if own or module is model:
+            vars(module)[_STATE] = _Part(shared, own)
+            module.__class__ = _labelling(type(module), tuple(own), module is model)
+    if shared.tied:
+        shared.hooks = [
+            model.register_forward_pre_hook(_label_tied).id,
+            model.register_forward_hook(_forget_tied).id,
+        ]
+    return model
+
+
+class _Shared:
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
+        self.tied: dict[str, tuple[nn.Module, str]] = {}
+        self.labelled: dict[str, Tensor] = {}  # the tied parameters, during a compiled forward
+        self.hooks: list[int] = []
+
+
+class _Part:
+    def __init__(self, shared: _Shared, names: dict[str, str]) -> None:
+        self.shared, self.names = shared, names
+
+
+def _label(parameter: Any, name: str, replica: Replica) -> Any:
+    if not (replica.syncing and torch.is_grad_enabled() and parameter.requires_grad):
+        return parameter
+    label = torch.ops.comms.parameter.default
+    if not isinstance(parameter, DTensor):
+        return label(parameter, name, replica.group_name, replica.accumulates)
+    local = label(parameter.to_local(), name, replica.group_name, replica.accumulates)
+    mesh, placements = parameter.device_mesh, parameter.placements
+    return DTensor.from_local(
+        local, mesh, placements, shape=parameter.shape, stride=parameter.stride()
+    )
+
+
+def _label_tied(model: Any, args: Any) -> None:
+    """Once for all their uses, so that they are averaged once even across graph breaks."""
+    if torch.compiler.is_dynamo_compiling():
+        shared = model._disthooks.shared
+        shared.labelled = {
+            name: _label(module._parameters[attr], name, shared.replica)
+            for name, (module, attr) in shared.tied.items()
+        }
+
+
+def _forget_tied(model: Any, args: Any, output: Any) -> None:
+    model._disthooks.shared.labelled = {}
+
+
+def _reader(attr: str) -> property:
+    def read(module: Any) -> Any:
+        if attr not in module._parameters:  # It was deleted, as weight_norm and pruning do.
+            return vars(module)[attr] if attr in vars(module) else module.__getattr__(attr)
+        parameter = module._parameters[attr]
+        if parameter is None or not torch.compiler.is_dynamo_compiling():
+            return parameter
+        part = module._disthooks
+        name = part.names[attr]
+        if name in part.shared.labelled:
+            return part.shared.labelled[name]
+        return _label(parameter, name, part.shared.replica)
+
+    return property(read, lambda module, value: vars(module).update({attr: value}))
+
+
+@contextlib.contextmanager
+def _no_sync(model: Any) -> Iterator[None]:
+    """Keep gradients local. The next backward outside this block averages them all."""
+    replica = model._disthooks.shared.replica
+    syncing, replica.syncing, replica.accumulates = replica.syncing, False, True
+    try:
+        yield
+    finally:
+        replica.syncing = syncing
+
+
+@functools.cache
+def _labelling(original: type, attrs: tuple[str, ...], is_root: bool) -> type:
+    """A subclass that passes for `original`, and labels parameters that compiled code reads."""
+
+    def reduce(module: Any, protocol: int) -> Any:
+        """Copies and pickles are of the plain model."""
+        state = dict(module.__getstate__())
+        ours = state.pop(_STATE).shared.hooks
+        for hooks in ("_forward_pre_hooks", "_forward_hooks"):
+            state[hooks] = type(state[hooks])(
+                (k, v) for k, v in state[hooks].items() if k not in ours
+            )
+        return object.__new__, (original,), state
+
+    members: dict[str, Any] = {attr: _reader(attr) for attr in attrs}
+    members |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    members |= {"__reduce_ex__": reduce, **({"no_sync": _no_sync} if is_root else {})}
+    return type(original)(original.__name__, (original,), members)  # type: ignore[no-any-return]
+
+
+class _Structure:
+    """Notices parameters that arrive after `data_parallel`, whose gradients would stay local."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._known = {id(parameter): parameter for parameter in model.parameters()}
+        self._remember()
+
+    def _remember(self) -> None:
+        self._tables = [t for m in self._model.modules() for t in (m._parameters, m._modules) if t]
+        self._ids = self._current()
+
+    def _current(self) -> list[int]:
+        return [id(item) for table in self._tables for item in table.values()]
+
+    def check(self) -> None:
+        if self._current() == self._ids:
+            return
+        named = self._model.named_parameters()
+        if new := [name for name, p in named if id(p) not in self._known and p.requires_grad]:
+            raise RuntimeError(
+                f"{', '.join(new)} joined the model after data_parallel, and would not be "
+                "averaged; finish building the model first"
+            )
+        self._remember()
+
+
+@torch.no_grad()
+def _broadcast(model: nn.Module, group: dist.ProcessGroup) -> None:
+    tensors = dict((*model.named_parameters(), *model.named_buffers()))
+    if unready := [name for name, t in tensors.items() if nn.parameter.is_lazy(t) or t.is_meta]:
+        raise ValueError(
+            f"{unready[0]} has no values yet; initialize the model before data_parallel"
+        )
+    if group.size() == 1 or dist.get_backend(group) == "fake":
+        return
+    local = {name: compat.local_part(tensor) for name, tensor in tensors.items()}
+    _require_alike([f"{name} {t.dtype} {list(t.shape)}" for name, t in local.items()], group)
+    for tensor in local.values():
+        dense = tensor.contiguous()
+        dist.broadcast(dense.view(-1).view(torch.uint8), group=group, group_src=0)
+        tensor.copy_(dense)
+
+
+def _require_alike(lines: list[str], group: dist.ProcessGroup) -> None:
+    """A broadcast between tensors of different sizes would abort the process."""
+
+    def from_all(item: Any) -> list[Any]:
+        items = [None] * group.size()
+        dist.all_gather_object(items, item, group=group)
+        return items
+
+    if len(set(from_all(hashlib.sha256(repr(lines).encode()).digest()))) > 1:
+        models = [[*model, "nothing more"] for model in from_all(lines)]
+        first = next(row for row in zip(*models, strict=False) if len(set(row)) > 1)
+        table = by_rank(dict(zip(dist.get_process_group_ranks(group), first, strict=True)))
+        raise RankMismatchError(f"ranks gave data_parallel different models\n{table}")

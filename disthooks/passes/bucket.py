@@ -1,0 +1,99 @@
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch.fx import Graph, Node
+
+from disthooks.context import PassContext
+from disthooks.graph import order
+from disthooks.graph.collectives import Collective, emit
+from disthooks.passes.base import Pass, require_size
+
+# The last bucket's journey cannot hide behind any work, so buckets should be no larger than it
+# takes to drown a collective's fixed cost. On Gloo that is about 0.5 ms, in which a fast link
+# moves 0.5 MB. NCCL needs tens of megabytes to reach its bandwidth; 25 is what DDP uses.
+_DEFAULT_MB = {"cpu": 4.0}
+_GPU_MB = 25.0
+
+
+@dataclass(frozen=True)
+class Bucket(Pass):
+    """Independent collectives of one group, kind, op and dtype travel as one."""
+
+    max_mb: float | None = None
+
+    def __post_init__(self) -> None:
+        require_size(self, "max_mb")
+
+    def apply(self, graph: Graph, ctx: PassContext) -> None:
+        # One class at a time: buckets chosen together could each need the other's result.
+        sizes: dict[object, int] = defaultdict(int)
+        for collective in ctx.collectives():
+            if reason := _why_not(collective):
+                ctx.skip(collective, reason)
+            else:
+                sizes[_class_of(collective)] += 1
+        for wanted in [key for key, count in sizes.items() if count > 1]:
+            everything = ctx.collectives()
+            region = order.regions(graph, everything)
+            members = [c for c in everything if not _why_not(c) and _class_of(c) == wanted]
+            for independent in _independent_sets(graph, members, region):
+                for bucket in self._fill(independent):
+                    if len(bucket) > 1:
+                        _pack(bucket, ctx)
+                    elif len(independent) > 1:
+                        ctx.skip(bucket[0], "it and its neighbour would not fit in max_mb")
+                    else:
+                        ctx.skip(bucket[0], "a dependency or an effect parts it from its like")
+
+    def _fill(self, collectives: Sequence[Collective]) -> Iterator[list[Collective]]:
+        spec = collectives[0]._spec
+        megabytes = _DEFAULT_MB.get(spec.device, _GPU_MB) if self.max_mb is None else self.max_mb
+        room = megabytes * 2**20 / (spec.size if spec.kind == "all_gather" else 1)
+        bucket: list[Collective] = []
+        used = 0
+        for collective in collectives:
+            size = collective.nbytes or 0
+            if bucket and used + size > room:
+                yield bucket
+                bucket, used = [], 0
+            bucket.append(collective)
+            used += size
+        yield bucket
+
+
+def _why_not(collective: Collective) -> str | None:
+    if collective.kind == "all_to_all":
+        return "an all-to-all's size differs from rank to rank"
+    if collective.nbytes is None:
+        return "its size is symbolic"
+    return None
+
+
+def _class_of(collective: Collective) -> object:
+    return collective._spec, collective.dtype
+
+
+def _independent_sets(
+    graph: Graph, members: Sequence[Collective], region: dict[Node, int]
+) -> list[list[Collective]]:
+    """Members with equally long chains of members above them cannot depend on each other."""
+    starts = {member.node for member in members}
+    depth: dict[Node, int] = {}
+    for node, earlier in order.predecessors(graph).items():
+        above = (depth[each] for each in earlier if region[each] == region[node])
+        depth[node] = max(above, default=0) + (node in starts)
+    sets = defaultdict(list)
+    for member in members:
+        sets[region[member.node], depth[member.node]].append(member)
+    return list(sets.values())
+
+
+def _pack(bucket: Sequence[Collective], ctx: PassContext) -> None:
+    last = bucket[-1]
+    inputs = [value for member in bucket for value in member.inputs]
+    origins = [origin for member in bucket for origin in member._origins]
+    with last.node.graph.inserting_before(last.node):
+        ctx.replace(bucket, emit(inputs, last._spec, origins))
+    ctx.count("buckets")
+    ctx.count("bucketed", len(bucket))

@@ -1,0 +1,126 @@
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch.fx import Graph, Node
+
+from disthooks.context import PassContext
+from disthooks.graph import order
+from disthooks.graph.collectives import Collective
+from disthooks.passes.base import Pass, require_size
+
+# Each byte in flight is a byte of extra memory. Eight default buckets keep a link busy while the
+# work between them varies.
+_DEFAULT_MB = {"cpu": 32.0}
+_GPU_MB = 200.0
+
+
+@dataclass(frozen=True)
+class Overlap(Pass):
+    """Start each collective as early as its inputs allow, and wait only when a result is needed.
+
+    Collectives keep their order, so ranks whose local work differs still agree.
+    """
+
+    max_in_flight_mb: float | None = None
+
+    def __post_init__(self) -> None:
+        require_size(self, "max_in_flight_mb")
+
+    def apply(self, graph: Graph, ctx: PassContext) -> None:
+        collectives = ctx.collectives()
+        if not collectives:
+            return
+        megabytes = self.max_in_flight_mb
+        if megabytes is None:
+            megabytes = _DEFAULT_MB.get(collectives[0]._spec.device, _GPU_MB)
+        schedule = _Schedule(graph, collectives, megabytes * 2**20)
+        order.rearrange(graph, schedule.build(order.fences(graph, collectives)))
+        for collective in collectives:
+            if collective.node.next is collective.wait:
+                ctx.skip(collective, "no independent work is left to hide it behind")
+            else:
+                ctx.count("overlapped")
+
+
+class _Schedule:
+    def __init__(self, graph: Graph, collectives: Sequence[Collective], cap: float) -> None:
+        self._earlier = order.predecessors(graph)
+        self._later = order.successors(self._earlier)
+        self._nodes = list(self._earlier)
+        self._position = {node: index for index, node in enumerate(self._nodes)}
+        self._missing = {node: len(earlier) for node, earlier in self._earlier.items()}
+        self._starts = {collective.node: collective for collective in collectives}
+        self._waits = {collective.wait for collective in collectives}
+        self._cap = cap
+        self._in_flight: dict[Node, float] = {}  # by wait, oldest first
+        self._bytes = 0.0
+        self._done: dict[Node, None] = {}
+        # Local work whose inputs are all there, by its position in the original order.
+        self._ready = [self._position[node] for node in self._nodes if not self._missing[node]]
+
+    def build(self, fences: set[Node]) -> list[Node]:
+        previous = 0
+        for position, node in enumerate(self._nodes):
+            if node.op == "placeholder":
+                self._emit_with_inputs(node)
+            elif node in self._starts:
+                self._start(self._starts[node])
+                self._work(before=previous)  # Work that is put off holds on to memory.
+                previous = position
+            elif node in fences or node.op == "output":
+                self._work(before=position)
+                while self._in_flight:
+                    self._finish_oldest(before=position)
+                self._emit_with_inputs(node)
+        return list(self._done)
+
+    def _start(self, collective: Collective) -> None:
+        size, position = self._size(collective), self._position[collective.node]
+        if not self._waits.isdisjoint(self._needs(collective.node)):
+            self._work(before=position)  # It must wait for another, so hide that one first.
+            for node in self._needs(collective.node)[:-1]:
+                self._emit(node)
+        while self._in_flight and self._bytes + size > self._cap:
+            self._work(before=position)
+            self._finish_oldest(before=position)
+        self._emit_with_inputs(collective.node)
+        self._in_flight[collective.wait] = size
+        self._bytes += size
+
+    def _size(self, collective: Collective) -> float:
+        if collective.nbytes is None:
+            return self._cap / 4  # A hint would make the graph depend on the first input seen.
+        return collective.nbytes * (collective._spec.size if collective.kind == "all_gather" else 1)
+
+    def _finish_oldest(self, before: int) -> None:
+        self._emit(next(iter(self._in_flight)))
+        self._work(before)
+
+    def _work(self, before: int) -> None:
+        while self._ready and self._ready[0] < before:
+            node = self._nodes[heapq.heappop(self._ready)]
+            if node not in self._done:
+                self._emit(node)
+
+    def _needs(self, node: Node) -> list[Node]:
+        """The node and all that it still needs, in the original order."""
+        found, pending = {node}, [node]
+        while pending:
+            for each in self._earlier[pending.pop()]:
+                if each not in self._done and each not in found:
+                    found.add(each)
+                    pending.append(each)
+        return sorted(found, key=self._position.__getitem__)
+
+    def _emit_with_inputs(self, node: Node) -> None:
+        for each in self._needs(node):
+            self._emit(each)
+
+    def _emit(self, node: Node) -> None:
+        self._done[node] = None
+        self._bytes -= self._in_flight.pop(node, 0)
+        for each in self._later[node]:
+            self._missing[each] -= 1
+            if not self._missing[each] and each not in self._starts and each not in self._waits:
+                heapq.heappush(self._ready, self._position[each])

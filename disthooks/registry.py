@@ -1,0 +1,189 @@
+"""`HookRegistry`, the object that users hold."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+import torch
+import torch.distributed as dist
+
+from comms import session
+from comms.text import warn_once
+from disthooks import pipeline
+from disthooks.compat import inductor
+from disthooks.errors import unknown
+from disthooks.export import rewrite_exported
+from disthooks.hooks import Hooks
+from disthooks.instruments import _adapt
+from disthooks.pipeline import Hook
+
+H = TypeVar("H")
+
+
+class HookRegistry:
+    """A pipeline of passes for `torch.compile`'s post-grad graphs.
+
+    `passes` is pipeline text, like `"default,compress:codec=int8"`, or a sequence of names, passes
+    and functions; `str()` of a registry gives that text back. `compile`, `install` and `export`
+    each take a snapshot, which a later `register` does not change.
+    """
+
+    def __init__(
+        self,
+        passes: str | Sequence[str | Hook] = "default",
+        *,
+        instruments: Iterable[Any] = (),
+        dump_dir: str | os.PathLike[str] | None = None,
+        check_ranks: bool = True,
+        capture_data_dependent: bool = True,
+    ) -> None:
+        self._steps = pipeline.parse(passes)
+        self._instruments = [_adapt(instrument) for instrument in instruments]
+        self._dump_dir = dump_dir
+        self._check_ranks = check_ranks
+        self._capture_data_dependent = capture_data_dependent
+
+    @overload
+    def register(
+        self,
+        hook: None = None,
+        *,
+        name: str | None = None,
+        stage: str = "post",
+        before: str | Iterable[str] = (),
+        after: str | Iterable[str] = (),
+        cache_key: object = None,
+    ) -> Callable[[H], H]: ...
+
+    @overload
+    def register(
+        self,
+        hook: H,
+        *,
+        name: str | None = None,
+        stage: str = "post",
+        before: str | Iterable[str] = (),
+        after: str | Iterable[str] = (),
+        cache_key: object = None,
+    ) -> H: ...
+
+    def register(
+        self,
+        hook: Any = None,
+        *,
+        name: str | None = None,
+        stage: str = "post",
+        before: str | Iterable[str] = (),
+        after: str | Iterable[str] = (),
+        cache_key: object = None,
+    ) -> Any:
+        """Add a function `(graph, ctx)` or a `Pass`. Works as a decorator, with or without arguments.
+
+        `cache_key` is a value, or a function that gives one, for what else the hook depends on.
+        """
+        if hook is None:
+            options: Any = {"before": before, "after": after, "cache_key": cache_key}
+            return functools.partial(self.register, name=name, stage=stage, **options)
+        step = pipeline.make_step(hook, name, stage, before, after, cache_key)
+        if any(other.name == step.name for other in self._steps):
+            raise ValueError(
+                f"a hook named {step.name!r} is already registered; pass another name="
+            )
+        pipeline.in_order([*self._steps, step], complete=False)
+        self._steps.append(step)
+        return hook
+
+    def unregister(self, name: str) -> None:
+        """Remove a hook or a built-in pass."""
+        names = [step.name for step in self._steps]
+        if name not in names:
+            raise unknown("pass", name, names)
+        del self._steps[names.index(name)]
+
+    def compile(self, model_or_function: Any = None, **torch_compile_kwargs: Any) -> Any:
+        """`torch.compile`, with these hooks on this callable alone."""
+        if model_or_function is None:
+            return functools.partial(self.compile, **torch_compile_kwargs)
+        return inductor.compile_with(self._snapshot(), model_or_function, torch_compile_kwargs)
+
+    def install(self) -> "Installation":
+        """Hook all that this thread compiles from now on. Code that is already compiled stays."""
+        return Installation(self._snapshot())
+
+    def export(
+        self,
+        module: torch.nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None = None,
+        **torch_export_kwargs: Any,
+    ) -> torch.export.ExportedProgram:
+        """`torch.export.export`, with the passes applied. Loading it needs only `import comms`."""
+        hooks = self._snapshot()
+        with inductor.capturing() if hooks.capture_data_dependent else contextlib.nullcontext():
+            program = torch.export.export(module, args, kwargs, **torch_export_kwargs)
+        return rewrite_exported(program, hooks.settings)
+
+    def _snapshot(self) -> Hooks:
+        session.attach()  # From here on this rank answers its peers, even if it never compiles.
+        folder = self._dump_dir or os.environ.get("DISTHOOKS_DUMP")
+        dump_dir = Path(folder).absolute() if folder else None
+        return Hooks(
+            self._steps,
+            self._instruments,
+            dump_dir,
+            self._check_ranks,
+            self._capture_data_dependent,
+        )
+
+    def __str__(self) -> str:
+        return pipeline.to_text(pipeline.in_order(self._steps, complete=False))
+
+    def __repr__(self) -> str:
+        return f"HookRegistry({str(self)!r})"
+
+
+class Installation:
+    """Installed hooks. Leaving the `with` block, or `remove()`, takes them out again."""
+
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks = hooks
+        self._undo: Callable[[], None] | None = inductor.install(hooks)
+        self._removed = threading.Event()
+        self._watcher = None
+        if not dist.is_initialized():  # The script may make its own process group later.
+            self._watcher = threading.Thread(
+                target=self._attach_in_time, name="disthooks-attach", daemon=True
+            )
+            self._watcher.start()
+
+    def _attach_in_time(self) -> None:
+        was_there = False  # Two looks in a row: the group shows before it is fully set up.
+        while not self._removed.wait(0.25):
+            if was_there and session.attach():
+                return
+            was_there = dist.is_initialized()
+
+    def remove(self) -> None:
+        if self._undo is None:
+            return
+        self._undo()
+        self._undo = None
+        self._removed.set()
+        if self._watcher:
+            self._watcher.join()
+        if not self._hooks.used:
+            warn_once(
+                "the installed hooks never ran. They see only what this thread compiles afresh, "
+                "with torch.compile's default backend, and while Inductor's post-grad slots are "
+                "not both overwritten"
+            )
+
+    def __enter__(self) -> "Installation":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()

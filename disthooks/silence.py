@@ -1,0 +1,66 @@
+"""Says so, once, when the hooks of a job with several ranks have seen no collective."""
+
+import time
+import weakref
+
+from comms import runtime
+from comms.session import Session
+from comms.text import warn_once
+from disthooks.compat import inductor, tracing
+
+_PATIENCE = 60.0  # seconds without compiling, after which no new graph is to be expected
+_ADVICE = (
+    "the hooks have seen no collective, though the job has {size} ranks. {cause} Use "
+    "disthooks.data_parallel(model) in place of DDP, or give DDP comms.ddp_hook(). Passes see "
+    "DTensor's collectives, and torch.distributed calls without async_op=True"
+)
+_watches: weakref.WeakKeyDictionary[Session, "_Watch"] = weakref.WeakKeyDictionary()
+
+
+class _Watch:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.settled = False
+        self.can_tell = False  # A cached, unchecked graph may communicate without our knowing.
+        self.last_compile = time.monotonic()
+
+    def speak(self, cause: str = "") -> None:
+        if self.can_tell and not self.settled and not runtime.ever_used:
+            self.settled = True
+            cause = cause or "DDP, FSDP2 and async_op=True all communicate outside the graphs."
+            warn_once(_ADVICE.format(size=self.size, cause=cause))
+
+    def tick(self) -> None:
+        if inductor.is_compiling():
+            self.last_compile = time.monotonic()
+        elif time.monotonic() - self.last_compile > _PATIENCE:
+            self.speak()
+
+
+def _watch(session: Session) -> _Watch:
+    if session not in _watches:
+        watch = _watches[session] = _Watch(session.size)
+        if session.monitor:
+            session.monitor.on_tick = watch.tick
+            session.on_close.append(watch.speak)
+    return _watches[session]
+
+
+def compiled(session: Session, can_tell: bool) -> None:
+    watch = _watch(session)
+    watch.last_compile = time.monotonic()
+    watch.can_tell |= can_tell
+
+
+def saw(session: Session, collectives: int) -> None:
+    watch = _watch(session)
+    watch.can_tell = True
+    watch.settled |= collectives > 0
+    ddp = tracing.inside_ddp()
+    if (
+        session.monitor
+        and ddp
+        and not getattr(ddp, "_comm_hooks", None)
+        and not getattr(ddp, "_use_python_reducer", False)
+    ):
+        watch.speak("DistributedDataParallel averages its gradients outside the graphs.")

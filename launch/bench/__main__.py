@@ -1,0 +1,157 @@
+"""Times each workload against its floor: the same compiled step without its communication."""
+
+import argparse
+import contextlib
+import json
+import os
+import platform
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bench import link, results
+
+
+class Row(NamedTuple):
+    title: str
+    workload: str
+    ranks: int = 2
+    slow: bool = False  # over the 1 Gbit/s link, with int8
+
+
+ROWS = {
+    "decode": Row("Tensor-parallel decode", "decode"),
+    "dp": Row("Data parallel", "data_parallel"),
+    "dp-slow": Row("Data parallel, 1 Gbit/s", "data_parallel", slow=True),
+    "llama": Row("Llama, data parallel", "llama"),
+    "sharded": Row("Sharded weights", "sharded"),
+    "experts": Row("Experts", "experts"),
+    "experts-slow": Row("Experts, 1 Gbit/s", "experts", slow=True),
+    "recommender": Row("Recommender", "recommender"),
+    "recommender-slow": Row("Recommender, 1 Gbit/s", "recommender", slow=True),
+    "decode-4": Row("Decode, 4 ranks", "decode", ranks=4),
+    "dp-4": Row("Data parallel, 4 ranks", "data_parallel", ranks=4),
+    "none": Row("No collectives", "no_collectives"),
+    "all-reduce": Row("All-reduce alone", "all_reduce"),
+}
+
+
+def run_row(row: Row, rounds: int, width: int | None, cuda: bool) -> Any:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        output = Path(folder, "result.json")
+        job = {"workload": row.workload, "rounds": rounds, "width": width, "output": str(output)}
+        job["codec"] = "int8" if row.slow else None
+        command = [sys.executable, "-m", "bench.rank", json.dumps(job)]
+        # Batch scheduling stops Gloo's threads from preempting each other, and is Gloo at its best.
+        batch = ["chrt", "-b", "0"] if shutil.which("chrt") else []
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+        env |= {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(_free_port()),
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        env |= {} if cuda else {"CUDA_VISIBLE_DEVICES": ""}
+        prefixes: list[list[str]] = [[]] * row.ranks
+        if row.slow:
+            prefixes = stack.enter_context(link.slow_link())
+            env |= {"MASTER_ADDR": link.ADDRESSES[0], "GLOO_SOCKET_IFNAME": link.INTERFACE}
+        if row.workload == "all_reduce":
+            mpiexec = str(Path(sys.executable).with_name("mpiexec"))
+            _run_all(
+                [
+                    (
+                        [
+                            *batch,
+                            mpiexec,
+                            "-launcher",
+                            "fork",
+                            "-hosts",
+                            "localhost",
+                            "-n",
+                            str(row.ranks),
+                            *command,
+                        ],
+                        env,
+                    )
+                ]
+            )
+        else:
+            places = [
+                {"RANK": str(r), "LOCAL_RANK": str(r), "WORLD_SIZE": str(row.ranks)}
+                for r in range(row.ranks)
+            ]
+            _run_all(
+                [
+                    ([*prefix, *batch, *command], env | at)
+                    for prefix, at in zip(prefixes, places, strict=True)
+                ]
+            )
+        return json.loads(output.read_text())
+
+
+def _run_all(commands: Sequence[tuple[list[str], dict[str, str]]]) -> None:
+    with tempfile.TemporaryFile("w+") as log:
+        processes = [
+            subprocess.Popen(command, env=env, stdout=log, stderr=log) for command, env in commands
+        ]
+        try:
+            while None in (codes := [process.poll() for process in processes]) and not any(codes):
+                time.sleep(1)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+        if any(codes):
+            log.seek(0)
+            raise SystemExit(f"a rank failed:\n{log.read()[-6000:]}")
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="bench", description=__doc__)
+    parser.add_argument(
+        "rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all"
+    )
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--width", type=int, help="in place of each workload's own")
+    parser.add_argument("--cuda", action="store_true", help="on GPUs, with NCCL: one for each rank")
+    parser.add_argument("--out", type=Path, default=Path("bench-results"))
+    args = parser.parse_args()
+    if unknown := set(args.rows) - set(ROWS):
+        parser.error(f"there is no row {min(unknown)!r}")
+    on_gpus = [
+        name
+        for name, row in ROWS.items()
+        if row.ranks == 2 and not row.slow and name != "all-reduce"
+    ]
+    args.out.mkdir(parents=True, exist_ok=True)
+    data: dict[str, Any] = {"machine": f"{platform.machine()}, {os.cpu_count()} cores", "rows": {}}
+    for row in (ROWS[name] for name in args.rows or (on_gpus if args.cuda else ROWS)):
+        try:
+            measured = run_row(row, args.rounds, args.width, args.cuda)
+        except link.NoLink as reason:
+            print(f"\n{row.title}: NOT RUN, {reason}", flush=True)
+            continue
+        if row.workload == "all_reduce":
+            data["all_reduce"] = results.summarize_sizes(measured)
+            print(f"\n{row.title}\n{results.sizes_table(data['all_reduce'])}", flush=True)
+        else:
+            data["rows"][row.title] = results.summarize(measured)
+            print(f"\n{row.title}\n{results.table(data['rows'][row.title])}", flush=True)
+        (args.out / "results.json").write_text(json.dumps(data, indent=1))
+    results.chart(data["rows"], args.out / "chart.svg")
+    print(f"\nThe figures and the chart are in {args.out}")
+
+
+if __name__ == "__main__":
+    main()

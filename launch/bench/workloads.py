@@ -1,0 +1,225 @@
+"""Each workload gives one step function for each variant. `floor` has no communication."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+from experts import ExpertLayer, make_expert
+from models import Block
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+import comms
+import disthooks
+
+Step = Callable[[], list[Tensor]]  # returns what must be equal between the variants
+Variants = dict[str, Step]
+
+
+def hooked(model: nn.Module, codec: str | None) -> Any:
+    return disthooks.HookRegistry(
+        f"default,compress:codec={codec}" if codec else "default"
+    ).compile(model)
+
+
+def training(model: Any, *inputs: Any) -> Step:
+    parameters = list(model.parameters())
+
+    def step() -> list[Tensor]:
+        for parameter in parameters:
+            parameter.grad = None
+        output = model(*inputs)
+        (output.square().mean() if output.dim() else output).backward()
+        return [parameter.grad for parameter in parameters]
+
+    return step
+
+
+def local_input(world: comms.World, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(world.rank)).to(world.device)
+
+
+def decode(world: comms.World, codec: str | None, width: int = 512) -> Variants:
+    """Tensor parallel: 8 blocks, one token, 16 all-reduces."""
+    x = torch.randn(1, 1, width, device=world.device)
+    torch.manual_seed(world.rank)
+    alone = nn.Sequential(*(Block(width, world.size) for _ in range(8))).to(world.device)
+    # One set of weights for all variants: this step's time depends on where they lie in memory.
+    model = copy.deepcopy(alone, {id(parameter): parameter for parameter in alone.parameters()})
+    for block in model:
+        block.combine = lambda share: collectives.all_reduce(share, "sum", dist.group.WORLD)  # type: ignore[assignment]
+    variants = {
+        "floor": torch.compile(alone),
+        "torch.compile": torch.compile(model),
+        "disthooks": hooked(model, codec),
+    }
+    return {
+        name: torch.no_grad()(functools.partial(lambda m: [m(x)], each))
+        for name, each in variants.items()
+    }
+
+
+class _Averaged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor) -> Tensor:
+        return parameter.view_as(parameter)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return collectives.all_reduce(gradient, "avg", dist.group.WORLD)
+
+
+class Reparametrized(nn.Module):
+    """Runs `model` on `transform` of each parameter, which puts stock collectives in its graphs."""
+
+    def __init__(self, model: nn.Module, transform: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.model, self.transform = model, transform
+
+    def forward(self, *inputs: Any) -> Any:
+        parameters = {name: self.transform(p) for name, p in self.model.named_parameters()}
+        return torch.func.functional_call(self.model, parameters, inputs)
+
+
+def replicated(model: nn.Module, x: Tensor, codec: str | None) -> Variants:
+    def ddp(megabytes: int, *hook: Any) -> Any:
+        wrapped = DistributedDataParallel(
+            copy.deepcopy(model), bucket_cap_mb=megabytes, gradient_as_bucket_view=True
+        )
+        if hook:
+            wrapped.register_comm_hook(*hook)
+        return torch.compile(wrapped)
+
+    averaged = Reparametrized(copy.deepcopy(model), _Averaged.apply)
+    variants = {
+        "floor": torch.compile(copy.deepcopy(model)),
+        "DDP": ddp(25),
+        "DDP, 4 MB buckets": ddp(4),
+        "Inductor's bucketing": torch.compile(averaged, options={"bucket_all_reduces_fx": "all"}),
+        "disthooks": hooked(disthooks.data_parallel(copy.deepcopy(model)), codec),
+        "disthooks, DDP hook": ddp(4, *comms.ddp_hook(codec)),
+    }
+    if codec:
+        variants["DDP, fp16 hook"] = ddp(4, None, fp16_compress_hook)
+    return {name: training(each, x) for name, each in variants.items()}
+
+
+def blocks(world: comms.World, width: int) -> nn.Module:
+    return nn.Sequential(*(Block(width) for _ in range(4))).to(world.device)
+
+
+def data_parallel(world: comms.World, codec: str | None, width: int = 384) -> Variants:
+    """4 blocks, a batch of 2 x 64, forward and backward."""
+    return replicated(blocks(world, width), local_input(world, 2, 64, width), codec)
+
+
+class _CausalLoss(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor) -> Any:
+        return self.model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+def llama(world: comms.World, codec: str | None, width: int = 384) -> Variants:
+    """Hugging Face's Llama, data parallel: 4 layers, a batch of 2 x 64."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": width, "intermediate_size": 8 * width // 3, "vocab_size": 2048}
+    config = LlamaConfig(**sizes, num_hidden_layers=4, num_attention_heads=width // 64)
+    tokens = (local_input(world, 2, 64).abs() * 400).long().clamp_max(2047)
+    return replicated(_CausalLoss(LlamaForCausalLM(config)).to(world.device), tokens, codec)
+
+
+def sharded(world: comms.World, codec: str | None, width: int = 384) -> Variants:
+    """The same blocks, with all-gathers forward and reduce-scatters backward."""
+    whole, x = blocks(world, width), local_input(world, 2, 64, width)
+    shards = copy.deepcopy(whole)
+    for parameter in shards.parameters():
+        parameter.data = parameter.data.chunk(world.size)[world.rank].clone()
+    model = Reparametrized(
+        shards, lambda p: collectives.all_gather_tensor_autograd(p, 0, dist.group.WORLD)
+    )
+    bucketing: Any = {"bucket_all_gathers_fx": "all", "bucket_reduce_scatters_fx": "all"}
+    variants = {
+        "floor": torch.compile(whole),
+        "torch.compile": torch.compile(model),
+        "Inductor's bucketing": torch.compile(model, options=bucketing),
+        "disthooks": hooked(model, codec),
+    }
+    return {name: training(each, x) for name, each in variants.items()}
+
+
+def no_collectives(world: comms.World, codec: str | None, width: int = 384) -> Variants:
+    """The same blocks, with nothing for a pass to do."""
+    model, x = blocks(world, width), local_input(world, 2, 64, width)
+    return {
+        "floor": training(torch.compile(model), x),
+        "disthooks": training(hooked(model, codec), x),
+    }
+
+
+def _exchanging(model: Any, replica: str, codec: str | None, *inputs: Any) -> Variants:
+    """For a model with an `exchange` method, whose submodule `replica` is data parallel."""
+
+    def variant(wrap: Callable[[nn.Module], nn.Module]) -> Any:
+        clone = copy.deepcopy(model)
+        setattr(clone, replica, wrap(getattr(clone, replica)))
+        return clone
+
+    def stock(capture: bool, **options: Any) -> Step:
+        averaged = variant(lambda part: Reparametrized(part, _Averaged.apply))
+        # Differing options keep the variants from sharing compiled code.
+        step = training(
+            torch.compile(averaged, options={"comment_origin": capture, **options}), *inputs
+        )
+        return _capturing(step) if capture else step
+
+    alone = variant(lambda part: part)
+    alone.exchange = lambda rows, *splits: rows
+    return {
+        "floor": _capturing(training(torch.compile(alone), *inputs)),
+        "torch.compile": stock(False),
+        "torch.compile, one graph": stock(True),
+        "Inductor's bucketing": stock(True, bucket_all_reduces_fx="all"),
+        "disthooks": training(hooked(variant(disthooks.data_parallel), codec), *inputs),
+    }
+
+
+def _capturing(step: Step) -> Step:
+    """Compiles `step` now, with data-dependent sizes kept in the graph."""
+    with torch._dynamo.config.patch(
+        capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
+    ):
+        step()
+    return step
+
+
+def experts(world: comms.World, codec: str | None, width: int = 384) -> Variants:
+    """The layer of experts.py, on 512 tokens a rank."""
+    router = nn.Linear(width, world.size)
+    torch.manual_seed(world.rank + 1)
+    layer = ExpertLayer(router, make_expert(width)).to(world.device)
+    return _exchanging(layer, "router", codec, local_input(world, 512, width).requires_grad_())
+
+
+def recommender(world: comms.World, codec: str | None, width: int = 64) -> Variants:
+    """The model of recommender.py: 4 tables and 512 examples a rank."""
+    from recommender import ROWS, Dense, Recommender, random_batch
+
+    dense = Dense(4 * world.size, width)
+    torch.manual_seed(world.rank + 1)
+    model = Recommender(0.1 * torch.randn(4, ROWS, width), dense).to(world.device)
+    return _exchanging(model, "dense", codec, random_batch(4 * world.size, 512, world.device))
+
+
+WORKLOADS: dict[str, Callable[..., Variants]] = {
+    each.__name__: each
+    for each in (decode, data_parallel, llama, sharded, no_collectives, experts, recommender)
+}

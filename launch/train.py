@@ -1,0 +1,111 @@
+"""Trains a language model on Python's documentation, with hooked gradient all-reduces.
+
+torchrun --nproc-per-node 2 launch/train.py
+torchrun --nproc-per-node 2 launch/train.py --model distilbert/distilgpt2 --steps 20
+"""
+
+import argparse
+import logging
+import time
+from collections.abc import Callable
+from pydoc_data.topics import topics
+
+import torch
+from models import ByteModel
+from torch import Tensor, nn
+
+import comms
+import disthooks
+
+
+class Traffic(logging.Handler):
+    """Adds up the plan that each graph logs when it first runs, compiled afresh or cached."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.totals = {side: {"collectives": 0, "bytes": 0} for side in ("before", "after")}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if plan := getattr(record, "plan", None):
+            for side, total in self.totals.items():
+                for unit in total:
+                    total[unit] += plan[side][unit]
+        elif record.levelno >= logging.WARNING:
+            print(record.getMessage())
+
+
+def load(name: str | None, context: int) -> tuple[nn.Module, Tensor, Callable[..., Tensor]]:
+    """A model, the text as its tokens, and its loss on a batch."""
+    text = "\n".join(topics.values())
+    if name is None:
+        return ByteModel(128, 4, context), torch.tensor(list(text.encode())), lambda m, x: m(x)
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+    model.loss_type = "ForCausalLM"  # GPT-2 otherwise logs a warning, which breaks the graph.
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(text, verbose=False)["input_ids"])
+    return model, tokens, lambda m, x: m(input_ids=x, labels=x, use_cache=False).loss
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--model", help="a Hugging Face causal language model")
+    parser.add_argument("--passes", default="default,compress:codec=int8")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--batch", type=int, default=8, help="sequences on each rank")
+    parser.add_argument("--context", type=int, default=64)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--profile", action="store_true", help="list the kernels of one more step")
+    args = parser.parse_args()
+
+    with comms.init_comms() as world:
+        say = print if world.rank == 0 else lambda *args, **kwargs: None
+        logging.getLogger("disthooks").addHandler(traffic := Traffic())
+        logging.getLogger("disthooks").setLevel(logging.INFO)
+        torch.manual_seed(args.seed)
+        model, tokens, loss_of = load(args.model, args.context)
+        hooks = disthooks.HookRegistry(args.passes)
+        compiled = hooks.compile(disthooks.data_parallel(model.to(world.device)))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5 if args.model else 2e-3)
+        sampler = torch.Generator().manual_seed(args.seed * world.size + world.rank)
+
+        def step() -> float:
+            starts = torch.randint(len(tokens) - args.context, (args.batch, 1), generator=sampler)
+            loss = loss_of(compiled, tokens[starts + torch.arange(args.context)].to(world.device))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return float(comms.all_reduce(loss, "avg"))
+
+        say(
+            f"{world.size} ranks on {world.device.type}, pipeline {str(hooks)!r}. Compiling...",
+            flush=True,
+        )
+        losses, started = [], time.perf_counter()
+        for number in range(1, args.steps + 1):
+            losses.append(step())
+            if number == 1 or number % max(args.steps // 10, 1) == 0:
+                mean, seconds = (
+                    sum(losses) / len(losses),
+                    (time.perf_counter() - started) / len(losses),
+                )
+                say(f"step {number:4}  loss {mean:.4f}  {seconds * 1e3:6.0f} ms a step", flush=True)
+                losses, started = [], time.perf_counter()
+        for side, total in traffic.totals.items() if world.size > 1 else ():
+            say(
+                f"{side:6} the passes: {total['collectives']:3} collectives, {total['bytes']:11,} bytes a step"
+            )
+        if args.profile:
+            with torch.profiler.profile() as profile:
+                step()
+            for event in profile.key_averages():
+                if event.key.startswith(("fbgemm::", "comms::")):
+                    say(
+                        f"{event.key:50} {event.count:4} calls {event.cpu_time_total / 1e3:8.1f} ms"
+                    )
+
+
+if __name__ == "__main__":
+    main()
