@@ -1,12 +1,14 @@
 """Turns floats into rows of bytes and back. No value is ever read on the host."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from comms import fbgemm
+from comms import fbgemm, native
 
 # Values that share a scale. A multiple of 8, so that FBGEMM lays rows out alike on CPU and CUDA.
 ROW = 256
@@ -18,12 +20,37 @@ def rows_for(numel: int) -> int:
     return -(-numel // ROW)
 
 
+def _fill(rows: Tensor, pieces: Sequence[Tensor]) -> Tensor:
+    """Copies the pieces into `rows`, and zeroes the rest."""
+    at = 0
+    for piece in pieces:
+        flat = piece.view(-1)
+        whole, rest = divmod(len(flat), ROW)
+        if whole:
+            rows[at : at + whole].copy_(flat[: whole * ROW].view(whole, ROW))
+        if rest:
+            rows[at + whole, :rest].copy_(flat[whole * ROW :])
+            rows[at + whole, rest:].zero_()
+        at += rows_for(len(flat))
+    if at < len(rows):
+        rows[at:].zero_()
+    return rows
+
+
+@functools.cache
+def _cpu_kernel() -> Any:
+    try:
+        return native.load("rows").normalize
+    except OSError:
+        return None
+
+
 class Codec(ABC):
     name: str
     row_bytes: int
 
     def encode(self, pieces: Sequence[Tensor], factor: float = 1.0, multiple: int = 1) -> Tensor:
-        """`factor` times the pieces, as uint8 rows whose count is a `multiple`.
+        """`factor` times the contiguous pieces, as uint8 rows whose count is a `multiple`.
 
         Each piece starts a row, so that no tensor's scale is set by another's values.
         """
@@ -31,20 +58,7 @@ class Codec(ABC):
         padded = count + -count % multiple
         if not padded:
             return pieces[0].new_empty(0, self.row_bytes, dtype=torch.uint8)
-        staging = pieces[0].new_empty(padded, ROW + _MARGIN, dtype=torch.float32)
-        rows, at = staging[:, :ROW], 0
-        for piece in pieces:
-            flat = piece.view(-1)
-            whole, rest = divmod(len(flat), ROW)
-            if whole:
-                rows[at : at + whole].copy_(flat[: whole * ROW].view(whole, ROW))
-            if rest:
-                rows[at + whole, :rest].copy_(flat[whole * ROW :])
-                rows[at + whole, rest:].zero_()
-            at += rows_for(len(flat))
-        if padded > count:
-            rows[count:].zero_()
-        return self._encode(staging, factor)
+        return self._encode(pieces, padded, factor)
 
     def decode(self, encoded: Tensor) -> Tensor:
         """Float32 rows of `ROW` values."""
@@ -62,7 +76,7 @@ class Codec(ABC):
         """Raises ImportError, with the install command, if the kernels are not there."""
 
     @abstractmethod
-    def _encode(self, staging: Tensor, factor: float) -> Tensor: ...
+    def _encode(self, pieces: Sequence[Tensor], count: int, factor: float) -> Tensor: ...
 
     @abstractmethod
     def _decode(self, encoded: Tensor) -> Tensor: ...
@@ -73,9 +87,10 @@ class _BFloat16(Codec):
 
     name, row_bytes = "bf16", 2 * ROW
 
-    def _encode(self, staging: Tensor, factor: float) -> Tensor:
-        rows = staging[:, :ROW] if factor == 1 else staging[:, :ROW].mul_(factor)
-        return rows.to(torch.bfloat16, memory_format=torch.contiguous_format).view(torch.uint8)
+    def _encode(self, pieces: Sequence[Tensor], count: int, factor: float) -> Tensor:
+        scaled = pieces if factor == 1 else [piece.float() * factor for piece in pieces]
+        rows = pieces[0].new_empty(count, ROW, dtype=torch.bfloat16)
+        return _fill(rows, scaled).view(torch.uint8)
 
     def _decode(self, encoded: Tensor) -> Tensor:
         return encoded.view(torch.bfloat16).float()
@@ -96,15 +111,28 @@ class _RowWise(Codec):
     def require(self) -> None:
         fbgemm.kernels()
 
-    def _normalize(self, staging: Tensor) -> Tensor:
-        """Returns each row's step."""
-        rows = staging[:, :ROW]
+    def _normalize(self, pieces: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor]:
+        """The rows with their margins, and each row's step."""
+        first = pieces[0]
+        staging = first.new_empty(count, ROW + _MARGIN, dtype=torch.float32)
+        plain = type(first) is Tensor and first.is_cpu and first.dtype == torch.float32
+        if plain and (kernel := _cpu_kernel()):
+            step, at = first.new_empty(count, 1), 0
+            rows_address, row_bytes = staging.data_ptr(), 4 * (ROW + _MARGIN)
+            for piece in pieces:
+                places = (rows_address + at * row_bytes, step.data_ptr() + at * 4)
+                kernel(piece.data_ptr(), piece.numel(), *places, self.levels)
+                at += rows_for(piece.numel())
+            if at < count:
+                staging[at:], step[at:] = self._normalize([first.new_zeros(ROW)], 1)
+            return staging, step
+        rows = _fill(staging[:, :ROW], pieces)
         peak = torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_())
         step = peak.div_(self.levels - 1).clamp_min_(torch.finfo(torch.float32).tiny)
         rows.mul_(step.reciprocal())
         staging[:, ROW:].fill_(self.levels - 1)
         staging[:, ROW].fill_(-self.levels)
-        return step
+        return staging, step
 
 
 class _Int8(_RowWise):
@@ -112,11 +140,15 @@ class _Int8(_RowWise):
 
     name, row_bytes, levels = "int8", ROW + 8, 128
 
-    def _encode(self, staging: Tensor, factor: float) -> Tensor:
-        step = self._normalize(staging).mul_(factor)
+    def _encode(self, pieces: Sequence[Tensor], count: int, factor: float) -> Tensor:
+        staging, step = self._normalize(pieces, count)
         codes = fbgemm.kernels().FloatOrHalfToFused8BitRowwiseQuantized(staging)
-        encoded: Tensor = codes[:, : self.row_bytes].clone(memory_format=torch.contiguous_format)
-        encoded.view(torch.float32)[:, -2:].copy_(torch.cat([step, step * -self.levels], dim=1))
+        # In words, which copy quicker than bytes.
+        words = codes.view(torch.int32)[:, : self.row_bytes // 4].clone()
+        header = words.view(torch.float32)[:, -2:]
+        torch.mul(step, factor, out=header[:, :1])
+        torch.mul(header[:, :1], -self.levels, out=header[:, 1:])
+        encoded: Tensor = words.view(torch.uint8)
         return encoded
 
     def _decode(self, encoded: Tensor) -> Tensor:
@@ -129,8 +161,9 @@ class _Int4(_RowWise):
 
     name, row_bytes, levels = "int4", ROW // 2 + 8, 8
 
-    def _encode(self, staging: Tensor, factor: float) -> Tensor:
-        step = self._normalize(staging).mul_(factor)
+    def _encode(self, pieces: Sequence[Tensor], count: int, factor: float) -> Tensor:
+        staging, step = self._normalize(pieces, count)
+        step *= factor
         codes = fbgemm.kernels().FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(staging, 4)
         header = staging.new_ones(len(staging), 2, dtype=torch.float16)
         header[:, 1].fill_(-self.levels)

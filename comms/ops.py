@@ -1,6 +1,7 @@
 """The `torch.ops.comms` ops. Exported programs hold their schemas, so those never change.
 
-None mutates or aliases an argument. `after` is never read: it makes an op depend on the one
+None mutates or aliases an argument, unless the compiler has marked it in the spec as a buffer
+that it is finished with. `after` is never read: it makes an op depend on the one
 before it, so that no compiler can change their order.
 """
 

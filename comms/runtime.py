@@ -93,7 +93,7 @@ class Route:
             transport = self._plain.get(inputs[0].dtype) or self._choose(inputs[0])
         kind = spec.kind
         if kind == "all_reduce":
-            return transport.all_reduce(inputs, spec.op, spec.tag)
+            return transport.all_reduce(inputs, spec.op, spec.tag, spec.donated)
         if kind == "all_gather":
             return transport.all_gather(inputs, spec.tag)
         if kind == "reduce_scatter":
@@ -106,7 +106,7 @@ class Route:
                 f"all_to_all cannot cut {len(inputs[0])} rows into {list(sent)} "
                 f"and receive {list(received)}"
             )
-        return transport.all_to_all(inputs[0], received, sent, spec.tag)
+        return transport.all_to_all(inputs[0], received, sent, spec.tag, spec.donated)
 
     def _worth_encoding(self, inputs: list[Tensor]) -> bool:
         if self.spec.kind == "all_to_all":  # Lengths differ by rank; each message decides.

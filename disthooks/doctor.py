@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 import comms
 from comms import fbgemm, runtime
-from comms.transport import native, segment
+from comms import native
+from comms.transport import segment
 from disthooks.dump.layout import table
 
 
@@ -83,7 +84,7 @@ def _devices() -> str:
 
 
 def _shared_memory() -> str:
-    native.load()
+    native.load("shm")
     descriptor, offer = segment.create(2)
     try:
         if segment.join(offer, 2) is None:

@@ -38,11 +38,11 @@ class Backend:
         self.rank, self.size = backend.rank(), backend.size()
         self._gloo = gloo
 
-    def all_reduce(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
+    def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         options = dist.AllreduceOptions()
         options.reduceOp = _reduce_op(op)
         if len(inputs) == 1:
-            result = inputs[0].clone()
+            result = inputs[0] if donated else inputs[0].clone()
             return Transfer(self.backend.allreduce([_real(result)], options), lambda: [result])
         flat, shapes = _pack(inputs, 1).view(-1), [value.shape for value in inputs]
         work = self.backend.allreduce([_real(flat)], options)
@@ -71,9 +71,9 @@ class Backend:
         return Transfer(work, lambda: carve(flat, shapes, _ALIGN))
 
     def all_to_all(
-        self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
+        self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int, donated: int
     ) -> Outcome:
-        return self._exchange(value.clone(), received, sent)
+        return self._exchange(value if donated else value.clone(), received, sent)
 
     def _exchange(self, value: Tensor, received: Sequence[int], sent: Sequence[int]) -> Outcome:
         result = value.new_empty(sum(received), *value.shape[1:])

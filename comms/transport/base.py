@@ -33,19 +33,19 @@ def then(
 
 
 class Transport(Protocol):
-    """Takes contiguous inputs of one dtype, and is done with them when a method returns."""
+    """Takes contiguous inputs of one dtype, and is done with all but donated ones on return."""
 
     rank: int
     size: int
 
-    def all_reduce(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome: ...
+    def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome: ...
 
     def all_gather(self, inputs: Sequence[Tensor], tag: int) -> Outcome: ...
 
     def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome: ...
 
     def all_to_all(
-        self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
+        self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int, donated: int
     ) -> Outcome: ...
 
 

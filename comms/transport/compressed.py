@@ -1,5 +1,6 @@
 """The four collectives with encoded bytes on another transport. Sums are taken in fp32."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -17,27 +18,36 @@ from comms.transport.base import (
     ungather,
 )
 
+_CHUNK = 1024 * ROW
+
 
 class Compressed:
     def __init__(self, wire: Transport, codec: Codec, min_bytes: int) -> None:
         self.rank, self.size = wire.rank, wire.size
         self._wire, self._codec, self._min_bytes = wire, codec, min_bytes
 
-    def all_reduce(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
+    def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         """Every rank decodes the same bytes in the same way, and so ends with the same bits."""
-        shapes, dtype = [value.shape for value in inputs], inputs[0].dtype
         codec, wire = self._codec, self._wire
+        shapes, dtype = [value.shape for value in inputs], inputs[0].dtype
+        # On a CPU, fresh memory costs more in page faults than the decoding does.
+        reusable = inputs if inputs[0].is_cpu and donated + 1 == 1 << len(inputs) else None
+
+        def decode_sum(terms: list[Tensor]) -> list[Tensor]:
+            if reusable:
+                return self._decode_into(reusable, terms)
+            return _results(functools.reduce(Tensor.add_, map(codec.decode, terms)), shapes, dtype)
+
         if self.size == 2:  # One swap moves as many bytes as the two steps below, and rounds once.
             mine = codec.encode(inputs, self._factor(op))
             counts = [0 if rank == self.rank else len(mine) for rank in range(2)]
             return then(
-                wire.all_to_all(mine, counts, counts, tag),
-                lambda theirs: _results(self._sum_with(mine, theirs[0]), shapes, dtype),
+                wire.all_to_all(mine, counts, counts, tag, donated=1),
+                lambda theirs: decode_sum([mine, *theirs] if self.rank == 0 else [*theirs, mine]),
             )
 
         def share(parts: list[Tensor]) -> Outcome:
-            gathered = wire.all_gather([codec.encode([self._sum(parts[0])])], tag)
-            return then(gathered, lambda all_: _results(codec.decode(all_[0]), shapes, dtype))
+            return then(wire.all_gather([codec.encode([self._sum(parts[0])])], tag), decode_sum)
 
         encoded = codec.encode(inputs, self._factor(op), multiple=self.size)
         return then(self._scatter(encoded, tag), share, continues=True)
@@ -59,7 +69,7 @@ class Compressed:
         )
 
     def all_to_all(
-        self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
+        self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int, donated: int
     ) -> Outcome:
         """Both ends of a message know its length, so they agree on whether it is encoded."""
         width, itemsize = row_numel(value), value.itemsize
@@ -96,14 +106,14 @@ class Compressed:
                     piece.copy_(message.view(-1).view(piece.dtype)[: len(piece)])
             return [result]
 
-        return then(self._wire.all_to_all(packet, in_words, out_words, tag), unpack)
+        return then(self._wire.all_to_all(packet, in_words, out_words, tag, donated=1), unpack)
 
     def _factor(self, op: str) -> float:
         return 1 / self.size if op == "avg" else 1.0
 
     def _scatter(self, encoded: Tensor, tag: int) -> Outcome:
         counts = [len(encoded) // self.size] * self.size
-        return self._wire.all_to_all(encoded, counts, counts, tag)
+        return self._wire.all_to_all(encoded, counts, counts, tag, donated=1)
 
     def _by_rank(self, encoded: Tensor) -> Tensor:
         return self._codec.decode(encoded).view(self.size, len(encoded) // self.size * ROW)
@@ -111,9 +121,21 @@ class Compressed:
     def _sum(self, encoded: Tensor) -> Tensor:
         return self._by_rank(encoded).sum(0)
 
-    def _sum_with(self, mine: Tensor, theirs: Tensor) -> Tensor:
-        first, second = (mine, theirs) if self.rank == 0 else (theirs, mine)
-        return self._codec.decode(first).add_(self._codec.decode(second))
+    def _decode_into(self, outputs: list[Tensor], terms: list[Tensor]) -> list[Tensor]:
+        """Writes the sum of one or two encoded terms, a cache's worth at a time."""
+        row = 0
+        for output in outputs:
+            flat, numel = output.view(-1), output.numel()
+            for start in range(0, numel, _CHUNK):
+                length = min(_CHUNK, numel - start)
+                stop = row + rows_for(length)
+                parts = [self._codec.decode(term[row:stop]).view(-1)[:length] for term in terms]
+                if len(parts) == 2:
+                    torch.add(*parts, out=flat[start : start + length])
+                else:
+                    flat[start : start + length].copy_(parts[0])
+                row = stop
+        return outputs
 
 
 def _results(rows: Tensor, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> list[Tensor]:

@@ -47,7 +47,7 @@ def _sum(value: Tensor, ranks: int) -> Tensor:
 
 
 class CustomAllReduce(Backend):
-    def all_reduce(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
+    def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         reason = why_not(inputs[0].dtype, op, inputs[0].numel(), self.size)
         if len(inputs) > 1:
             reason = "it takes no buckets"
@@ -55,7 +55,7 @@ class CustomAllReduce(Backend):
             reason = "a CUDA graph would replay its barrier's flag unchanged"
         if reason:
             _decline(reason)
-            return super().all_reduce(inputs, op, tag)
+            return super().all_reduce(inputs, op, tag, donated)
         return [_sum(inputs[0], self.size)]
 
 

@@ -11,7 +11,8 @@ from torch import Tensor, empty_like
 
 from comms.spec import KINDS
 from comms.text import warn_once
-from comms.transport import native, segment
+from comms import native
+from comms.transport import segment
 from comms.transport.base import Outcome, gathered_shape, row_numel, scattered_shape
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int32, torch.int64)
@@ -36,13 +37,18 @@ class SameHost:
     def __init__(self, memory: mmap.mmap, rank: int, size: int, watcher: Watcher) -> None:
         self.rank, self.size = rank, size
         self._memory = memory
-        self._state = native.load().open(memory, segment.slot_bytes(size), rank, size)
-        self._run = native.load().run
+        self._state = native.load("shm").open(memory, segment.slot_bytes(size), rank, size)
+        self._run = native.load("shm").run
         self._idle, self._resume = watcher.idle, watcher.resume
 
-    def all_reduce(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
+    def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         # Written out rather than through `_call`: a decode step does little else.
-        outputs = list(map(empty_like, inputs))
+        if not donated:
+            outputs = list(map(empty_like, inputs))
+        elif donated + 1 == 1 << len(inputs):
+            outputs = inputs
+        else:
+            outputs = [x if donated >> i & 1 else empty_like(x) for i, x in enumerate(inputs)]
         reducer = REDUCERS[inputs[0].dtype, op]
         if news := self._run(self._state, _ALL_REDUCE, reducer, tag, self._idle, inputs, outputs):
             self._resume(news < 0)
@@ -57,7 +63,7 @@ class SameHost:
         return self._call(_REDUCE_SCATTER, REDUCERS[inputs[0].dtype, op], tag, inputs, outputs)
 
     def all_to_all(
-        self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
+        self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int, donated: int
     ) -> Outcome:
         output = value.new_empty(sum(received), *value.shape[1:])
         row = row_numel(value) * value.itemsize

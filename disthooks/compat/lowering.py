@@ -1,14 +1,33 @@
 """Teaches Inductor to emit the `comms` ops exactly where the graph has them."""
 
 import itertools
+from collections import Counter
 from typing import Any
 
-from torch._inductor import ir
+import torch
+from torch._inductor import config, ir
 from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V
+from torch.fx import Node
 from torch.utils import _pytree
 
 from comms import gradients, ops
+
+aten = torch.ops.aten
+_VIEWS = {
+    aten.permute.default,
+    aten.reshape.default,
+    aten.view.default,
+    aten.squeeze.dim,
+    aten.unsqueeze.default,
+}
+# Ops whose lowering never hands back an input, as some do when they have nothing to do.
+_FRESH = {
+    *(op.default for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.index_put)),
+    *(op.Tensor for op in (aten.add, aten.sub, aten.mul)),
+    aten.sum.dim_IntList,
+    gradients.ADD_ACCUMULATED,
+}
 
 
 def _lower(op: Any, pinned: bool) -> None:
@@ -18,19 +37,51 @@ def _lower(op: Any, pinned: bool) -> None:
         arguments = dict(zip(names, positional, strict=True))
         if "inputs" in arguments:
             arguments["inputs"] = list(map(ir.ExternKernel.require_contiguous, arguments["inputs"]))
+        direct = not V.graph.cpp_wrapper and not V.graph.fx_wrapper
+        if direct and op in (ops.RUN["all_reduce"], ops.START["all_reduce"]):
+            arguments["spec"] += f",donated={_donate(arguments['inputs'])}"
         if "after" in arguments:  # `_pin` gives the order, without keeping tensors alive.
             arguments["after"] = []
         first_new = len(V.graph.operations)
         result = ir.FallbackKernel.create(op, *arguments.values())
         created = V.graph.operations[first_new:]
         kernel = next(each for each in created if getattr(each, "op_overload", None) is op)
-        if not V.graph.cpp_wrapper and not V.graph.fx_wrapper:
+        if direct:
             kernel.python_kernel_name += ".direct"
         if pinned:
             _pin(kernel)
         return _pytree.tree_map_only(ir.IRNode, ir.TensorBox.create, result)
 
     register_lowering(op, type_promotion_kind=None)(lowering)
+
+
+def _donate(inputs: list[Any]) -> int:
+    """Gives up the buffers that nothing else reads, and returns a bit for each.
+
+    A result written over its input, still in the cache, costs half of what a fresh one does.
+    """
+    graph, donated = V.graph, 0
+    node = graph.current_node
+    uses = Counter(node.args[0])
+    for index, (source, lowered) in enumerate(zip(node.args[0], inputs, strict=True)):
+        name = lowered.get_name()
+        buffer = graph.name_to_buffer.get(name)
+        allocated = isinstance(buffer, ir.ComputedBuffer | ir.ExternKernelOut | ir.MultiOutput)
+        owned = allocated and not isinstance(buffer.layout, ir.NonOwningLayout)
+        aligned = lowered.get_layout().offset == 0 and not config.memory_planning
+        if owned and aligned and uses[source] == 1 and _is_private(source):
+            graph.never_reuse_buffers.add(name)
+            donated |= 1 << index
+    return donated
+
+
+def _is_private(node: Node) -> bool:
+    """Whether the node, through views, is the only reader of freshly computed memory."""
+    while sum(user.target is not aten.sym_size.int for user in node.users) == 1:
+        if node.target not in _VIEWS:
+            return node.target in _FRESH
+        node = node.all_input_nodes[0]
+    return False
 
 
 def _pin(kernel: Any) -> None:

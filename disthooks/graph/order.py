@@ -1,6 +1,8 @@
 """Which nodes must stay ahead of which, and how to move the others."""
 
 import heapq
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -35,6 +37,18 @@ def has_effect(node: Node) -> bool:
     return node.is_impure(impure_random=False) and not str(node.target).startswith(_CHECKS)
 
 
+def hides_behind_work(start: Node, wait: Node) -> bool:
+    """Whether anything but views and arithmetic on sizes runs between the two."""
+    node = start.next
+    while node is not wait:
+        sizes_only = isinstance(node.meta.get("val"), torch.types.py_sym_types)
+        reshapes = getattr(node.target, "is_view", False) or node.target is operator.getitem
+        if not (reshapes or sizes_only or str(node.target).startswith(_CHECKS)):
+            return True
+        node = node.next
+    return False
+
+
 def fences(graph: Graph, collectives: Sequence[Collective]) -> set[Node]:
     """The nodes that nothing may cross."""
     known = {node for each in collectives for node in (each.node, each.wait)}
@@ -50,8 +64,11 @@ def regions(graph: Graph, collectives: Sequence[Collective]) -> dict[Node, int]:
     return numbered
 
 
-def predecessors(graph: Graph) -> dict[Node, list[Node]]:
-    """Each node's inputs, and the nodes that must precede it without being inputs."""
+def predecessors(graph: Graph, chains: Iterable[Sequence[Node]] = ()) -> dict[Node, list[Node]]:
+    """Each node's inputs, and the nodes that must precede it without being inputs.
+
+    The nodes of each of `chains` must also keep their order.
+    """
     edges: dict[Node, list[Node]] = {}
     definitions: dict[object, Node] = {}
     last_random = None
@@ -64,6 +81,9 @@ def predecessors(graph: Graph) -> dict[Node, list[Node]]:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             edges[node] += [last_random] if last_random else []
             last_random = node
+    for chain in chains:
+        for earlier, later in itertools.pairwise(chain):
+            edges[later].append(earlier)
     return edges
 
 
@@ -93,9 +113,9 @@ def rearrange(graph: Graph, order: Sequence[Node]) -> None:
                 output.prepend(node)
 
 
-def sort(graph: Graph) -> None:
+def sort(graph: Graph, chains: Iterable[Sequence[Node]] = ()) -> None:
     """Delay each node that comes before one of its inputs, and move nothing else."""
-    edges = predecessors(graph)
+    edges = predecessors(graph, chains)
     nodes, later = list(edges), successors(edges)
     position = {node: index for index, node in enumerate(nodes)}
     missing = {node: len(earlier) for node, earlier in edges.items()}

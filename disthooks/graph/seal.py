@@ -83,7 +83,7 @@ def _run_time_sizes(collective: Collective) -> list[values.Size]:
 def chain(graph: Graph) -> None:
     """Make each `comms` op depend on the one before, after joining starts to their waits."""
     for node in [node for node in graph.nodes if node.target in _STARTS]:
-        _join_if_adjacent(node)
+        _join_if_exposed(node)
     previous = None
     for node in list(graph.nodes):
         if node.target in _CHAINED:
@@ -92,10 +92,10 @@ def chain(graph: Graph) -> None:
             previous = node
 
 
-def _join_if_adjacent(start: Node) -> None:
+def _join_if_exposed(start: Node) -> None:
     """One call is cheaper than two, where there is no work to hide behind."""
-    wait = start.next
-    if wait.target is ops.WAIT and list(start.users) == [wait]:
+    wait = next(iter(start.users))
+    if len(start.users) == 1 and not order.hides_behind_work(start, wait):
         wait.target, wait.args = _STARTS[start.target], start.args
         wait.meta = {**start.meta, "val": wait.meta["val"]}
         start.graph.erase_node(start)

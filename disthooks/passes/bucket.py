@@ -26,25 +26,36 @@ class Bucket(Pass):
         require_size(self, "max_mb")
 
     def apply(self, graph: Graph, ctx: PassContext) -> None:
-        # One class at a time: buckets chosen together could each need the other's result.
-        sizes: dict[object, int] = defaultdict(int)
+        classes: dict[object, list[Collective]] = defaultdict(list)
         for collective in ctx.collectives():
             if reason := _why_not(collective):
                 ctx.skip(collective, reason)
             else:
-                sizes[_class_of(collective)] += 1
-        for wanted in [key for key, count in sizes.items() if count > 1]:
-            everything = ctx.collectives()
-            region = order.regions(graph, everything)
-            members = [c for c in everything if not _why_not(c) and _class_of(c) == wanted]
-            for independent in _independent_sets(graph, members, region):
-                for bucket in self._fill(independent):
-                    if len(bucket) > 1:
-                        _pack(bucket, ctx)
-                    elif len(independent) > 1:
-                        ctx.skip(bucket[0], "it and its neighbour would not fit in max_mb")
-                    else:
-                        ctx.skip(bucket[0], "a dependency or an effect parts it from its like")
+                classes[collective._spec, collective.dtype].append(collective)
+        # One class at a time: buckets chosen together could each need the other's result. Larger
+        # groups go first and then keep their order, as not all of their ranks see a smaller one.
+        by_size = sorted(ctx.collectives(), key=lambda collective: -collective._spec.size)
+        circles = list(dict.fromkeys(collective._circle for collective in by_size))
+        for index, circle in enumerate(circles):
+            for members in classes.values():
+                if len(members) > 1 and members[0]._circle == circle:
+                    self._bucket(graph, ctx, members, settled=circles[:index])
+
+    def _bucket(
+        self, graph: Graph, ctx: PassContext, members: list[Collective], settled: list[str]
+    ) -> None:
+        everything = ctx.collectives()
+        chains = [[c.node for c in everything if c._circle == circle] for circle in settled]
+        edges, region = order.predecessors(graph, chains), order.regions(graph, everything)
+        for independent in _independent_sets(members, edges, region):
+            for bucket in self._fill(independent):
+                if len(bucket) > 1:
+                    _pack(bucket, ctx)
+                elif len(independent) > 1:
+                    ctx.skip(bucket[0], "it and its neighbour would not fit in max_mb")
+                else:
+                    ctx.skip(bucket[0], "a dependency or an effect parts it from its like")
+        order.sort(graph, chains)
 
     def _fill(self, collectives: Sequence[Collective]) -> Iterator[list[Collective]]:
         spec = collectives[0]._spec
@@ -70,22 +81,18 @@ def _why_not(collective: Collective) -> str | None:
     return None
 
 
-def _class_of(collective: Collective) -> object:
-    return collective._spec, collective.dtype
-
-
 def _independent_sets(
-    graph: Graph, members: Sequence[Collective], region: dict[Node, int]
+    members: Sequence[Collective], edges: dict[Node, list[Node]], region: dict[Node, int]
 ) -> list[list[Collective]]:
     """Members with equally long chains of members above them cannot depend on each other."""
-    starts = {member.node for member in members}
+    starts = {member.node: member for member in members}
     depth: dict[Node, int] = {}
-    for node, earlier in order.predecessors(graph).items():
+    sets = defaultdict(list)
+    for node, earlier in edges.items():
         above = (depth[each] for each in earlier if region[each] == region[node])
         depth[node] = max(above, default=0) + (node in starts)
-    sets = defaultdict(list)
-    for member in members:
-        sets[region[member.node], depth[member.node]].append(member)
+        if node in starts:
+            sets[region[node], depth[node]].append(starts[node])
     return list(sets.values())
 
 

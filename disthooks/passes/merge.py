@@ -37,29 +37,37 @@ class Merge(Pass):
 
     def apply(self, graph: Graph, ctx: PassContext) -> None:
         if ctx.collectives():
-            _remove_needless(graph, ctx)
+            _reuse_duplicates(graph, ctx)
             _merge_sums(graph, ctx)
+            # Last, as other ranks may have a real collective here, which no sum merges across.
+            _drop_lone(graph, ctx)
 
 
-def _remove_needless(graph: Graph, ctx: PassContext) -> None:
+def _reuse_duplicates(graph: Graph, ctx: PassContext) -> None:
     collectives = ctx.collectives()
     region = order.regions(graph, collectives)
     firsts: dict[object, Collective] = {}
     for each in (c for c in collectives if c.wait.target is STOCK_WAIT):
         first = firsts.setdefault((each._spec, each.inputs, each._splits, region[each.node]), each)
-        if each._spec.size > 1 and first is each:
-            continue
-        with graph.inserting_before(each.wait):
-            same = first.wait if each._spec.size > 1 else each.input
-            copy = graph.call_function(
-                aten.clone.default, (same,), {"memory_format": torch.contiguous_format}
-            )
-            if value(same).dim() != value(each.wait).dim():  # An all-gather of a scalar.
-                copy = call(graph, aten.unsqueeze.default, copy, 0)
-        if each._spec.size > 1:
+        if first is not each:
             first.node.meta[ORIGINS] = (Origin.union(first._origins + each._origins),)
-        ctx.replace(each, copy)
-        ctx.count("duplicates" if each._spec.size > 1 else "on one rank")
+            with graph.inserting_before(each.wait):
+                ctx.replace(each, _copy(first.wait))
+            ctx.count("duplicates")
+
+
+def _drop_lone(graph: Graph, ctx: PassContext) -> None:
+    for each in ctx.collectives():
+        if each._spec.size == 1 and each.wait.target is STOCK_WAIT:
+            with graph.inserting_before(each.wait):
+                ctx.replace(each, _reshaped(_copy(each.input), like=each.wait))
+            ctx.count("on one rank")
+
+
+def _copy(node: Node) -> Node:
+    return node.graph.call_function(
+        aten.clone.default, (node,), {"memory_format": torch.contiguous_format}
+    )
 
 
 def _is_addition(node: Node) -> bool:
@@ -112,7 +120,7 @@ def _merge_sums(graph: Graph, ctx: PassContext) -> None:
         for members in classes.values():
             if len(members) < 2:
                 continue
-            if members[0].kind == "reduce_scatter" and any(n.target in _PERMUTES for n in tree):
+            if members[0].kind == "reduce_scatter" and _permutes(tree, members):
                 ctx.skip(members[0], "its sum permutes the scattered results")
                 continue
             tree = _merge(tree, members)
@@ -132,7 +140,7 @@ def _merge(tree: list[Node], members: Sequence[Collective]) -> list[Node]:
         start = call(graph, last.node.target, summed, *last.node.args[1:])  # type: ignore[arg-type]
         result = call(graph, STOCK_WAIT, start)
     # Ranks that permuted differently would add unrelated elements.
-    permutes = tuple(f"{n.target.__name__}{n.args[1:]}" for n in tree if n.target in _PERMUTES)  # type: ignore[union-attr]
+    permutes = tuple(f"{n.name.split('_')[0]}{n.args[1:]}" for n in _permutes(tree, members))
     origin = Origin.union([member._origin for member in members])
     start.meta[ORIGINS] = (replace(origin, names=origin.names + permutes),)
     inner = {node for node in tree if _is_addition(node) or _is_view(node)}
@@ -152,6 +160,15 @@ def _merge(tree: list[Node], members: Sequence[Collective]) -> list[Node]:
         erase(member)
     kept = list(dict.fromkeys(rest.values()))
     return [*kept, *(term for term in result.all_input_nodes if term not in kept), result]
+
+
+def _permutes(tree: Sequence[Node], members: Sequence[Collective]) -> list[Node]:
+    """Those on the way from the members to the sum."""
+    onward = {member.wait for member in members}
+    for node in tree:
+        if not onward.isdisjoint(node.all_input_nodes):
+            onward.add(node)
+    return [node for node in tree if node in onward and node.target in _PERMUTES]
 
 
 def _partial_sum(tree: Sequence[Node], terms: dict[Node, Node], views: bool) -> dict[Node, Node]:

@@ -37,7 +37,7 @@ class Overlap(Pass):
         schedule = _Schedule(graph, collectives, megabytes * 2**20)
         order.rearrange(graph, schedule.build(order.fences(graph, collectives)))
         for collective in collectives:
-            if collective.node.next is collective.wait:
+            if not order.hides_behind_work(collective.node, collective.wait):
                 ctx.skip(collective, "no independent work is left to hide it behind")
             else:
                 ctx.count("overlapped")

@@ -1,4 +1,4 @@
-"""Builds and loads shm.cpp, with the C++ compiler that torch.compile needs on a CPU anyway."""
+"""Builds and loads the C++ beside this file, with the compiler that torch.compile needs anyway."""
 
 import functools
 import hashlib
@@ -13,7 +13,6 @@ import tempfile
 from pathlib import Path
 from types import ModuleType
 
-_SOURCE = Path(__file__).with_name("shm.cpp")
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fwrapv", "-fno-trapping-math", "-shared", "-fPIC"]
 
 
@@ -22,16 +21,17 @@ def compiler() -> list[str]:
 
 
 @functools.cache
-def load() -> ModuleType:
+def load(module: str) -> ModuleType:
     """Raises OSError, with the reason, where the module cannot be had."""
     if sys.platform != "linux":
         raise OSError("it needs Linux")
+    source = Path(__file__).with_name(f"{module}.cpp")
     features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    key = f"{_SOURCE.read_text()}{_FLAGS}{sys.version}{features and features[0]}"
-    name = f"shm-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    key = f"{source.read_text()}{_FLAGS}{sys.version}{features and features[0]}"
+    name = f"{module}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "disthooks"
     if (cache / name).exists():
-        return _import(cache / name)
+        return _import(module, cache / name)
     try:
         cache.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=cache)
@@ -40,15 +40,15 @@ def load() -> ModuleType:
         cache = Path(scratch.name)
     with scratch:
         built = Path(scratch.name, name)
-        command = [*compiler(), *_FLAGS, f"-I{sysconfig.get_path('include')}", str(_SOURCE)]
+        command = [*compiler(), *_FLAGS, f"-I{sysconfig.get_path('include')}", str(source)]
         result = subprocess.run([*command, "-o", str(built)], capture_output=True, text=True)
         if result.returncode:
             raise OSError(f"{command[0]} could not build it: {result.stderr.strip()[:300]}")
-        return _import(built.replace(cache / name))
+        return _import(module, built.replace(cache / name))
 
 
-def _import(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location("disthooks_shm", path)
+def _import(module: str, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"disthooks_{module}", path)
     assert spec
     try:
         return importlib.util.module_from_spec(spec)

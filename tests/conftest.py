@@ -1,0 +1,45 @@
+import os
+import uuid
+
+# Read when torch is imported. The first spares every rank a probe of the compiler.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.pop("DISTHOOKS_DUMP", None)
+
+import pytest
+import torch
+
+from comms import session, text
+from disthooks import ranks
+from disthooks.compat.tracing import fake_world
+
+ranks._PRELOAD.append("tests.warmup")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail where there is no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError(f"--require-gpu: torch {torch.__version__} sees no GPU")
+
+
+@pytest.fixture(autouse=True)
+def cold_start(monkeypatch):
+    """Each test has graph caches of its own. Compiled kernels are shared."""
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    text.warn_once.cache_clear()
+    monkeypatch.setenv("TEST_CACHE_TAG", tag := uuid.uuid4().hex)
+    with torch.compiler.config.patch(cache_key_tag=tag):
+        yield
+
+
+@pytest.fixture
+def fake_groups():
+    """Rank 0 of four, in the groups "0" (all), "pair" and "lone"."""
+    with fake_world(0, 4, {"pair": [0, 1], "lone": [0]}):
+        yield
+    session.close(None)

@@ -1,0 +1,113 @@
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from comms import session
+from disthooks import ranks
+from disthooks.graph.collectives import find_collectives
+from disthooks.testing import run_ranks
+
+ROOT = Path(__file__).parents[1]
+c10d = torch.ops._c10d_functional
+needs_fbgemm = pytest.mark.skipif(
+    not importlib.util.find_spec("fbgemm_gpu"), reason="no FBGEMM pairs with this torch"
+)
+cpu_only = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="it is about Gloo on a CPU")
+
+
+def device():
+    """The multi-rank tests run on what there is."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else "cpu"
+
+
+def all_reduce(x, op="sum", group="0"):
+    return c10d.wait_tensor(c10d.all_reduce(x, op, group))
+
+
+def all_gather(x, size, group="0"):
+    return c10d.wait_tensor(c10d.all_gather_into_tensor(x, size, group))
+
+
+def reduce_scatter(x, size, op="sum", group="0"):
+    return c10d.wait_tensor(c10d.reduce_scatter_tensor(x, op, size, group))
+
+
+def all_to_all(x, received, sent, group="0"):
+    return c10d.wait_tensor(c10d.all_to_all_single(x, received, sent, group))
+
+
+def collectives(module):
+    return find_collectives(module.graph)
+
+
+def cache_hits():
+    return torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
+
+
+def graphs_compiled():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def started():
+    """How many collectives this rank has run through `comms`."""
+    return sum(ledger.cursor for ledger in session.current().reporter.ledgers.values())
+
+
+def relative_error(value, exact):
+    value, exact = value.double(), exact.double()
+    return float((value - exact).norm() / exact.norm())
+
+
+def assert_same_on_all_ranks(tensor):
+    mine = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    first = mine.clone()
+    dist.broadcast(first, 0)
+    assert torch.equal(mine, first)
+
+
+def _prepared(function, args):
+    torch.compiler.config.cache_key_tag = os.environ["TEST_CACHE_TAG"]
+    torch.set_default_device(device()) if torch.cuda.is_available() else None
+    return function(*args)
+
+
+def on_ranks(function, size, *args, timeout=400):
+    return run_ranks(_prepared, size, function, args, timeout=timeout)
+
+
+def outcomes(function, size, *args, timeout=120, grace=20):
+    """What became of every rank, where some are meant to fail."""
+    return ranks.launch(_prepared, size, (function, args), timeout, grace)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def environment(**extra):
+    tag = {"TORCH_COMPILE_CACHE_KEY_TAG": os.environ["TEST_CACHE_TAG"], "GLOO_SOCKET_IFNAME": "lo"}
+    return {**os.environ, **tag, "PYTHONPATH": str(ROOT), **{k: str(v) for k, v in extra.items()}}
+
+
+def python(*args, cwd=None, status=0, **env):
+    command = [sys.executable, *map(str, args)]
+    result = subprocess.run(
+        command, cwd=cwd, env=environment(**env), capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def torchrun(size, *args, **options):
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return python(
+        "-m", "torch.distributed.run", "--nproc-per-node", size, *address, *args, **options
+    )

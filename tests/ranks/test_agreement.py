@@ -1,0 +1,450 @@
+"""Ranks that disagree get an error. Ranks that differ only locally get none.
+
+Every rank holds a = 1 and b = 100. Programs avoid pointwise work, which is slow to compile.
+"""
+
+import ctypes
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import comms
+import disthooks
+from comms import PeerError, RankMismatchError
+from tests.helpers import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    c10d,
+    cache_hits,
+    cpu_only,
+    on_ranks,
+    outcomes,
+    torchrun,
+)
+
+
+def is_odd():
+    return dist.get_rank() == dist.get_world_size() - 1
+
+
+def inputs():
+    return torch.full((4, 4), 1.0), torch.full((4, 4), 100.0)
+
+
+def two_sums(a, b):
+    return all_reduce(a), all_reduce(b)
+
+
+def are_right(results):
+    size = dist.get_world_size()
+    return [result.unique().tolist() for result in results] == [[size], [100 * size]]
+
+
+def swap(graph, ctx):
+    first, second = ctx.collectives()
+    ctx.move(second, before=first)
+
+
+def swap_by_hand(graph, ctx):
+    first, second = ctx.collectives()
+    first.node.args, second.node.args = second.node.args, first.node.args
+    graph.output_node().args = ((second.wait, first.wait),)
+
+
+def drop(graph, ctx):
+    last = ctx.collectives()[-1]
+    ctx.replace(last, last.input)
+
+
+def add(graph, ctx):
+    last = ctx.collectives()[-1]
+    with graph.inserting_before(graph.output_node()):
+        again = graph.call_function(c10d.all_reduce.default, (last.wait, "sum", "0"))
+        graph.output_node().replace_input_with(
+            last.wait, graph.call_function(c10d.wait_tensor.default, (again,))
+        )
+
+
+def alter(graph, ctx):
+    ctx.collectives()[0].node.update_arg(1, "max")
+
+
+def hook_on_one_rank(hook, check, passes="same_host"):
+    hooks = disthooks.HookRegistry(passes, check_ranks=check)
+
+    @hooks.register
+    def my_hook(graph, ctx):
+        if ctx.rank == ctx.world_size - 1:
+            hook(graph, ctx)
+
+    return are_right(hooks.compile(two_sums)(*inputs()))
+
+
+def other_program(odd_one, check, passes=""):
+    program = odd_one if is_odd() else two_sums
+    return are_right(disthooks.HookRegistry(passes, check_ranks=check).compile(program)(*inputs()))
+
+
+def other_op(a, b):
+    return all_reduce(a, "max"), all_reduce(b)
+
+
+def other_dtype(a, b):
+    return all_reduce(a.view(torch.int32)).view(torch.float32), all_reduce(b)
+
+
+def other_size(a, b):
+    return all_reduce(a[:2]), all_reduce(b)
+
+
+def broken_in_two(a, b):
+    first = all_reduce(a)
+    torch._dynamo.graph_break()
+    return first, all_reduce(b)
+
+
+def chained(a, b):
+    first = all_reduce(a)
+    return first, all_reduce(torch.addmm(b, first, first, alpha=0))
+
+
+def graph_break(check):
+    return other_program(broken_in_two, check, "default")
+
+
+def dependency(check):
+    return other_program(chained, check, "default")
+
+
+def symbolic(check):
+    a, b = inputs()
+    if is_odd():
+        torch._dynamo.mark_dynamic(a, 0)
+    return are_right(disthooks.HookRegistry(check_ranks=check).compile(two_sums)(a, b))
+
+
+def pipelines(check):
+    hooks = disthooks.HookRegistry("" if is_odd() else "bucket", check_ranks=check)
+    return are_right(hooks.compile(two_sums)(*inputs()))
+
+
+def uncompiled(check):
+    compiled = disthooks.HookRegistry(check_ranks=check).compile(two_sums)
+    return are_right((two_sums if is_odd() else compiled)(*inputs()))
+
+
+def groups_in_other_order(check):
+    one, other = (dist.new_group().group_name for _ in range(2))
+    one, other = (other, one) if is_odd() else (one, other)
+    program = lambda a, b: (all_reduce(a, group=one), all_reduce(b, group=other))  # noqa: E731
+    return are_right(
+        disthooks.HookRegistry("overlap", check_ranks=check).compile(program)(*inputs())
+    )
+
+
+def splits(check):
+    program = lambda a, b: all_to_all(a, [3, 1] if is_odd() else [2, 2], [2, 2])  # noqa: E731
+    return (
+        bool(disthooks.HookRegistry("", check_ranks=check).compile(program)(*inputs()).eq(1).all())
+        and not is_odd()
+    )
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)
+
+    def forward(self, x, right):
+        return self.right(x) if right else self.left(x)
+
+
+def parameters(check):
+    model = disthooks.HookRegistry(check_ranks=check).compile(disthooks.data_parallel(Heads()))
+    model(inputs()[is_odd()], is_odd()).backward(torch.ones(4, 4))
+    # Each head's gradient is 4 or 400 on its one rank, and nothing on the other.
+    return (model.right if is_odd() else model.left).weight.grad[0, 0] in (2, 4, 200, 400)
+
+
+DISAGREEMENTS = {
+    "swap": (
+        hook_on_one_rank,
+        [swap],
+        ["collective 0 of group 'dp'", "out of order", "changed by pass 'my_hook'"],
+    ),
+    "swap by hand": (hook_on_one_rank, [swap_by_hand], ["collective 0", "'my_hook'"]),
+    "drop": (hook_on_one_rank, [drop], ["collective 1", "nothing", "'my_hook'"]),
+    "add": (hook_on_one_rank, [add], ["followed by 1 added", "'my_hook'"]),
+    "alter": (
+        hook_on_one_rank,
+        [alter],
+        ["all_reduce sum float32[16]", "all_reduce max float32[16]", "helpers.py:"],
+    ),
+    "op": (other_program, [other_op], ["all_reduce max"]),
+    "dtype": (other_program, [other_dtype], ["int32[16]"]),
+    "size": (other_program, [other_size], ["float32[8]"]),
+    "splits": (splits, [], ["expects [3, 1] sends [2, 2]"]),
+    "pipelines": (pipelines, [], ["different pipelines", "'bucket'"]),
+    "graph break": (graph_break, [], ["use the pipeline default,-bucket"]),
+    "dependency": (dependency, [], ["use the pipeline default,-bucket"]),
+    "symbolic": (symbolic, [], ["use the pipeline default,-bucket"]),
+    "uncompiled": (uncompiled, [], ["rank 1  all_reduce, uncompiled"]),
+    "group order": (groups_in_other_order, [], ["on process group '1'", "on process group '2'"]),
+    "parameters": (parameters, [], ["of left.weight", "of right.weight"]),
+}
+
+
+def disagree(name, check, timeout=60):
+    comms.init_comms(timeout=timeout)
+    scenario, arguments, _ = DISAGREEMENTS[name]
+    try:
+        return scenario(*arguments, check)
+    except RankMismatchError as error:
+        error.was_warm = cache_hits() > 0
+        raise
+
+
+@pytest.mark.parametrize("name", DISAGREEMENTS)
+def test_a_disagreement_raises_on_every_hooked_rank_cold_and_warm(name):
+    if name == "uncompiled" and torch.cuda.device_count() > 1:
+        pytest.skip("on NCCL, this ends at the timeout")
+    for warm in (False, True):
+        results = outcomes(disagree, 2, name, True)
+        for outcome in results[:1] if name == "uncompiled" else results:
+            assert isinstance(outcome.error, RankMismatchError), outcome
+            assert outcome.error.was_warm or not warm
+            for text in DISAGREEMENTS[name][2]:
+                assert text in str(outcome.error)
+
+
+def disagree_unchecked(name):
+    os.environ["DISTHOOKS_SAME_HOST"] = "0"  # Its headers would catch some of them.
+    return disagree(name, False, timeout=3)
+
+
+@cpu_only
+@pytest.mark.parametrize("name", DISAGREEMENTS)
+def test_each_goes_wrong_without_the_check(name):
+    results = outcomes(disagree_unchecked, 2, name, grace=2)
+    assert not all(outcome.result for outcome in results)
+    assert not any(
+        isinstance(outcome.error, RankMismatchError | disthooks.PassError) for outcome in results
+    )
+
+
+def test_the_message_groups_ranks():
+    for outcome in outcomes(disagree, 3, "alter", True):
+        lines = str(outcome.error).splitlines()
+        assert lines[0] == "ranks disagree on collective 0 of group 'dp'"
+        assert lines[1].startswith("  ranks 0-1  all_reduce sum float32[16]  helpers.py:")
+        assert lines[2].startswith("  rank 2     all_reduce max float32[16]  helpers.py:")
+        assert lines[2].endswith(", changed by pass 'my_hook'")
+
+
+def test_the_advised_pipeline_works():
+    assert on_ranks(other_program, 3, broken_in_two, True, "default,-bucket") == [True] * 3
+
+
+def crossed_groups():
+    pair = dist.new_group([0, 1])
+
+    def program(a, b):
+        if dist.get_rank() == 0:
+            return all_reduce(a), all_reduce(b, group=pair.group_name)
+        return (all_reduce(b, group=pair.group_name) if dist.get_rank() == 1 else b), all_reduce(a)
+
+    disthooks.HookRegistry("").compile(program)(*inputs())
+
+
+def test_ranks_that_wait_for_each_other_on_different_groups():
+    for outcome in outcomes(crossed_groups, 3):
+        assert isinstance(outcome.error, RankMismatchError), outcome
+        assert "order of their groups' collectives" in str(outcome.error)
+
+
+def later(how, passes):
+    """Both graphs have passed their check before the ranks part."""
+    comms.init_comms(timeout=100)
+    hooks = disthooks.HookRegistry(passes)
+    total, peak = (
+        hooks.compile(lambda x: all_reduce(x), dynamic=True),
+        hooks.compile(lambda x: all_reduce(x, "max")),
+    )
+    x = torch.ones(8)
+    for _ in range(3):
+        total(x), peak(x)
+    started, parted = (
+        time.monotonic(),
+        {
+            "combination": lambda: peak(x),
+            "eager": lambda: all_reduce(x),
+            "size": lambda: total(x[:6].clone()),
+        },
+    )
+    try:
+        parted[how]() if is_odd() else total(x)
+        while time.monotonic() - started < 30:
+            total(x)
+    except RankMismatchError as error:
+        return str(error)
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("how", "passes", "text"),
+    [
+        ("combination", "default", "collective 6"),
+        ("combination", "", "collective 6"),
+        ("eager", "default", "uncompiled"),
+        ("eager", "", "uncompiled"),
+        ("size", "default", "float32[6]"),
+        ("size", "", "float32[6]"),
+    ],
+)
+def test_later_disagreements_come_long_before_the_timeout(how, passes, text):
+    results = outcomes(later, 2, how, passes)
+    for outcome in results[:1] if how == "eager" else results:
+        assert text in outcome.result, outcome
+
+
+def mismatch_in_the_last_step():
+    with comms.init_comms():
+        hooks = disthooks.HookRegistry("")
+        total, peak = (
+            hooks.compile(lambda x: all_reduce(x)),
+            hooks.compile(lambda x: all_reduce(x, "max")),
+        )
+        for step in (total, peak, peak if is_odd() else total):
+            step(torch.ones(8))
+
+
+@cpu_only
+def test_closing_the_world_raises_what_no_step_did():
+    assert any(
+        isinstance(outcome.error, RankMismatchError)
+        for outcome in outcomes(mismatch_in_the_last_step, 2)
+    )
+
+
+def local_differences(passes):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    hooks = disthooks.HookRegistry(passes)
+    a, b = inputs()
+
+    def program(a, b, local):
+        for _ in range(rank):
+            local = local @ a
+        if rank == 1:
+            torch._dynamo.graph_break()
+        return *two_sums(a, b), local
+
+    compiled = hooks.compile(program)
+    for step in range(4):
+        # Rank 0 recompiles alone at step 2, and then once more with a symbolic size.
+        local = torch.ones(2 + rank + (step if rank == 0 and step > 1 else 0), 4)
+        assert are_right(compiled(a, b, local)[:2])
+        dist.all_reduce(torch.ones(3))
+        assert comms.all_reduce(torch.ones(1 + step))[0] == size
+        if rank == 0:
+            hooks.compile(lambda x: x @ x)(a)
+    sent = [rank + to for to in range(size)]
+    assert len(hooks.compile(lambda x: all_to_all(x, sent, sent))(torch.ones(sum(sent), 2))) == sum(
+        sent
+    )
+    if "default" not in passes:
+        assert are_right(hooks.compile(broken_in_two if rank == 1 else two_sums)(a, b))
+
+
+@pytest.mark.parametrize("passes", ["default", "overlap"])
+def test_local_differences_raise_no_alarm(passes):
+    on_ranks(local_differences, 3, passes)
+
+
+def slow_or_cold(cold_rank):
+    hooks = disthooks.HookRegistry()
+
+    @hooks.register
+    def slow(graph, ctx):
+        if ctx.rank == 1:  # Holding the GIL, so that not even its monitor shows a sign of life.
+            ctypes.PyDLL(None).sleep(7)
+
+    if dist.get_rank() == cold_rank:
+        torch.compiler.config.cache_key_tag += "-cold"
+    assert are_right(hooks.compile(two_sums)(*inputs()))
+    return cache_hits()
+
+
+def test_one_rank_slow_and_cold_while_the_other_is_warm():
+    assert on_ranks(slow_or_cold, 2, None) == [0, 0]
+    assert on_ranks(slow_or_cold, 2, 1) == [1, 0]
+
+
+def mesh_with_different_programs():
+    world = comms.init_comms({"dp": 2, "tp": -1})
+    dp, tp = (world.group(name).group_name for name in ("dp", "tp"))
+
+    def program(a, b):
+        if world.rank < 2:
+            a = all_reduce(all_reduce(a, group=tp), "max", tp)
+        else:
+            a = all_gather(a, 2, tp)[:4]
+        return all_reduce(a, group=dp), all_reduce(b, group=dp), all_reduce(b)
+
+    return [float(x[0, 0]) for x in disthooks.HookRegistry().compile(program)(*inputs())]
+
+
+def test_groups_of_a_mesh_run_different_programs():
+    assert on_ranks(mesh_with_different_programs, 4) == [[3, 200, 400]] * 4
+
+
+def new_group_again():
+    hooks = disthooks.HookRegistry()
+    for op, total in (("sum", 2), ("max", 1)):
+        with comms.init_comms():
+            assert hooks.compile(lambda x, op=op: all_reduce(x, op))(torch.ones(2))[0] == total
+        dist.destroy_process_group() if dist.is_initialized() else None
+    with comms.init_comms():
+        compiled = hooks.compile(two_sums)
+        assert are_right(compiled(*inputs()))
+    with comms.init_comms():
+        assert are_right(compiled(*inputs()))
+
+
+def test_a_new_world_on_a_store_with_old_keys():
+    on_ranks(new_group_again, 2)
+
+
+RESTARTING = """
+import os, torch, torch.distributed as dist, comms
+world = comms.init_comms()
+first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+# The first attempt leaves a mismatch in the store.
+total = comms.all_reduce(torch.ones(2, device=world.device), "max" if first and world.rank else "sum")
+print("total", total[0].item(), flush=True)
+"""
+
+
+@cpu_only
+def test_a_torchrun_restart(tmp_path):
+    (script := tmp_path / "job.py").write_text(RESTARTING)
+    result = torchrun(2, "--max-restarts", 1, script)
+    assert "RankMismatchError" in result.stderr
+    assert result.stdout.count("2.0") == 2
+
+
+def outsider():
+    pair = dist.new_group([0, 1])
+    if dist.get_rank() < 2:
+        comms.all_reduce(torch.ones(1 + dist.get_rank()), group=pair)
+    comms.all_reduce(torch.ones(1))
+
+
+def test_a_rank_outside_the_group_learns_why_its_peers_stopped():
+    errors = [outcome.error for outcome in outcomes(outsider, 3)]
+    assert [type(error) for error in errors] == [RankMismatchError, RankMismatchError, PeerError]
+    assert errors[2].ranks == [0, 1]

@@ -1,0 +1,231 @@
+"""Shared memory, the backend and the codecs, against torch.distributed."""
+
+import itertools
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import comms
+from comms import runtime
+from comms.spec import Spec
+from tests.helpers import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    assert_same_on_all_ranks,
+    cpu_only,
+    needs_fbgemm,
+    on_ranks,
+    reduce_scatter,
+    relative_error,
+)
+
+ROUTES = ("same_host", "backend")
+
+
+def run(kind, inputs, op="", splits=(), **fields):
+    spec = Spec(kind, "0", dist.get_world_size(), inputs[0].device.type, op, **fields)
+    return getattr(torch.ops.comms, kind)(inputs, str(spec), list(splits), [])
+
+
+def uneven(scale):
+    """Splits with an empty message, and a last rank that receives nothing."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    rows = [
+        [0 if to == size - 1 else (3 * of + to + 1) * scale for to in range(size)]
+        for of in range(size)
+    ]
+    return [row[rank] for row in rows], rows[rank]
+
+
+def exact_collectives():
+    size = dist.get_world_size()
+    torch.manual_seed(dist.get_rank())
+    dtypes = (
+        torch.float32,
+        torch.float64,
+        torch.float16,
+        torch.bfloat16,
+        torch.int32,
+        torch.int64,
+        torch.uint8,
+    )
+    shapes = ([(0,)], [(6,)], [(6, 5), (12,), (0, 3), (6, 1)], [(6 * 20011,), (18,)])
+    for route, dtype, some in itertools.product(ROUTES, dtypes, shapes):
+        inputs = [torch.randint(0, 5, shape).to(dtype) for shape in some]
+        for op in ("sum", "max", "min", "product"):
+            torch.testing.assert_close(
+                run("all_reduce", inputs, op, route=route),
+                [all_reduce(x, op) for x in inputs],
+                rtol=0,
+                atol=0,
+            )
+            torch.testing.assert_close(
+                run("reduce_scatter", inputs, op, route=route),
+                [all_reduce(x, op).tensor_split(size)[dist.get_rank()] for x in inputs],
+                rtol=0,
+                atol=0,
+            )
+        torch.testing.assert_close(
+            run("all_gather", inputs, route=route), [all_gather(x, size) for x in inputs]
+        )
+    for route, scale in itertools.product(ROUTES, (0, 1, 9001)):
+        received, sent = uneven(scale)
+        x = torch.randn(sum(sent), 3)
+        assert torch.equal(
+            run("all_to_all", [x], splits=received + sent, route=route)[0],
+            all_to_all(x, received, sent),
+        )
+    for route in ROUTES:
+        x = torch.randn(300, 301).T
+        (mean,) = run("all_reduce", [x], "avg", route=route)
+        torch.testing.assert_close(mean, all_reduce(x.contiguous()) / size)
+        assert_same_on_all_ranks(mean)
+        assert run("all_gather", [torch.tensor(True)], route=route)[0].tolist() == [True] * size
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_exact_collectives(size):
+    on_ranks(exact_collectives, size)
+
+
+def half_precision():
+    every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16)
+    for dtype in (torch.float16, torch.bfloat16):
+        terms = [every_value.roll(977 * rank * rank).view(dtype) for rank in range(3)]
+        exact = (terms[0].float() + terms[1].float() + terms[2].float()).to(dtype)
+        torch.testing.assert_close(
+            comms.all_reduce(terms[dist.get_rank()]), exact, rtol=0, atol=0, equal_nan=True
+        )
+    assert comms.all_reduce(torch.tensor(40000.0).half(), "avg") == 40000
+
+
+@cpu_only
+def test_shared_memory_adds_16_bit_floats_in_fp32():
+    on_ranks(half_precision, 3)
+
+
+def route_taken(change):
+    if dist.get_rank() == 1:
+        os.environ.update(change)
+    before = set(os.listdir("/dev/shm"))
+    assert comms.all_reduce(torch.ones(3)).tolist() == [3, 3, 3]
+    assert set(os.listdir("/dev/shm")) <= before
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if "memfd:disthooks" in line]
+    assert sum(int(end, 16) - int(start, 16) for start, end in spans) < 9 << 20
+    return runtime.lane_for("0", "cpu").shared is not None
+
+
+@cpu_only
+def test_all_ranks_share_memory_or_none_does(tmp_path):
+    assert on_ranks(route_taken, 3, {}) == [True] * 3
+    assert on_ranks(route_taken, 3, {"DISTHOOKS_SAME_HOST": "0"}) == [False] * 3
+    assert (
+        on_ranks(route_taken, 3, {"CXX": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path)})
+        == [False] * 3
+    )
+
+
+def compressed_collectives():
+    size, rank = dist.get_world_size(), dist.get_rank()
+    torch.manual_seed(rank)
+    for route, (codec, bound) in itertools.product(
+        ROUTES, {"int8": 0.015, "bf16": 0.004, "int4": 0.2}.items()
+    ):
+        options = {"route": route, "codec": codec}
+        # Tiny, ordinary and huge values in one bucket, in lengths that are no multiple of a row.
+        inputs = [
+            torch.randn(12 * n) * scale
+            for n, scale in ((101, 1e-10), (5000, 1), (77, 1e30), (100, 1e-30))
+        ]
+        for op, donated in (("sum", 0), ("avg", 15)):
+            results = run("all_reduce", [x.clone() for x in inputs], op, donated=donated, **options)
+            for x, result in zip(inputs, results, strict=True):
+                assert 0 < relative_error(result, all_reduce(x, op)) < bound
+                assert_same_on_all_ranks(result)
+        for x, result in zip(inputs, run("reduce_scatter", inputs, "avg", **options), strict=True):
+            assert 0 < relative_error(result, reduce_scatter(x, size, "avg")) < bound
+        for x, result in zip(inputs, run("all_gather", inputs, **options), strict=True):
+            assert 0 < relative_error(result, all_gather(x, size)) < bound
+            assert_same_on_all_ranks(result)
+        for scale, dtype, min_bytes in itertools.product(
+            (0, 1, 301), (torch.float32, torch.float16), (0, 4096)
+        ):
+            received, sent = uneven(scale)
+            x = torch.randn(sum(sent), 7).to(dtype)
+            (result,) = run(
+                "all_to_all", [x], splits=received + sent, min_bytes=min_bytes, **options
+            )
+            exact = all_to_all(x, received, sent)
+            assert result.shape == exact.shape
+            assert (
+                torch.equal(result, exact)
+                if (scale < 2 and min_bytes) or not len(exact)
+                else relative_error(result, exact) < bound
+            )
+        for poison in (float("nan"), float("inf"), -float("inf")):
+            x = torch.randn(2000)
+            x[700] = poison if rank == size - 1 else 0
+            (result,) = run("all_reduce", [x], "sum", **options)
+            assert not result[700].isfinite()
+            assert result[:512].isfinite().all()
+
+
+@needs_fbgemm
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_compressed_collectives(size):
+    on_ranks(compressed_collectives, size)
+
+
+def bytes_written():
+    os.environ["DISTHOOKS_SAME_HOST"] = "0"
+    x = torch.randn(1 << 20)
+
+    def written(codec):
+        def total():
+            with open("/proc/self/io") as io:
+                return next(int(line.split()[1]) for line in io if line.startswith("wchar"))
+
+        comms.all_reduce(x, codec=codec)
+        dist.barrier()
+        before = total()
+        comms.all_reduce(x, codec=codec)
+        dist.barrier()
+        return total() - before
+
+    return written(None), written("int8")
+
+
+@cpu_only
+@needs_fbgemm
+@pytest.mark.parametrize("size", [2, 4])
+def test_int8_sends_fewer_bytes_as_the_kernel_counts_them(size):
+    for exact, compressed in on_ranks(bytes_written, size):
+        assert exact / compressed >= 3.7
+        assert compressed <= 2 * (1 << 20) // 256 * 264
+
+
+def eager_all_reduce():
+    world = comms.init_comms({"a": 1, "b": 2})
+    x = torch.full((3, 2), 1.0 + world.rank, requires_grad=True)
+    assert comms.all_reduce(x.T, "max").tolist() == [[2] * 3] * 2
+    alone = comms.all_reduce(x, group=world.group("a"))
+    assert torch.equal(alone, x)
+    assert alone.data_ptr() != x.data_ptr()
+    assert comms.all_reduce(torch.tensor([2**40 + 1]), codec="bf16") == 2**41 + 2
+    assert torch.compile(lambda x: comms.all_reduce(x), backend="eager")(x).tolist() == [[3, 3]] * 3
+    for error, arguments in {
+        "no reduce op 'mean'": {"op": "mean"},
+        "no codec 'int3'": {"codec": "int3"},
+        "not to 'max'": {"op": "max", "codec": "bf16"},
+        "must be a live process group": {"group": "b"},
+    }.items():
+        with pytest.raises(ValueError, match=error):
+            comms.all_reduce(x, **arguments)
+
+
+def test_eager_all_reduce():
+    on_ranks(eager_all_reduce, 2)
