@@ -11,8 +11,7 @@ import torch
 import torch.distributed as dist
 
 import comms
-from comms import fbgemm, runtime
-from comms import native
+from comms import fbgemm, native, runtime
 from comms.transport import segment
 from disthooks.dump.layout import table
 

@@ -12,6 +12,7 @@ import io
 import logging
 import os
 import pathlib
+import random
 import re
 import sys
 import types
@@ -143,6 +144,8 @@ class _Walk:
             and not item.writable()
         ):
             self._refuse("holds a file that is open for reading")
+        elif isinstance(item, random.Random):
+            self._refuse("holds a random number generator")
         elif not isinstance(item, _INERT):
             self._instance(item)
 
@@ -275,7 +278,8 @@ def _has_plain_state(item: object) -> bool:
         if "__dict__" not in vars(base) and "__slots__" not in vars(base)
     )
     return isinstance(item, types.SimpleNamespace) or all(
-        base is object or base.__flags__ & (1 << 9) and hasattr(item, "__dict__") for base in native
+        base is object or (base.__flags__ & (1 << 9) and hasattr(item, "__dict__"))
+        for base in native
     )
 
 

@@ -101,6 +101,7 @@ def main(steps: int = 10, each: int = 4, width: int = 64, size: int = 128) -> No
         model.zero_grad()
         dense.zero_grad()
         tables.grad = None
+        torch._dynamo.mark_dynamic(batches[world.rank].ids, 0)
         loss = compiled(batches[world.rank])
         loss.backward()
         losses = torch.stack(

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, empty_like
 
+from comms import native
 from comms.spec import KINDS
 from comms.text import warn_once
-from comms import native
 from comms.transport import segment
 from comms.transport.base import Outcome, gathered_shape, row_numel, scattered_shape
 

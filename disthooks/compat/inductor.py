@@ -14,6 +14,7 @@ from torch._inductor import config, custom_graph_pass
 from torch.fx import Graph, GraphModule
 
 from disthooks.compat import lowering, tracing  # noqa: F401
+from disthooks.errors import PassError
 
 if TYPE_CHECKING:
     from disthooks.hooks import Hooks
@@ -33,6 +34,7 @@ class _Slot(custom_graph_pass.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         if not self._applies():
             return self._run_others(graph)
+        _keep_saved_tensors()
         others = self._run_others if self.others else None
         post = getattr(config, _SLOTS["post"])
         if self.stage == "pre" and not any(isinstance(each, _Slot) for each in _as_list(post)):
@@ -44,6 +46,7 @@ class _Slot(custom_graph_pass.CustomGraphPass):
         keyed = all(isinstance(other, custom_graph_pass.CustomGraphPass) for other in self.others)
         parts = [other.uuid() for other in self.others] if keyed else [None]
         parts.append(self.hooks.cache_key() if self._applies() else "unhooked")
+        parts.append(f"eager backward: {_keep_saved_tensors()}")
         return tuple(parts) if all(parts) else None
 
     def _applies(self) -> bool:
@@ -62,6 +65,18 @@ class _Slot(custom_graph_pass.CustomGraphPass):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Slot":
         return self  # Inductor copies its config often, and a hook may hold a whole model.
+
+
+def _keep_saved_tensors() -> bool:
+    """A backward that compiles early cannot know whether its graph will be retained.
+
+    So it must not overwrite saved tensors, as Inductor would. True if it compiles early.
+    """
+    early = autograd_config.force_non_lazy_backward_lowering
+    metadata = getattr(tracing.compilation(), "fw_metadata", None)
+    if early and metadata and tracing.phase() == "backward" and metadata.bw_donated_idxs:
+        metadata.bw_donated_idxs = []
+    return bool(early)
 
 
 def _as_list(slot: Any) -> list[Any]:
@@ -86,7 +101,7 @@ class _Backend:
             self.backend_ctx_ctor = _Capturing
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
-        from torch._inductor.compile_fx import compile_fx
+        from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
         hooks = self._hooks.inside(_thread.combined())
         patches = dict(self._inductor.config)  # Unlike the config, these reach a lazy backward.
@@ -94,7 +109,8 @@ class _Backend:
             others = _foreign(getattr(config, name))
             others += [other for other in _foreign(patches.get(name)) if other not in others]
             patches[name] = _Slot(hooks, stage, others)
-        return compile_fx(module, inputs, config_patches=patches)
+        inner = unwrapping(PassError)(compile_fx_inner)
+        return compile_fx(module, inputs, inner_compile=inner, config_patches=patches)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -160,10 +176,8 @@ class _Installed(threading.local):
             alone = others[0] if len(others) == 1 else others or None
             setattr(config, name, _Slot(hooks, stage, others) if hooks else alone)
         if hooks:
-            # A lazy backward may compile after `remove`, or on autograd's thread, and miss the
-            # hooks. An eager one cannot know whether the graph will be retained, so it must not
-            # reuse the buffers of saved tensors.
-            self._set(autograd_config, force_non_lazy_backward_lowering=True, donated_buffer=False)
+            # A lazy backward may compile after `remove`, or on autograd's thread, and miss the hooks.
+            self._set(autograd_config, force_non_lazy_backward_lowering=True)
             self._set(dynamo_config, **(_CAPTURE if hooks.capture_data_dependent else {}))
 
     def _set(self, module: Any, **values: Any) -> None:
@@ -204,7 +218,7 @@ def unwrapping(kind: type[BaseException]) -> Iterator[None]:
     try:
         yield
     except torch._dynamo.exc.BackendCompilerFailed as error:
-        if isinstance(error.inner_exception, kind):
+        if not isinstance(error, kind) and isinstance(error.inner_exception, kind):
             raise error.inner_exception from error.inner_exception.__cause__
         raise
 

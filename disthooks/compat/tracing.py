@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -100,7 +101,7 @@ def inside_ddp() -> torch.nn.Module | None:
 
 def torch_trace_is_on() -> bool:
     handlers = logging.getLogger("torch.__trace").handlers
-    return any(getattr(handler, "root_dir", True) for handler in handlers)
+    return any(getattr(handler, "root_dir", None) for handler in handlers)
 
 
 def torch_trace(name: str, encoding: str, payload: Callable[[], str]) -> None:
@@ -114,7 +115,9 @@ def fake_world(rank: int, size: int, groups: dict[str, list[int]]) -> Iterator[N
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     state: Any = dist.distributed_c10d._world
+    excepthook = sys.excepthook  # A process group puts its rank before every traceback, for good.
     dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+    sys.excepthook = excepthook
     try:
         for name, members in groups.items():
             if name not in state.pg_names.values():

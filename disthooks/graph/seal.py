@@ -88,7 +88,7 @@ def chain(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.target in _CHAINED:
             if previous is not None and previous is not node.args[0]:
-                node.update_arg(len(node.args) - 1, [_as_tensor(previous, node)])
+                node.update_arg(len(node.args) - 1, [_as_tensor(previous)])
             previous = node
 
 
@@ -101,8 +101,11 @@ def _join_if_exposed(start: Node) -> None:
         start.graph.erase_node(start)
 
 
-def _as_tensor(node: Node, reader: Node) -> Node:
+def _as_tensor(node: Node) -> Node:
     if not isinstance(values.value(node), list):
         return node
-    with node.graph.inserting_before(reader):
-        return values.call(node.graph, operator.getitem, node, 0)
+    # Reuse its first result's node: an exported program cannot be saved with two for one result.
+    result = min((user for user in node.users if user.target is operator.getitem), default=None)
+    result = result or values.call(node.graph, operator.getitem, node, 0)
+    node.append(result)
+    return result

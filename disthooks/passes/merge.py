@@ -1,6 +1,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -102,92 +103,80 @@ def _merge_sums(graph: Graph, ctx: PassContext) -> None:
     collectives = ctx.collectives()
     region = order.regions(graph, collectives)
     total = _sums(graph, region)
-    trees: dict[Node, list[Node]] = defaultdict(list)
-    for node in reversed(total):
-        trees[total[node]].append(node)
     terms: dict[Node, dict[object, list[Collective]]] = defaultdict(lambda: defaultdict(list))
     for each in collectives:
         linear = each.op in ("sum", "avg") and each.dtype != torch.bool
-        if (
-            linear
-            and each.wait in total
-            and each.wait.target is STOCK_WAIT
-            and region[each.node] == region[each.wait]
-        ):
+        plain = each.wait.target is STOCK_WAIT and region[each.node] == region[each.wait]
+        if linear and plain and each.wait in total:
             terms[total[each.wait]][each._spec].append(each)
     for root, classes in terms.items():
-        tree = [*trees[root], root]
-        for members in classes.values():
-            if len(members) < 2:
-                continue
-            if members[0].kind == "reduce_scatter" and _permutes(tree, members):
+        for members in (members for members in classes.values() if len(members) > 1):
+            path = _path(members, root)
+            if members[0].kind == "reduce_scatter" and any(n.target in _PERMUTES for n in path):
                 ctx.skip(members[0], "its sum permutes the scattered results")
                 continue
-            tree = _merge(tree, members)
+            root = _merge(members, path)
             ctx.count("merged", len(members) - 1)
             ctx._unsorted = True
 
 
-def _merge(tree: list[Node], members: Sequence[Collective]) -> list[Node]:
-    """Rewrites the sum at the end of `tree`. Returns the nodes of the new sum, in order."""
-    graph, root, last = tree[-1].graph, tree[-1], members[-1]
-    scatter = last.kind == "reduce_scatter"
+def _path(members: Sequence[Collective], root: Node) -> list[Node]:
+    """The views and additions between the members and their sum, each after its inputs."""
+    backwards = {root: None}
+    for member in members:
+        stretch = [member.wait]
+        while (user := next(iter(stretch[-1].users))) not in backwards:
+            stretch.append(user)
+        backwards.update(dict.fromkeys(reversed(stretch[1:])))
+    return list(reversed(backwards))
+
+
+def _merge(members: Sequence[Collective], path: Sequence[Node]) -> Node:
+    """Rewrites the sum at the end of `path`, and returns the new one."""
+    last, root = members[-1], path[-1]
+    graph, scatter = root.graph, last.kind == "reduce_scatter"
     with graph.inserting_before(last.node):
-        terms = {member.wait: member.node.args[0] for member in members}
+        terms = {member.wait: member.input for member in members}
         if scatter:  # Before the scatter, the views do not fit. Only the order of elements matters.
-            terms = {wait: _reshaped(term, terms[last.wait]) for wait, term in terms.items()}  # type: ignore[arg-type]
-        summed = _partial_sum(tree, terms, views=not scatter)[root]  # type: ignore[arg-type]
-        start = call(graph, last.node.target, summed, *last.node.args[1:])  # type: ignore[arg-type]
+            terms = {wait: _reshaped(term, like=last.input) for wait, term in terms.items()}
+        summed = _partial_sum(path, terms, views=not scatter)
+        start = graph.call_function(last.node.target, (summed, *last.node.args[1:]))  # type: ignore[arg-type]
         result = call(graph, STOCK_WAIT, start)
     # Ranks that permuted differently would add unrelated elements.
-    permutes = tuple(f"{n.name.split('_')[0]}{n.args[1:]}" for n in _permutes(tree, members))
+    permutes = tuple(f"permuted{node.args[1:]}" for node in path if node.target in _PERMUTES)
     origin = Origin.union([member._origin for member in members])
     start.meta[ORIGINS] = (replace(origin, names=origin.names + permutes),)
-    inner = {node for node in tree if _is_addition(node) or _is_view(node)}
-    inner &= {next(iter(node.users)) for node in tree[:-1]}
+    merged = {*path, *terms}
+    addends = (term for node in path if not _is_view(node) for term in node.all_input_nodes)
+    others = {term: term for term in addends if term not in merged}
     with graph.inserting_before(root):
         if scatter:
-            result = _partial_sum(tree, {last.wait: result}, views=True)[root]
-        others = {node: node for node in tree if node not in inner and node not in terms}
-        rest = _partial_sum(tree, others, views=True)
+            result = _partial_sum(path, {last.wait: result}, views=True)
         if others:
-            result = call(graph, aten.add.Tensor, rest[root], result)
+            result = call(graph, aten.add.Tensor, _partial_sum(path, others, views=True), result)
     root.replace_all_uses_with(result)
-    for node in reversed(tree):
-        if node in inner:
-            graph.erase_node(node)
+    for node in reversed(path):
+        graph.erase_node(node)
     for member in members:
         erase(member)
-    kept = list(dict.fromkeys(rest.values()))
-    return [*kept, *(term for term in result.all_input_nodes if term not in kept), result]
+    return result
 
 
-def _permutes(tree: Sequence[Node], members: Sequence[Collective]) -> list[Node]:
-    """Those on the way from the members to the sum."""
-    onward = {member.wait for member in members}
-    for node in tree:
-        if not onward.isdisjoint(node.all_input_nodes):
-            onward.add(node)
-    return [node for node in tree if node in onward and node.target in _PERMUTES]
-
-
-def _partial_sum(tree: Sequence[Node], terms: dict[Node, Node], views: bool) -> dict[Node, Node]:
-    """Builds the sum again from some of its terms. Maps each old node to its new one."""
-    new: dict[Node, Node] = {}
-    for node in tree:
+def _partial_sum(path: Sequence[Node], terms: dict[Node, Node], views: bool) -> Node:
+    """Builds the sum again with only these terms, each replaced by its value in `terms`."""
+    new = dict(terms)
+    for node in path:
         parts = [new[each] for each in node.all_input_nodes if each in new]
-        if node in terms:
-            new[node] = terms[node]
-        elif len(parts) == 2:
+        if len(parts) == 2:
             new[node] = call(node.graph, aten.add.Tensor, *parts)
         elif parts and views and _is_view(node):
             # A term may be laid out differently from its sum, and only `reshape` takes any layout.
             viewing = node.target in (aten.view.default, aten._unsafe_view.default)
-            target = aten.reshape.default if viewing else node.target
-            new[node] = call(node.graph, target, parts[0], *node.args[1:])  # type: ignore[arg-type]
+            target: Any = aten.reshape.default if viewing else node.target
+            new[node] = call(node.graph, target, parts[0], *node.args[1:])
         elif parts:
             new[node] = parts[0]
-    return new
+    return new[path[-1]]
 
 
 def _reshaped(node: Node, like: Node) -> Node:

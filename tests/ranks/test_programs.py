@@ -13,6 +13,10 @@ def test_random_programs(size, passes):
     on_ranks(programs.check, size, range(40 * size, 40 * size + 40), False, passes)
 
 
+def test_a_merged_sum_keeps_a_term_that_has_other_readers():
+    on_ranks(programs.check, 2, [2000018], False)
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_random_programs_through_inductor(size):
     on_ranks(programs.check, size, range(3 * size, 3 * size + 3), True)

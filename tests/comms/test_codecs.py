@@ -1,0 +1,122 @@
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from comms import codecs
+from comms.codecs import CODECS
+from comms.transport import custom_all_reduce
+from comms.transport.compressed import Compressed
+from tests.helpers import device, needs_fbgemm, relative_error
+
+pytestmark = needs_fbgemm
+BOUNDS = {"int8": 0.0075, "int4": 0.135, "bf16": 0.002}
+
+
+def round_trip(name, x):
+    return CODECS[name].decode(CODECS[name].encode([x.to(device())])).view(-1)[: x.numel()].cpu()
+
+
+@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("scale", [1e-34, 1e-10, 1e-7, 1, 1e5, 1e30, 1e37])
+def test_accuracy_at_any_scale(name, scale):
+    x = torch.randn(20000, generator=torch.Generator().manual_seed(0)) * scale
+    decoded = round_trip(name, x)
+    assert relative_error(decoded, x) < BOUNDS[name]
+    assert abs((decoded.double() - x).mean()) < 0.03 * BOUNDS[name] * scale  # no bias
+
+
+@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("dtype", codecs.DTYPES)
+def test_zeros_stay_zero_and_poison_stays_poison(name, dtype):
+    x = torch.randn(5 * 256 + 3).to(dtype)
+    x[::3], x[1024:1280] = 0, 0
+    x[1], x[301], x[601] = float("nan"), float("inf"), -float("inf")
+    decoded = round_trip(name, x)
+    assert not decoded[[1, 301, 601]].isfinite().any()
+    assert not decoded[768:][x[768:] == 0].any()
+    assert relative_error(decoded[768:], x[768:]) < 1.3 * BOUNDS[name]
+
+
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_the_cpu_kernel_gives_the_bits_of_the_portable_code(name, monkeypatch):
+    pieces = [torch.randn(1000) * 1e-20, torch.zeros(3), torch.randn(512) * 1e20]
+    assert codecs._cpu_kernel()
+    quick = CODECS[name].encode(pieces, 1 / 3, multiple=4)
+    monkeypatch.setattr(codecs, "_cpu_kernel", lambda: None)
+    assert torch.equal(quick, CODECS[name].encode(pieces, 1 / 3, multiple=4))
+    assert quick.shape == (8, CODECS[name].row_bytes)
+
+
+class WithoutDeviceGuards(torch.overrides.TorchFunctionMode):
+    """A CPU build's Python bindings of these three want a CUDA device. The ops behind them do not."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.copy_:
+            return torch.ops.aten.copy_(*args)
+        if function is torch.Tensor.contiguous:
+            return torch.ops.aten.clone(*args, memory_format=torch.contiguous_format)
+        if function is not torch.Tensor.__getitem__:
+            return function(*args, **(kwargs or {}))
+        tensor, index = args
+        for dim, part in reversed(list(enumerate(index if isinstance(index, tuple) else [index]))):
+            is_slice = isinstance(part, slice)
+            tensor = (
+                torch.ops.aten.slice(tensor, dim, part.start, part.stop)
+                if is_slice
+                else tensor.select(dim, part)
+            )
+        return tensor
+
+
+class FakeWire:
+    """Gives results of the right shape. Nothing can carry fake tensors."""
+
+    rank = 1
+
+    def __init__(self, size):
+        self.size = size
+
+    def all_gather(self, inputs, tag):
+        return [inputs[0].new_empty(self.size * len(inputs[0]), *inputs[0].shape[1:])]
+
+    def all_to_all(self, value, received, sent, tag, donated):
+        assert value.dtype == torch.uint8
+        assert value.is_contiguous()
+        return [value.new_empty(sum(received), *value.shape[1:])]
+
+
+@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("dtype", codecs.DTYPES)
+@pytest.mark.parametrize("size", [2, 8, 64])
+def test_no_value_is_read_on_the_host(name, dtype, size):
+    """A fake CUDA tensor has no values, so `.item()` or a branch on one would raise."""
+    CODECS[name].require()
+    transport = Compressed(FakeWire(size), CODECS[name], 0)
+    with FakeTensorMode(), WithoutDeviceGuards():
+        inputs = [torch.empty(size, n, dtype=dtype, device="cuda") for n in (300, 7)]
+        results = [
+            *transport.all_reduce(inputs, "avg", 0, 0),
+            *transport.all_gather(inputs, 0),
+            *transport.reduce_scatter(inputs, "sum", 0),
+            *transport.all_to_all(inputs[0], [2] * size, [1] * size, 0, 0),
+        ]
+    assert [len(result) for result in results] == [size, size, size**2, size**2, 1, 1, 2 * size]
+    assert {(result.device.type, result.dtype) for result in results} == {("cuda", dtype)}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "op", "numel", "ranks", "kernel"),
+    [
+        (torch.bfloat16, "sum", 512, 2, "one_shot"),
+        (torch.bfloat16, "sum", 528, 2, "two_shot"),
+        (torch.bfloat16, "sum", 512, 4, "two_shot"),  # One-shot would differ between ranks.
+        (torch.bfloat16, "sum", 520, 2, None),
+        (torch.bfloat16, "sum", 768, 3, None),
+        (torch.bfloat16, "sum", 52_428_800, 8, None),
+        (torch.bfloat16, "avg", 512, 2, None),
+        (torch.float16, "sum", 512, 2, None),
+    ],
+)
+def test_the_limits_of_the_custom_all_reduce(dtype, op, numel, ranks, kernel):
+    assert (custom_all_reduce.why_not(dtype, op, numel, ranks) is None) == bool(kernel)
+    assert not kernel or custom_all_reduce.kernel_name(numel, ranks).startswith(kernel)

@@ -1,0 +1,173 @@
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from disthooks import HookRegistry, PassError
+from disthooks.cli import main
+from disthooks.compat.tracing import fake_world
+from tests.helpers import ROOT, all_gather, all_reduce, python
+
+SAMPLE = ROOT / "tests/samples/dump-1"
+
+
+def program(a, b):
+    return all_reduce(a @ a), all_reduce(a), all_gather(b, 3), all_reduce(a, "max")
+
+
+def lopsided(graph, ctx):
+    if ctx.rank == 2:
+        ctx.collectives()[-1].node.update_arg(1, "min")
+
+
+def make_dump(folder, passes="default", ranks=range(3), rows=lambda rank: 4):
+    for rank in ranks:
+        torch._dynamo.reset()
+        with fake_world(rank, 3, {}):
+            b, local = torch.ones(5, 2), torch.ones(rows(rank), 4)
+            torch._dynamo.mark_dynamic(b, 0)
+            compiled = HookRegistry(passes, dump_dir=folder).compile(
+                lambda a, b, x: (program(a, b), x @ a)
+            )
+            compiled(torch.ones(4, 4), b, local)
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*args, status=0):
+        assert main(list(map(str, args))) == status
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def dump(tmp_path):
+    return Path(shutil.copytree(SAMPLE, tmp_path / "dump"))
+
+
+def test_a_dump_holds_every_step_and_never_overwrites(tmp_path, cli):
+    (mine := tmp_path / "rank0" / "notes.txt").parent.mkdir()
+    mine.write_text("mine")
+    make_dump(tmp_path, rows=lambda rank: 4 + rank)
+    (graph,) = (tmp_path / "rank1").glob("*/*")
+    steps = ["input", "inductor", "merge", "bucket", "same_host", "overlap", "seal"]
+    assert [path.stem[3:] for path in sorted(graph.glob("*.txt"))] == steps
+    assert "comms.all_reduce.start" in (graph / "03_bucket.txt").read_text()
+    report = cli("report", tmp_path)
+    assert "ranks 0-2: 1 graph" in report
+    assert "4 -> 3" in report
+    assert "helpers.py:" in report
+    assert "its size is symbolic" in report
+    assert "ranks 0-2 agree" in cli("diff", tmp_path)
+    make_dump(tmp_path, ranks=[1])
+    assert len(list((tmp_path / "rank1").glob("*/*"))) == 2
+    assert mine.read_text() == "mine"
+
+
+def test_diff_and_replay(tmp_path, cli):
+    dump = make_dump(tmp_path / "dump", f"{__name__}.lopsided,default")
+    difference = cli("diff", dump, status=1)
+    assert "ranks part at pass 'lopsided', on collective 3" in difference
+    assert "rank 2     all_reduce min float32[16]" in difference
+    assert "ranks part at pass 'lopsided'" in cli("replay", dump)
+    assert "# after bucket" in cli(
+        "replay", dump, "--passes", "default", "--print", "--dump", tmp_path / "again"
+    )
+    cli("diff", tmp_path / "again")
+
+
+def fragile(graph, ctx):
+    graph.erase_node(graph.output_node())
+    raise RuntimeError(f"saw {len(ctx.collectives())} collectives")
+
+
+def test_a_failing_pass_prints_the_command_that_reproduces_it(cli):
+    with pytest.raises(PassError, match="saw 4 collectives") as caught:
+        make_dump(None, [fragile])
+    command = shlex.split(str(caught.value).split(": disthooks ")[1])
+    assert "saw 4 collectives" in cli(*command, status=1)
+    assert "4 -> 3" in cli(*command, "--passes", "bucket")
+    shutil.rmtree(command[1])
+
+
+def test_an_unwritable_folder_warns_once(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    make_dump(tmp_path / "file" / "dump")
+    assert caplog.text.count("the job goes on") == 1
+
+
+def test_format_1_opens_whole(cli, tmp_path):
+    assert "4 -> 3" in cli("report", SAMPLE, "--html", tmp_path / "page.html")
+    assert "note:" not in cli("diff", SAMPLE)
+    assert "4 -> 3" in cli("replay", SAMPLE)
+
+
+def edit_record(dump, change):
+    (path,) = dump.glob("rank1/*/*/record.json")
+    record = json.loads(path.read_text())
+    change(record)
+    path.write_text(json.dumps(record))
+    return path
+
+
+def test_the_page_keeps_graph_text_as_text(dump, cli, tmp_path):
+    attack = "<script>alert(1)</script>"
+    (tmp_path / "secret.txt").write_text("the secret")
+
+    def tamper(record):
+        record["steps"][2].update(name=attack, file=str(tmp_path / "secret.txt"))
+
+    edit_record(dump, tamper).with_name("00_input.txt").write_text(attack)
+    cli("report", dump, "--html", page := tmp_path / "page.html")
+    assert "&lt;script&gt;" in page.read_text()
+    for forbidden in ("<script", "the secret", "http:", "https:"):
+        assert forbidden not in page.read_text()
+
+
+def cut_short(dump):
+    edit_record(dump, lambda record: record.update(steps=record["steps"][:2], complete=False))
+
+
+def foreign_files(dump):
+    for name in ("README", "rank0/x/y/record.json", "rankX/20260101-1/0/record.json"):
+        (dump / name).parent.mkdir(parents=True, exist_ok=True)
+        (dump / name).write_bytes(b"\x80\x04junk")
+
+
+@pytest.mark.parametrize(
+    ("damage", "status", "text"),
+    [
+        (cut_short, 0, "was cut short"),
+        (foreign_files, 0, "ranks 0-2 agree"),
+        (lambda dump: shutil.rmtree(dump / "rank1"), 0, "1 of 3 ranks left no dump, rank 1 first"),
+        (lambda dump: edit_record(dump, len).write_text('{"format": 1, "ra'), 0, "left out"),
+        (
+            lambda dump: edit_record(dump, lambda r: r["steps"][0].update(collectives=[3])),
+            0,
+            "left out",
+        ),
+        (lambda dump: [path.unlink() for path in list(dump.rglob("*.txt"))], 0, "agree"),
+        (
+            lambda dump: edit_record(dump, lambda record: record.update(format=99)),
+            2,
+            "has format 99",
+        ),
+        (lambda dump: [shutil.rmtree(rank) for rank in list(dump.iterdir())], 2, "holds no dump"),
+        (shutil.rmtree, 2, "is not a folder"),
+    ],
+)
+def test_a_damaged_dump(dump, cli, tmp_path, damage, status, text):
+    damage(dump)
+    assert text in cli("report", dump, "--html", tmp_path / "page.html", status=status)
+    assert text in cli("diff", dump, status=status)
+
+
+def test_reading_a_dump_imports_no_torch(tmp_path):
+    code = f"from disthooks.cli import main; import sys; main(['report', '{SAMPLE}']); print('torch' in sys.modules)"
+    assert python("-c", code).stdout.endswith("False\n")
+    assert "torch._C" not in python("-X", "importtime", "-m", "disthooks", "--help").stderr

@@ -1,0 +1,228 @@
+"""The form that each built-in pass gives a graph, on a fake world of four."""
+
+import re
+
+import pytest
+import torch
+from torch._inductor.utils import run_and_get_code
+
+from disthooks import HookRegistry, PassError
+from disthooks.testing import apply_passes
+from tests.helpers import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    c10d,
+    collectives,
+    needs_fbgemm,
+    reduce_scatter,
+)
+
+pytestmark = pytest.mark.usefixtures("fake_groups")
+A, B, C = (torch.ones(8, 8) for _ in range(3))
+
+
+def after(passes, function, *inputs):
+    return collectives(apply_passes(passes, function, *inputs).after)
+
+
+def sizes(passes, function, *inputs):
+    return [len(each.inputs) for each in after(passes, function, *inputs)]
+
+
+@torch.library.custom_op("tests::note", mutates_args=())
+def note(x: torch.Tensor, number: int) -> None:
+    pass
+
+
+note.register_fake(lambda x, number: None)
+torch.fx.node.has_side_effect(torch.ops.tests.note.default)
+
+
+def fenced(a, b):
+    first = all_reduce(a)
+    note(a, 1)
+    return first + all_reduce(b)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda a, b: (all_reduce(a), all_reduce(b.T), all_reduce(b[0])), [3]),
+        (
+            lambda a, b: (
+                all_gather(a, 4),
+                reduce_scatter(a, 4),
+                all_gather(b, 4),
+                reduce_scatter(b, 4),
+            ),
+            [2, 2],
+        ),
+        (
+            lambda a, b: (
+                all_reduce(a),
+                all_reduce(b, "max"),
+                all_reduce(b, group="pair"),
+                all_reduce(b.long()),
+            ),
+            [1] * 4,
+        ),
+        (lambda a, b: (all_reduce(all_reduce(a) @ b), all_reduce(b)), [2, 1]),
+        # Two buckets here would each need the other's result.
+        (
+            lambda a, b: (all_reduce(all_reduce(a), "max"), all_reduce(all_reduce(b, "max"))),
+            [1, 2, 1],
+        ),
+        (lambda a, b: (all_to_all(a, [2] * 4, [2] * 4), all_to_all(b, [2] * 4, [2] * 4)), [1, 1]),
+        (
+            lambda a, b: (
+                all_reduce(a),
+                c10d.wait_tensor(c10d.broadcast(a, 0, "0")),
+                all_reduce(b),
+            ),
+            [1, 1],
+        ),
+        (lambda a, b: (c10d.wait_tensor(all_reduce(a)), all_reduce(b)), [2]),
+        (fenced, [1, 1]),
+    ],
+)
+def test_bucket(function, expected):
+    assert sizes("bucket", function, A, B) == expected
+
+
+def test_bucket_size():
+    inputs = [torch.ones(n << 8) for n in (400, 400, 400, 2000, 10)]
+    assert sizes("bucket:max_mb=1", lambda *xs: [all_reduce(x) for x in xs], *inputs) == [
+        2,
+        1,
+        1,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda a, b, c: all_reduce(a) + all_reduce(b), 1),
+        (
+            lambda a, b, c: (
+                (all_reduce(a).T + c + all_reduce(b)).flatten() + all_reduce(c.flatten())
+            ),
+            1,
+        ),
+        (lambda a, b, c: reduce_scatter(a, 4).view(16) + reduce_scatter(b.view(64), 4), 1),
+        (lambda a, b, c: (all_gather(a, 4), all_gather(a, 4)), 1),
+        (lambda a, b, c: all_reduce(a, group="lone"), 0),
+        (lambda a, b, c: all_reduce(a, "max") + all_reduce(b, "max"), 2),
+        (lambda a, b, c: all_reduce(a) + all_reduce(b, group="pair"), 2),
+        (lambda a, b, c: all_reduce(a) + all_reduce(b[0]), 2),
+        (lambda a, b, c: torch.add(all_reduce(a), all_reduce(b), alpha=2), 2),
+        (lambda a, b, c: ((first := all_reduce(a)) + all_reduce(b), first), 2),
+        (lambda a, b, c: reduce_scatter(a[:, :2], 4).T + reduce_scatter(b[:, :2], 4), 2),
+        # On other ranks, the lone group's collective is a real one.
+        (lambda a, b, c: all_reduce(all_reduce(a), group="lone") + all_reduce(b), 2),
+        (lambda a, b, c: fenced(a, b), 2),
+    ],
+)
+def test_merge(function, expected):
+    assert len(after("merge", function, A, B, C)) == expected
+
+
+@needs_fbgemm
+def test_what_compress_applies_to():
+    big = torch.ones(16384)
+
+    def program(big, small):
+        lossy = (
+            all_reduce(big),
+            all_gather(big.half().repeat(2), 4),
+            all_to_all(small, [2] * 4, [2] * 4),
+        )
+        exact = (
+            all_reduce(small),
+            all_reduce(big, "max"),
+            all_reduce(big.int()),
+            all_reduce(big.double()),
+        )
+        return lossy, exact, all_reduce(big, "avg", "pair")
+
+    def coded(passes):
+        return "".join("y" if each._spec.codec else "n" for each in after(passes, program, big, A))
+
+    assert coded("compress") == "yyynnnny"
+    assert coded("compress:codec=bf16:min_kb=0") == "ynyynnny"
+    assert coded("compress:group=pair") == "nnnnnnny"
+    assert coded("compress:phase=backward") == "nnnnnnnn"
+    with pytest.raises(PassError, match="did you mean 'pair'"):
+        coded("compress:group=pear")
+    exact, lossy = after("bucket,compress", lambda x, y: (all_reduce(x), all_reduce(y)), big, A)
+    assert (exact.nbytes, exact._spec.codec, lossy.nbytes, lossy._spec.codec) == (
+        256,
+        "",
+        65536,
+        "int8",
+    )
+
+
+def generated_order(passes, function, *inputs):
+    """What the generated code does: s(tart), w(ait), r(un both) and m(atmul)."""
+    torch._dynamo.reset()
+    _, (code,) = run_and_get_code(HookRegistry(passes).compile(function), *inputs)
+    words = re.findall(
+        r"= torch.ops.comms.(?:\w+\.(start)|(wait)|(?:all|reduce)_\w+)|kernels\.(mm)", code
+    )
+    return "".join("".join(word)[:1] or "r" for word in words)
+
+
+def prefetch(x, *shards):
+    for shard in shards:
+        x = x @ all_gather(shard, 4)
+    return x
+
+
+@pytest.mark.parametrize("rows", [8, 4096])
+def test_overlap_survives_into_the_generated_code(rows):
+    x, shards = torch.ones(rows, 512), [torch.ones(128, 512) for _ in range(3)]
+    assert generated_order("overlap:max_in_flight_mb=0", prefetch, x, *shards) == "rmrmrm"
+    assert generated_order("overlap", prefetch, x, *shards) == "ssswmwmwm"
+    assert generated_order("overlap:max_in_flight_mb=2", prefetch, x, *shards) == "sswmswmwm"
+
+    def late(x, w):
+        unrelated = x @ w @ w
+        return unrelated, reduce_scatter(w @ w.T, 4)
+
+    assert generated_order("", late, x, torch.ones(512, 512)) != "msmmw"
+    assert generated_order("overlap", late, x, torch.ones(512, 512)) == "msmmw"
+
+
+def test_overlap_keeps_random_numbers_in_order():
+    def program(a):
+        first = torch.rand(3)
+        return first, all_reduce(torch.rand(5) @ torch.ones(5, 5))
+
+    graph = apply_passes("overlap", program, A).after.graph
+    assert [node.args[0] for node in graph.nodes if node.target is torch.ops.aten.rand.default] == [
+        [3],
+        [5],
+    ]
+
+
+def test_a_buffer_is_overwritten_only_if_nothing_else_reads_it():
+    def program(a, b):
+        shared = a @ b
+        return all_reduce(a @ a), all_reduce(a, "max"), all_reduce(shared, "min"), shared
+
+    _, (code,) = run_and_get_code(HookRegistry().compile(program), A, B)
+    assert re.findall(r"donated=(\d)", code) == ["1", "0", "0"]
+
+
+def test_symbolic_sizes_add_no_recompile():
+    def program(x, w):
+        return all_reduce(x @ w) + all_reduce(x), all_reduce(w), all_reduce(w @ w), all_gather(x, 4)
+
+    compiled = HookRegistry("default,compress:codec=bf16:min_kb=1").compile(program)
+    for rows in (3, 1000, 17):
+        x = torch.ones(rows, 8)
+        torch._dynamo.mark_dynamic(x, 0)
+        assert compiled(x, A)[3].shape == (4 * rows, 8)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1

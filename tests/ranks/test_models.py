@@ -1,0 +1,117 @@
+"""Unmodified Hugging Face architectures."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import comms
+import disthooks
+from tests.helpers import assert_same_on_all_ranks, on_ranks, relative_error, started
+
+
+def gpt2():
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "vocab_size": 64, "n_positions": 8}
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    )
+    model.loss_type = "ForCausalLM"
+    return model
+
+
+def llama(layers=1):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 64}
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**sizes, num_hidden_layers=layers)
+    )
+
+
+def loss(model, tokens):
+    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+def flat(tensors):
+    return torch.cat(
+        [(t.full_tensor() if isinstance(t, DTensor) else t).detach().flatten() for t in tensors]
+    )
+
+
+def accumulate(make, folder):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(rank)
+    model = disthooks.data_parallel(make())
+    reference, start = copy.deepcopy(model), flat(model.parameters())
+    compiled = disthooks.HookRegistry().compile(model, fullgraph=True)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (model, reference)]
+    torch.manual_seed(1)
+    for batch in torch.randint(64, (3, 2, size, 2, 8)):
+        for number, micro_batch in enumerate(batch):
+            with compiled.no_sync() if number == 0 else contextlib.nullcontext():
+                (loss(compiled, micro_batch[rank]) / 2).backward()
+        loss(reference, batch.view(-1, 8)).backward()
+        for optimizer in optimizers:
+            torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert started() == 3  # One bucket a step, and nothing left over for the end of backward.
+    assert (
+        relative_error(flat(model.parameters()) - start, flat(reference.parameters()) - start)
+        < 1e-4
+    )
+    assert_same_on_all_ranks(flat(model.parameters()))
+    if rank == 0:
+        compiled.save_pretrained(folder)
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        assert type(loaded) is type(reference)
+        assert torch.equal(flat(loaded.parameters()), flat(model.parameters()))
+
+
+@pytest.mark.parametrize("make", [gpt2, llama])
+def test_training_matches_one_process(make, tmp_path):
+    for size in (2, 3):  # In turn, so that the second finds the kernels compiled.
+        on_ranks(accumulate, size, make, tmp_path)
+
+
+def data_and_tensor_parallel():
+    world = comms.init_comms({"dp": 2, "tp": 2})
+    torch.manual_seed(0)
+    reference = llama(layers=2)
+    model, tokens = copy.deepcopy(reference), torch.randint(64, (2, 2, 8))
+    plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"} | {
+        "self_attn.o_proj": RowwiseParallel()
+    }
+    plan |= {
+        "mlp.gate_proj": ColwiseParallel(),
+        "mlp.up_proj": ColwiseParallel(),
+        "mlp.down_proj": RowwiseParallel(),
+    }
+    for layer in model.model.layers:
+        parallelize_module(layer, world.mesh["tp"], plan)
+    hooks, counts = disthooks.HookRegistry(), []
+
+    def count(graph, ctx):
+        if ctx.phase == "backward":
+            counts.append(
+                sum(each.group == world.group("tp").group_name for each in ctx.collectives())
+            )
+
+    hooks.register(count)
+    hooks.register(count, name="count again", after="merge")
+    compiled = hooks.compile(disthooks.data_parallel(model, world.group("dp")), fullgraph=True)
+    loss(compiled, tokens[world.rank // 2]).backward()
+    assert started() == 4 + 4 + 1
+    loss(reference, tokens.flatten(0, 1)).backward()
+    assert (
+        relative_error(*(flat(p.grad for p in each.parameters()) for each in (model, reference)))
+        < 1e-5
+    )
+    return counts
+
+
+def test_a_2_by_2_mesh_and_merging_llamas_backward():
+    assert on_ranks(data_and_tensor_parallel, 4) == [[10, 4]] * 4

@@ -1,0 +1,100 @@
+"""The command line and the scripts in launch/."""
+
+import re
+import runpy
+import sys
+
+import torch
+
+from tests.helpers import ROOT, cpu_only, graphs_compiled, needs_fbgemm, on_ranks, python, torchrun
+
+SCRIPT = """
+import sys, torch, torch.distributed as dist
+import sibling
+dist.init_process_group("gloo")
+
+@torch.compile
+def step(a, b):
+    a, b = a @ a, b @ b
+    dist.all_reduce(a)
+    dist.all_reduce(b)
+    return a, b
+
+print([x.item() for x in step(torch.ones(1, 1), torch.full((1, 1), 10.0))], __name__, sys.argv[1:], flush=True)
+print("shared" if "memfd:disthooks" in open("/proc/self/maps").read() else "not", flush=True)
+dist.destroy_process_group()
+"""
+
+
+@cpu_only
+def test_run_an_unchanged_script(tmp_path):
+    (tmp_path / "sibling.py").touch()
+    (script := tmp_path / "job.py").write_text(SCRIPT)
+    arguments = [
+        "-m",
+        "disthooks",
+        "run",
+        "--dump",
+        tmp_path / "dump",
+        script,
+        "--passes",
+        "mine",
+        "-h",
+    ]
+    output = torchrun(2, *arguments, TORCH_TRACE=tmp_path / "trace")
+    assert (
+        output.stdout.count("[2.0, 200.0]")
+        == output.stdout.count("['--passes', 'mine', '-h']")
+        == 2
+    )
+    assert output.stdout.count("__main__") == output.stdout.count("shared") == 2
+    assert "2 -> 1" in python("-m", "disthooks", "report", tmp_path / "dump").stdout
+    assert all(
+        "disthooks_inference_03_bucket" in log.read_text()
+        for log in (tmp_path / "trace").glob("*rank*")
+    )
+    assert len(list((tmp_path / "trace").glob("*rank*"))) == 2
+
+
+def test_run_keeps_the_exit_code_and_refuses_bad_input(tmp_path):
+    (script := tmp_path / "job.py").write_text("raise SystemExit(7)")
+    assert "never ran" in python("-m", "disthooks", "run", script, status=7).stderr
+    assert "no script" in python("-m", "disthooks", "run", "absent.py", status=2).stderr
+    assert (
+        "'bucket'?"
+        in python("-m", "disthooks", "run", "--passes", "buckit", script, status=2).stderr
+    )
+
+
+@cpu_only
+def test_doctor_tries_each_transport():
+    output = torchrun(2, "-m", "disthooks", "doctor").stdout
+    assert "BAD" not in output
+    assert re.search(r"gloo +an all-reduce.*\n.*same host +an all-reduce", output)
+
+
+def example(name, *argv):
+    sys.path.insert(0, str(ROOT / "launch"))
+    sys.argv = [name, *argv]
+    runpy.run_path(str(ROOT / "launch" / name), run_name="__main__")
+    return graphs_compiled(), len(torch._dynamo.utils.counters["graph_break"])
+
+
+def test_experts_are_one_graph_for_50_routings():
+    for size in (2, 3):
+        assert on_ranks(example, size, "experts.py") == [(1, 0)] * size
+
+
+@needs_fbgemm
+def test_the_recommender_is_captured_without_a_break():
+    assert on_ranks(example, 2, "recommender.py") == [(1, 0)] * 2
+
+
+@needs_fbgemm
+def test_the_demo_learns_with_fewer_bytes(capfd):
+    on_ranks(example, 2, "train.py", "--steps", "10", "--batch", "2")
+    output = capfd.readouterr().out
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+    before, after = (int(count.replace(",", "")) for count in re.findall(r"([\d,]+) bytes", output))
+    assert losses[-1] < 0.75 * losses[0]
+    assert before / after >= 3.7
