@@ -34,7 +34,7 @@ def group_named(name: str) -> dist.ProcessGroup:
     )
 
 
-def default_store() -> dist.Store:
+def default_store() -> Any:
     return _c10d._get_default_store()
 
 
@@ -71,7 +71,7 @@ def abandon(backend: Any) -> None:
 
 
 def all_gather_into(backend: Any, output: torch.Tensor, value: torch.Tensor) -> dist.Work:
-    return backend._allgather_base(output, value, _native.AllgatherOptions())  # type: ignore[no-any-return]
+    return backend._allgather_base(output, value, _native.AllgatherOptions())
 
 
 def reduce_scatter_into(
@@ -79,7 +79,7 @@ def reduce_scatter_into(
 ) -> dist.Work:
     options = dist.ReduceScatterOptions()
     options.reduceOp = op
-    return backend._reduce_scatter_base(output, value, options)  # type: ignore[no-any-return]
+    return backend._reduce_scatter_base(output, value, options)
 
 
 def gloo_counters() -> dict[str, Any]:

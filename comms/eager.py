@@ -1,11 +1,13 @@
 """The same-host path and the codecs for code that is not compiled."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.futures import Future
 
 from comms import compat, runtime, session
@@ -14,9 +16,10 @@ from comms.codecs import codec_named
 from comms.lane import Pending
 from comms.spec import Spec
 from comms.transport.backend import REDUCE_OPS
-from comms.transport.base import Outcome
+from comms.transport.base import Transport
+from comms.transport.same_host import SameHost
 
-_groups = compat.groups
+_groups, _profiler = compat.groups, compat.profiler
 _calls: dict[tuple[Any, ...], "AllReduce"] = {}
 
 
@@ -51,16 +54,28 @@ class AllReduce:
             "all_reduce", name, group.size(), example.device.type, op, "same_host", codec, 0, tag
         )
         self.route = runtime.Route(spec)
+        self._quick: dict[int, tuple[Segment, Transport]] = {}  # by size, once all is settled
 
-    def start(self, inputs: list[Tensor], numel: int) -> Outcome:
-        route = self.route
-        if not route.spec.tag:
-            return [value.clone() for value in inputs]
-        runtime.announce(self._segment, route.lane, (numel,))
-        return route.start(inputs, ())
+    def run(self, x: Tensor) -> Tensor:
+        route, numel = self.route, x.numel()
+        lane, quick = route.lane, self._quick.get(numel)
+        # The layers that this skips cost more than a small all-reduce through shared memory.
+        if quick and not (lane.unfinished or lane.session.verdict):
+            lane.position = lane.ledger.repeat(quick[0])
+            return quick[1].all_reduce([x], route.spec.op, route.spec.tag, 0)[0]  # type: ignore[index]
+        result = self.pending([x]).result()[0]
+        transport = route.transports.get(x.dtype)
+        if isinstance(transport, SameHost) and numel in self._segment.seen:
+            entry = replace(self._segment.entries[0], numel=numel)
+            self._quick[numel] = (Segment([entry], route.spec.group), transport)
+        return result
 
     def pending(self, inputs: list[Tensor]) -> Pending:
-        return self.route.lane.track(self.start(inputs, sum(value.numel() for value in inputs)))
+        route = self.route
+        if not route.spec.tag:
+            return route.lane.track([value.clone() for value in inputs])
+        runtime.announce(self._segment, route.lane, (sum(value.numel() for value in inputs),))
+        return route.lane.track(route.start(inputs, ()))
 
 
 def member_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
@@ -68,7 +83,7 @@ def member_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     chosen = dist.group.WORLD if group is None else group
     if not isinstance(chosen, dist.ProcessGroup) or chosen not in _groups():
         raise ValueError(
-            f"group must be a live process group of this rank, like world.group('dp'), not {group!r}"
+            f"group must be a live process group of this rank, like world.group('dp'): {group!r}"
         )
     return chosen
 
@@ -96,16 +111,15 @@ def all_reduce(
     On one host it goes through shared memory. `codec` is "int8", "int4" or "bf16"; it leaves
     integers and float64 exact.
     """
-    if torch.compiler.is_dynamo_compiling():
-        return _all_reduce_outside_graph(x, op, group, codec=codec)  # type: ignore[no-any-return]
+    if is_dynamo_compiling():
+        return _all_reduce_outside_graph(x, op, group, codec=codec)
     if type(x) is not Tensor or x.requires_grad:
         x = _plain(x)
     call = call_for(x, op, group, codec)
-    if compat.profiler._is_profiler_enabled:
+    if _profiler._is_profiler_enabled:
         with torch.profiler.record_function("comms::all_reduce"):
-            return call.pending([x.contiguous()]).result()[0]
-    outcome = call.start([x.contiguous()], x.numel())
-    return outcome[0] if isinstance(outcome, list) else call.route.lane.track(outcome).result()[0]
+            return call.run(x.contiguous())
+    return call.run(x.contiguous())
 
 
 _all_reduce_outside_graph: Any = compat.without_dynamo(all_reduce)
@@ -116,7 +130,7 @@ def _plain(x: Any) -> Tensor:
         x = x.wait()
     if type(x) not in (Tensor, torch.nn.Parameter):
         raise TypeError(f"all_reduce takes a plain tensor, not {type(x).__name__}")
-    return x.detach()  # type: ignore[no-any-return]
+    return x.detach()
 
 
 class _HookState:

@@ -7,7 +7,7 @@ averaged when the backward pass ends.
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -96,7 +96,7 @@ def _address(parameter: Tensor) -> int:
     return compat.local_part(parameter).data_ptr()
 
 
-def _laid_out_like(gradient: Tensor, order: Sequence[int]) -> Tensor:
+def _laid_out_like(gradient: Tensor, order: list[int]) -> Tensor:
     return torch.empty_permuted(gradient.shape, order, dtype=gradient.dtype, device=gradient.device)
 
 
@@ -122,13 +122,13 @@ def _mark_averaged(gradients: list[Tensor]) -> None:
 class _Labelled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, name: str, group: str, accumulates: bool) -> Tensor:
-        order = sorted(range(parameter.dim()), key=lambda dim: -parameter.stride(dim))
+        order = sorted(range(parameter.dim()), key=lambda dim: -parameter.stride()[dim])
         ctx.label = (name, group, list(range(len(order))) if parameter.is_contiguous() else order)
         ctx.save_for_backward(parameter if accumulates else None)
         return parameter.view_as(parameter)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return LABEL(gradient, *ctx.label, *ctx.saved_tensors), None, None, None
 
 

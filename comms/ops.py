@@ -93,7 +93,8 @@ def define(
 
     def dispatched(first: Any, *rest: Any) -> Any:
         dense = [value.contiguous() for value in first] if "Tensor[] inputs" in schema else first
-        return real(dense, *rest)
+        # AOTInductor passes None for an empty list of sizes.
+        return real(dense, *(() if argument is None else argument for argument in rest))
 
     def direct(*args: Any) -> Any:
         return op(*args) if _profiler._is_profiler_enabled else real(*args)
@@ -105,19 +106,20 @@ def define(
 
 # A replayed CUDA graph runs no Python, so the check stays outside while collectives are captured.
 CHECK = define(
-    "check(str plan, SymInt[] sizes, Tensor[] after) -> Tensor",
+    "check(str plan, SymInt[]? sizes, Tensor[] after) -> Tensor",
     _check,
     lambda *args: _ticket("cpu"),
     torch.Tag.cudagraph_unsafe,
 )
 # `sizes` holds the results' shapes one after another, and `dims` the length of each.
 WAIT = define(
-    "wait(Tensor ticket, SymInt[] sizes, int[] dims, ScalarType dtype, Tensor[] after) -> Tensor[]",
+    "wait(Tensor ticket, SymInt[]? sizes, int[] dims, ScalarType dtype, Tensor[] after)"
+    " -> Tensor[]",
     _wait,
     _fake_wait,
 )
 # `splits` is for an all-to-all: the rows to receive from each rank, then those to send to each.
-_ARGUMENTS = "(Tensor[] inputs, str spec, SymInt[] splits, Tensor[] after)"
+_ARGUMENTS = "(Tensor[] inputs, str spec, SymInt[]? splits, Tensor[] after)"
 RUN = {kind: define(f"{kind}{_ARGUMENTS} -> Tensor[]", _run, _fake_run) for kind in KINDS}
 START = {
     kind: define(f"{kind}.start{_ARGUMENTS} -> Tensor", _start, lambda x, *_: _ticket(x[0].device))

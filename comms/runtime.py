@@ -70,7 +70,7 @@ class Route:
                 f"this program was made for a group of {spec.size} ranks, "
                 f"but group {spec.group!r} has {size}"
             )
-        self._plain: dict[object, Transport] = {}
+        self.transports: dict[object, Transport] = {}
 
     def start(self, inputs: list[Tensor], splits: Sequence[int]) -> Outcome:
         """`inputs` must be contiguous."""
@@ -90,7 +90,7 @@ class Route:
         if spec.codec and self._worth_encoding(inputs):
             transport: Transport = Compressed(self._wire(), codec_named(spec.codec), spec.min_bytes)
         else:
-            transport = self._plain.get(inputs[0].dtype) or self._choose(inputs[0])
+            transport = self.transports.get(inputs[0].dtype) or self._choose(inputs[0])
         kind = spec.kind
         if kind == "all_reduce":
             return transport.all_reduce(inputs, spec.op, spec.tag, spec.donated)
@@ -125,7 +125,7 @@ class Route:
             transport = self.lane.backend
         else:
             transport = self._wire()
-        self._plain[example.dtype] = transport
+        self.transports[example.dtype] = transport
         return transport
 
 

@@ -64,11 +64,13 @@ class Session:
             self._raised = True
             raise self.verdict.error(self.rank)
 
-    def wait_until(self, done: Callable[[], object], wait: Wait) -> None:
+    def wait_until(self, done: Callable[[], Any], wait: Wait) -> Any:
+        """Returns the first true value of `done`."""
         try:
-            while not done():
+            while not (result := done()):
                 self.idle(wait)
                 time.sleep(min(max((time.monotonic() - wait.since) / 4, 0.0005), 0.1))
+            return result
         finally:
             self.reporter.wait = None
 
@@ -115,10 +117,9 @@ class Session:
         try:
             if self.rank == members[0]:
                 board.pin(key, [secrets.token_hex(8), offer()])
-            heard: list[Any] = []
-            self.wait_until(lambda: heard.extend(board.read(key) or ()) or heard, wait)
-            space = dist.PrefixStore(heard[0], board.root)
-            space.add("refusals", int(not accept(heard[1])))
+            name, details = self.wait_until(lambda: board.read(key), wait)
+            space = dist.PrefixStore(name, board.root)
+            space.add("refusals", int(not accept(details)))
             space.add("answers", 1)
             self.wait_until(lambda: space.add("answers", 0) == len(members), wait)
             return None if space.add("refusals", 0) else space

@@ -17,7 +17,7 @@ def rewrite_exported(exported: ExportedProgram, settings: Settings) -> ExportedP
     run.seal()
     # The signature knows the graph's results by the names of their nodes.
     results = graph.output_node().args[0]
-    for spec, result in zip(program.graph_signature.output_specs, results, strict=True):  # type: ignore[arg-type]
+    for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
         if isinstance(result, Node):
             spec.arg = dataclasses.replace(spec.arg, name=result.name)
     program.graph_module.recompile()

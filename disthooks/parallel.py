@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -51,12 +51,11 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None) -> M:
         own = {attr: names[id(p)] for attr, p in module._parameters.items() if id(p) in names}
         if own or module is model:
             vars(module)[_STATE] = _Part(shared, own)
-            module.__class__ = _labelling(type(module), tuple(own), module is model)
-    if shared.tied:
-        shared.hooks = [
-            model.register_forward_pre_hook(_label_tied).id,
-            model.register_forward_hook(_forget_tied).id,
-        ]
+            is_root = module is model
+            original: Any = type(module)
+            module.__class__ = _labelling(
+                original, tuple(own), is_root, is_root and bool(shared.tied)
+            )
     return model
 
 
@@ -65,7 +64,6 @@ class _Shared:
         self.replica = replica
         self.tied: dict[str, tuple[nn.Module, str]] = {}
         self.labelled: dict[str, Tensor] = {}  # the tied parameters, during a compiled forward
-        self.hooks: list[int] = []
 
 
 class _Part:
@@ -86,18 +84,21 @@ def _label(parameter: Any, name: str, replica: Replica) -> Any:
     )
 
 
-def _label_tied(model: Any, args: Any) -> None:
-    """Once for all their uses, so that they are averaged once even across graph breaks."""
-    if torch.compiler.is_dynamo_compiling():
+def _with_tied(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Labels tied parameters once for all their uses: averaged once, even across graph breaks."""
+
+    def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         shared = model._disthooks.shared
-        shared.labelled = {
-            name: _label(module._parameters[attr], name, shared.replica)
-            for name, (module, attr) in shared.tied.items()
-        }
+        shared.labelled = {}
+        if torch.compiler.is_dynamo_compiling():
+            for name, (module, attr) in shared.tied.items():
+                shared.labelled[name] = _label(module._parameters[attr], name, shared.replica)
+        output = original(model, *args, **kwargs)
+        shared.labelled = {}
+        return output
 
-
-def _forget_tied(model: Any, args: Any, output: Any) -> None:
-    model._disthooks.shared.labelled = {}
+    forward.__code__ = forward.__code__.replace()  # Dynamo's recompile limit is per code object.
+    return functools.wraps(original)(forward)
 
 
 def _reader(attr: str) -> property:
@@ -128,23 +129,21 @@ def _no_sync(model: Any) -> Iterator[None]:
 
 
 @functools.cache
-def _labelling(original: type, attrs: tuple[str, ...], is_root: bool) -> type:
+def _labelling(original: Any, attrs: tuple[str, ...], is_root: bool, has_tied: bool) -> type:
     """A subclass that passes for `original`, and labels parameters that compiled code reads."""
 
     def reduce(module: Any, protocol: int) -> Any:
         """Copies and pickles are of the plain model."""
         state = dict(module.__getstate__())
-        ours = state.pop(_STATE).shared.hooks
-        for hooks in ("_forward_pre_hooks", "_forward_hooks"):
-            state[hooks] = type(state[hooks])(
-                (k, v) for k, v in state[hooks].items() if k not in ours
-            )
+        del state[_STATE]
         return object.__new__, (original,), state
 
     members: dict[str, Any] = {attr: _reader(attr) for attr in attrs}
     members |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
     members |= {"__reduce_ex__": reduce, **({"no_sync": _no_sync} if is_root else {})}
-    return type(original)(original.__name__, (original,), members)  # type: ignore[no-any-return]
+    if has_tied:
+        members["forward"] = _with_tied(original.forward)
+    return type(original)(original.__name__, (original,), members)
 
 
 class _Structure:

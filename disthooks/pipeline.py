@@ -40,7 +40,7 @@ class Step:
         return type(self.hook) in BUILT_IN.values()
 
     def run(self, graph: Graph, ctx: PassContext) -> object:
-        return self.hook.apply(graph, ctx) if isinstance(self.hook, Pass) else self.hook(graph, ctx)  # type: ignore[func-returns-value]
+        return self.hook.apply(graph, ctx) if isinstance(self.hook, Pass) else self.hook(graph, ctx)
 
     def __str__(self) -> str:
         hook = self.hook

@@ -81,7 +81,7 @@ class HookRegistry:
         after: str | Iterable[str] = (),
         cache_key: object = None,
     ) -> Any:
-        """Add a function `(graph, ctx)` or a `Pass`. Works as a decorator, with or without arguments.
+        """Add a function `(graph, ctx)` or a `Pass`. A decorator too, bare or with arguments.
 
         `cache_key` is a value, or a function that gives one, for what else the hook depends on.
         """

@@ -17,7 +17,7 @@ from disthooks.compat import tracing
 from disthooks.context import PassContext
 from disthooks.dump.writer import Recorder, write_reproducer
 from disthooks.errors import PassError
-from disthooks.graph import gradients, seal, values
+from disthooks.graph import gradients, order, seal, values
 from disthooks.graph.collectives import LIBRARIES, Collective, collapse_waits, find_collectives
 from disthooks.graph.lineage import Lineage
 from disthooks.instruments import Instrument, PassInfo
@@ -63,10 +63,13 @@ class Run:
         self._observe("input", "pre")
 
     def stage(self, stage: str, others: Callable[[Graph], None] | None = None) -> None:
+        # Inductor sorts the graph only after both slots, so its passes and others' need not.
         if stage == "post":
+            order.sort(self._graph)
             self._observe("inductor", stage)
         if others:
             others(self._graph)
+            order.sort(self._graph)
             self._observe("other libraries", stage)
         if self._recorder:
             self._recorder.save_graph(stage, self._graph)

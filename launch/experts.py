@@ -8,7 +8,6 @@ How many tokens go where is known only at run time, yet the layer is one graph e
 import copy
 
 import torch
-import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from torch import Tensor, nn
 
@@ -21,12 +20,13 @@ def make_expert(width: int) -> nn.Module:
 
 
 class ExpertLayer(nn.Module):
-    def __init__(self, router: nn.Module, expert: nn.Module) -> None:
+    def __init__(self, router: nn.Module, expert: nn.Module, world: comms.World) -> None:
         super().__init__()
         self.router, self.expert = router, expert
+        self.group = world.group("dp").group_name
 
     def exchange(self, rows: Tensor, received: list[int] | None, sent: list[int] | None) -> Tensor:
-        return collectives.all_to_all_single_autograd(rows, received, sent, dist.group.WORLD)
+        return collectives.all_to_all_single_autograd(rows, received, sent, self.group)
 
     def forward(self, tokens: Tensor) -> Tensor:
         scores = self.router(tokens).softmax(-1)
@@ -51,7 +51,7 @@ def main(routings: int = 50, width: int = 64, count: int = 16) -> None:
     experts = nn.ModuleList(make_expert(width) for _ in range(world.size)).to(world.device)
     # Each rank has its own expert, and a replica of the router.
     layer = ExpertLayer(
-        disthooks.data_parallel(copy.deepcopy(router)), copy.deepcopy(experts[world.rank])
+        disthooks.data_parallel(copy.deepcopy(router)), copy.deepcopy(experts[world.rank]), world
     )
     compiled = disthooks.HookRegistry().compile(layer)
 

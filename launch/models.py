@@ -10,7 +10,7 @@ HEAD = 64
 
 
 class Block(nn.Module):
-    """Pre-norm. With `shards`, it holds one tensor-parallel share, and `combine` sums the shares."""
+    """Pre-norm. With `shards`, it is one tensor-parallel share; `combine` sums the shares."""
 
     def __init__(
         self, width: int, shards: int = 1, combine: Callable[[Tensor], Tensor] | None = None

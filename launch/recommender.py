@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import fbgemm_gpu  # noqa: F401
 import torch
-import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -37,7 +36,7 @@ def random_batch(tables: int, size: int, device: torch.device) -> Batch:
 
 
 def pool(tables: Tensor, lengths: Tensor, ids: Tensor) -> Tensor:
-    """Sums each example's vectors. `tables` is [tables, ROWS, width], and so is the result, by example."""
+    """Sums each example's vectors: from [tables, ROWS, width] to [tables, examples, width]."""
     offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths.flatten())
     padded = torch.ops.fbgemm.jagged_to_padded_dense(ids[:, None], [offsets], [LONGEST], -1)
     padded = padded.view(*lengths.shape, LONGEST)
@@ -59,14 +58,15 @@ class Dense(nn.Module):
 
 
 class Recommender(nn.Module):
-    def __init__(self, tables: Tensor, dense: nn.Module) -> None:
+    def __init__(self, tables: Tensor, dense: nn.Module, world: comms.World) -> None:
         super().__init__()
         self.tables, self.dense = nn.Parameter(tables), dense
+        self.group = world.group("dp").group_name
 
     def exchange(
         self, rows: Tensor, received: list[int] | None = None, sent: list[int] | None = None
     ) -> Tensor:
-        return collectives.all_to_all_single_autograd(rows, received, sent, dist.group.WORLD)
+        return collectives.all_to_all_single_autograd(rows, received, sent, self.group)
 
     def forward(self, batch: Batch) -> Tensor:
         mine, size = len(self.tables), len(batch.dense)
@@ -92,7 +92,9 @@ def main(steps: int = 10, each: int = 4, width: int = 64, size: int = 128) -> No
     ).requires_grad_()
     dense = Dense(len(tables), width).to(world.device)
     own = slice(each * world.rank, each * (world.rank + 1))
-    model = Recommender(tables[own].detach().clone(), disthooks.data_parallel(copy.deepcopy(dense)))
+    model = Recommender(
+        tables[own].detach().clone(), disthooks.data_parallel(copy.deepcopy(dense)), world
+    )
     compiled = disthooks.HookRegistry("default,compress:codec=int8").compile(model)
 
     worst = 0.0

@@ -95,7 +95,8 @@ def main() -> None:
                 losses, started = [], time.perf_counter()
         for side, total in traffic.totals.items() if world.size > 1 else ():
             say(
-                f"{side:6} the passes: {total['collectives']:3} collectives, {total['bytes']:11,} bytes a step"
+                f"{side:6} the passes: {total['collectives']:3} collectives, "
+                f"{total['bytes']:11,} bytes a step"
             )
         if args.profile:
             with torch.profiler.profile() as profile:

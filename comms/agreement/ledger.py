@@ -71,6 +71,14 @@ class Ledger:
         self.to_verify.append((start, end))
         return True
 
+    def repeat(self, single: Segment) -> int:
+        """Announce and start one collective that has been voted on. Returns its position."""
+        position, hashed = head = self.head
+        self._history.append((head, single, ()))
+        self.cursor = position + 1
+        self.head = (position + 1, (hashed * BASE + single.folded) % MODULUS)
+        return position
+
     def lines(self, first: int, stop: int) -> Iterator[Line]:
         """The collectives from `first` up to `stop`, as far as they are remembered."""
         history = list(self._history)

@@ -91,6 +91,8 @@ class Monitor:
                 self._say_goodbye()
         except (dist.DistError, OSError) as error:
             log.debug("the store is gone: %s", error)
+        except Exception:
+            log.exception("disthooks: the monitor failed, so ranks can not be checked from here on")
         finally:
             self.store_lost = True
 

@@ -59,7 +59,7 @@ class _Slot(custom_graph_pass.CustomGraphPass):
     def _run_others(self, graph: Graph) -> None:
         for other in self.others:
             if isinstance(other, _INFERENCE_AWARE):
-                other(graph, is_inference=tracing.phase() == "inference")  # type: ignore[call-arg]
+                other(graph, is_inference=tracing.phase() == "inference")
             else:
                 other(graph)
 
@@ -126,7 +126,7 @@ class _Backend:
 class _Capturing:
     """Entered on every call of a compiled function, so it avoids `config.patch`, which is slow."""
 
-    _patch = staticmethod(dynamo_config._make_closure_patcher(**_CAPTURE))  # type: ignore[attr-defined]
+    _patch = staticmethod(dynamo_config._make_closure_patcher(**_CAPTURE))
 
     def __enter__(self) -> None:
         self._revert = self._patch()
@@ -176,7 +176,7 @@ class _Installed(threading.local):
             alone = others[0] if len(others) == 1 else others or None
             setattr(config, name, _Slot(hooks, stage, others) if hooks else alone)
         if hooks:
-            # A lazy backward may compile after `remove`, or on autograd's thread, and miss the hooks.
+            # A lazy backward may compile after `remove`, or on autograd's thread: unhooked.
             self._set(autograd_config, force_non_lazy_backward_lowering=True)
             self._set(dynamo_config, **(_CAPTURE if hooks.capture_data_dependent else {}))
 

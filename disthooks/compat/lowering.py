@@ -26,6 +26,7 @@ _FRESH = {
     *(op.default for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.index_put)),
     *(op.Tensor for op in (aten.add, aten.sub, aten.mul)),
     aten.sum.dim_IntList,
+    aten._unsafe_masked_index_put_accumulate.default,  # an embedding's gradient
     gradients.ADD_ACCUMULATED,
 }
 
@@ -40,12 +41,14 @@ def _lower(op: Any, pinned: bool) -> None:
         direct = not V.graph.cpp_wrapper and not V.graph.fx_wrapper
         if direct and op in (ops.RUN["all_reduce"], ops.START["all_reduce"]):
             arguments["spec"] += f",donated={_donate(arguments['inputs'])}"
-        if "after" in arguments:  # `_pin` gives the order, without keeping tensors alive.
+        if (
+            direct and "after" in arguments
+        ):  # `_pin` gives the order, without keeping tensors alive.
             arguments["after"] = []
         first_new = len(V.graph.operations)
         result = ir.FallbackKernel.create(op, *arguments.values())
         created = V.graph.operations[first_new:]
-        kernel = next(each for each in created if getattr(each, "op_overload", None) is op)
+        kernel: Any = next(each for each in created if getattr(each, "op_overload", None) is op)
         if direct:
             kernel.python_kernel_name += ".direct"
         if pinned:
@@ -61,11 +64,11 @@ def _donate(inputs: list[Any]) -> int:
     A result written over its input, still in the cache, costs half of what a fresh one does.
     """
     graph, donated = V.graph, 0
-    node = graph.current_node
-    uses = Counter(node.args[0])
-    for index, (source, lowered) in enumerate(zip(node.args[0], inputs, strict=True)):
+    sources: Any = graph.current_node.args[0]
+    uses = Counter(sources)
+    for index, (source, lowered) in enumerate(zip(sources, inputs, strict=True)):
         name = lowered.get_name()
-        buffer = graph.name_to_buffer.get(name)
+        buffer: Any = graph.name_to_buffer.get(name)
         allocated = isinstance(buffer, ir.ComputedBuffer | ir.ExternKernelOut | ir.MultiOutput)
         owned = allocated and not isinstance(buffer.layout, ir.NonOwningLayout)
         aligned = lowered.get_layout().offset == 0 and not config.memory_planning
@@ -90,7 +93,7 @@ def _pin(kernel: Any) -> None:
     Otherwise the scheduler reorders for memory, and undoes the overlap. Pointwise work stays free
     to move and fuse. These are the edges that `control_deps` adds, without its wrapping of nodes.
     """
-    graph = V.graph
+    graph: Any = V.graph
     previous, start = getattr(graph, "_disthooks_last", (None, 0))
     between = [
         operation

@@ -139,7 +139,7 @@ def real_values(tensor: torch.Tensor) -> Any:
 
 def unwrappable(kind: type[E], message: str, cause: Exception) -> E:
     """An error that reaches the user as a `kind`. Inductor and Dynamo wrap all but their own."""
-    return _also_dynamos(kind)(message, cause)  # type: ignore[no-any-return]
+    return _also_dynamos(kind)(message, cause)  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -26,7 +26,8 @@ def render_page(dump: Dump) -> str:
         "<!doctype html><html lang=en><meta charset=utf-8><title>disthooks report</title>",
         f"<style>{Path(__file__).with_name('page.css').read_text()}</style>",
         f"<h1>disthooks report</h1><p class=faint>Run {escape(dump.run)}, {dump.world_size} ranks",
-        f"<p class=pipeline>{pipeline}<pre class={'agree' if agree else 'part'}>{escape(verdict)}</pre>",
+        f"<p class=pipeline>{pipeline}",
+        f"<pre class={'agree' if agree else 'part'}>{escape(verdict)}</pre>",
         *(f"<p class=faint>{escape(note)}" for note in dump.notes),
         "<h2>What the passes did</h2>",
         _columns([(ranks, _summary(own)) for ranks, own in report.fold(dump)]),
@@ -87,7 +88,8 @@ def _graph(graph: GraphDump) -> str:
             f"<{(tag := tags.get(line[0], 'span'))}>{escape(line)}</{tag}>" for line in lines
         )
         parts.append(
-            f"<details><summary>{name}: +{added} &minus;{removed}</summary><pre>{body}</pre></details>"
+            f"<details><summary>{name}: +{added} &minus;{removed}</summary>"
+            f"<pre>{body}</pre></details>"
         )
     if graph.failure:
         parts.append(f"<pre class=part>{escape(graph.failure)}</pre>")
@@ -131,5 +133,5 @@ def _timeline(step: dict[str, Any]) -> str:
     )
     return (
         f"<svg viewBox='0 0 {width} {height}' width={width} role=img>{''.join(shapes)}</svg>"
-        f"<p class=faint>Orange: in flight, from start to wait. Red: no heavy op to hide behind.{more}"
+        f"<p class=faint>Orange: in flight, from start to wait. Red: no work hides it.{more}"
     )

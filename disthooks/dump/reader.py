@@ -54,7 +54,7 @@ class GraphDump:
 
     @property
     def steps(self) -> list[dict[str, Any]]:
-        return self.record["steps"]  # type: ignore[no-any-return]
+        return self.record["steps"]
 
     @property
     def title(self) -> str:
@@ -85,7 +85,7 @@ class Dump:
 
     @property
     def world_size(self) -> int:
-        return max(graph.record["world_size"] for graphs in self.ranks.values() for graph in graphs)  # type: ignore[no-any-return]
+        return max(graph.record["world_size"] for graphs in self.ranks.values() for graph in graphs)
 
 
 def open_graph(folder: Path) -> GraphDump:

@@ -24,11 +24,11 @@ from disthooks.runner import Run, Settings
 
 
 def replay(folder: Path, run: str | None, passes: str | None, keep: Path | None, show: bool) -> int:
-    """`folder` holds a whole dump, one of its graphs, or a reproducer. Returns 1 if a pass fails."""
+    """`folder` holds a whole dump, one of its graphs, or a reproducer. Gives 1 if a pass fails."""
     sys.path.append(os.getcwd())
     graphs = _graphs_in(folder, run)
     with contextlib.nullcontext(keep) if keep else tempfile.TemporaryDirectory() as output:
-        root = Path(output).absolute()  # type: ignore[arg-type]
+        root = Path(output).absolute()
         instruments = (PrintGraphs(),) if show else ()
         try:
             for graph in graphs:

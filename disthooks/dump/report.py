@@ -94,7 +94,8 @@ def render_report(dump: Dump) -> str:
         pipelines = " and ".join(dict.fromkeys(repr(graph.record["pipeline"]) for graph in graphs))
         count = f"{len(graphs)} graph{'s' * (len(graphs) > 1)}"
         parts.append(
-            f"{name_ranks(ranks)}: {count}, pipeline {pipelines}\n{table([HEADINGS, *effects(graphs)])}"
+            f"{name_ranks(ranks)}: {count}, pipeline {pipelines}\n"
+            f"{table([HEADINGS, *effects(graphs)])}"
         )
         final = [each for graph in graphs for each in carried(graph.steps[-1])]
         if symbolic := sum(each["bytes"] is None for each in final):

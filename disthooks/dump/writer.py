@@ -45,7 +45,8 @@ class Recorder:
         self, root: Path | None, steps: Sequence[Step], graph_id: int, phase: str, recompile: bool
     ) -> None:
         self._root, self._folder = root, None
-        self._record = _header(steps, graph_id, phase) | {"recompile": recompile}
+        self._record = _header(steps, graph_id, phase)
+        self._record["recompile"] = recompile
         if root and root not in _full:
             with self._writing():
                 self._folder = _new_folder(_run_folder(root), graph_id, phase)
@@ -241,7 +242,8 @@ def _run_name(root: Path, current: session.Session | None) -> str:
 @functools.cache
 def _proposal() -> str:
     now = time.time()
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}.{int(now % 1 * 1000):03}-{secrets.token_hex(2)}"
+    second = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
+    return f"{second}.{int(now % 1 * 1000):03}-{secrets.token_hex(2)}"
 
 
 def _new_folder(parent: Path, graph_id: int, phase: str) -> Path:

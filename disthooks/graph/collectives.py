@@ -24,7 +24,7 @@ from disthooks.graph.values import Size, arithmetic, call, value
 
 _c10d = torch.ops._c10d_functional
 STOCK_WAIT = _c10d.wait_tensor.default
-STOCK = {
+STOCK: dict[Any, str] = {
     _c10d.all_reduce.default: "all_reduce",
     _c10d.all_gather_into_tensor.default: "all_gather",
     _c10d.reduce_scatter_tensor.default: "reduce_scatter",
@@ -110,7 +110,7 @@ class Collective:
 
     @property
     def dtype(self) -> torch.dtype:
-        return value(self.input).dtype  # type: ignore[no-any-return]
+        return value(self.input).dtype
 
     @property
     def nbytes(self) -> int | None:
@@ -240,7 +240,7 @@ def _result_shape(shape: list[Size], spec: Spec, splits: Sequence[Size]) -> list
 def erase(collective: Collective) -> None:
     results = [result for result in collective.results if result not in (None, collective.wait)]
     for node in (*results, collective.wait, collective.node):
-        collective.node.graph.erase_node(node)  # type: ignore[arg-type]
+        collective.node.graph.erase_node(node)
 
 
 def respecify(collective: Collective, **changes: Any) -> None:

@@ -17,7 +17,7 @@ Planned = tuple[Entry, Collective | None]  # None for the gap that dropped colle
 
 class Lineage:
     def __init__(self, collectives: Sequence[Collective]) -> None:
-        """Numbers the collectives of each set of ranks in program order, unless they have numbers."""
+        """Numbers the collectives of each set of ranks in program order, if not yet done."""
         counts: Counter[str] = Counter()
         numbered = any(each._origin.indices for each in collectives)
         for each in () if numbered else collectives:

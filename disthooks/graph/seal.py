@@ -87,8 +87,10 @@ def chain(graph: Graph) -> None:
     previous = None
     for node in list(graph.nodes):
         if node.target in _CHAINED:
-            if previous is not None and previous is not node.args[0]:
-                node.update_arg(len(node.args) - 1, [_as_tensor(previous)])
+            # AOTInductor cannot pass an empty list to a collective, so the first follows its input.
+            after = [_as_tensor(previous)] if previous else node.all_input_nodes[:1]
+            if previous or node.target is not ops.CHECK:
+                node.update_arg(len(node.args) - 1, after)
             previous = node
 
 

@@ -30,7 +30,8 @@ def _evaluate(node: Node) -> None:
         return
     if node.op != "call_function":
         raise TypeError(f"a post-grad graph holds calls of ops, but {node} is a {node.op}")
-    args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+    arguments: Any = map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+    args, kwargs = arguments
     node.meta["val"] = (
         args[0][args[1]]
         if node.target is operator.getitem

@@ -1,4 +1,5 @@
 import heapq
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -82,8 +83,10 @@ class _Schedule:
             for node in self._needs(collective.node)[:-1]:
                 self._emit(node)
         while self._in_flight and self._bytes + size > self._cap:
-            self._work(before=position)
-            self._finish_oldest(before=position)
+            # The work that was to precede each wait still does, and frees what it has read.
+            waits = [*itertools.islice(self._in_flight, 2), collective.wait]
+            self._work(before=max(position, self._position[waits[0]]))
+            self._finish_oldest(before=max(position, self._position[waits[1]]))
         self._emit_with_inputs(collective.node)
         self._in_flight[collective.wait] = size
         self._bytes += size

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 ADDRESSES = ("10.213.0.1", "10.213.0.2")  # They exist only inside the namespaces.
 INTERFACE = "link0"
+_SHAPING = "tbf rate 1gbit burst 128kb latency 50ms"
 
 
 class NoLink(Exception):
@@ -23,16 +24,12 @@ def slow_link() -> Iterator[list[list[str]]]:
     try:
         for name in names:
             _run(f"ip netns add {name}")
-        _run(
-            f"ip -n {names[0]} link add {INTERFACE} type veth peer name {INTERFACE} netns {names[1]}"
-        )
+        _run(f"ip -n {names[0]} link add {INTERFACE} type veth peer {INTERFACE} netns {names[1]}")
         for name, address in zip(names, ADDRESSES, strict=True):
             _run(f"ip -n {name} address add {address}/24 dev {INTERFACE}")
             _run(f"ip -n {name} link set lo up")
             _run(f"ip -n {name} link set {INTERFACE} up")
-            _run(
-                f"tc -n {name} qdisc add dev {INTERFACE} root tbf rate 1gbit burst 128kb latency 50ms"
-            )
+            _run(f"tc -n {name} qdisc add dev {INTERFACE} root {_SHAPING}")
         yield [["ip", "netns", "exec", name] for name in names]
     finally:
         for name in names:

@@ -21,6 +21,10 @@ Step = Callable[[], list[Tensor]]  # returns what must be equal between the vari
 Variants = dict[str, Step]
 
 
+def _everyone() -> Any:
+    return dist.group.WORLD
+
+
 def hooked(model: nn.Module, codec: str | None) -> Any:
     return disthooks.HookRegistry(
         f"default,compress:codec={codec}" if codec else "default"
@@ -52,7 +56,7 @@ def decode(world: comms.World, codec: str | None, width: int = 512) -> Variants:
     # One set of weights for all variants: this step's time depends on where they lie in memory.
     model = copy.deepcopy(alone, {id(parameter): parameter for parameter in alone.parameters()})
     for block in model:
-        block.combine = lambda share: collectives.all_reduce(share, "sum", dist.group.WORLD)  # type: ignore[assignment]
+        block.combine = lambda share: collectives.all_reduce(share, "sum", _everyone())  # type: ignore[assignment]
     variants = {
         "floor": torch.compile(alone),
         "torch.compile": torch.compile(model),
@@ -70,8 +74,8 @@ class _Averaged(torch.autograd.Function):
         return parameter.view_as(parameter)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return collectives.all_reduce(gradient, "avg", dist.group.WORLD)
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return collectives.all_reduce(gradient, "avg", _everyone())
 
 
 class Reparametrized(nn.Module):
@@ -144,7 +148,7 @@ def sharded(world: comms.World, codec: str | None, width: int = 384) -> Variants
     for parameter in shards.parameters():
         parameter.data = parameter.data.chunk(world.size)[world.rank].clone()
     model = Reparametrized(
-        shards, lambda p: collectives.all_gather_tensor_autograd(p, 0, dist.group.WORLD)
+        shards, lambda p: collectives.all_gather_tensor_autograd(p, 0, _everyone())
     )
     bucketing: Any = {"bucket_all_gathers_fx": "all", "bucket_reduce_scatters_fx": "all"}
     variants = {
@@ -205,7 +209,7 @@ def experts(world: comms.World, codec: str | None, width: int = 384) -> Variants
     """The layer of experts.py, on 512 tokens a rank."""
     router = nn.Linear(width, world.size)
     torch.manual_seed(world.rank + 1)
-    layer = ExpertLayer(router, make_expert(width)).to(world.device)
+    layer = ExpertLayer(router, make_expert(width), world).to(world.device)
     return _exchanging(layer, "router", codec, local_input(world, 512, width).requires_grad_())
 
 
@@ -215,7 +219,7 @@ def recommender(world: comms.World, codec: str | None, width: int = 64) -> Varia
 
     dense = Dense(4 * world.size, width)
     torch.manual_seed(world.rank + 1)
-    model = Recommender(0.1 * torch.randn(4, ROWS, width), dense).to(world.device)
+    model = Recommender(0.1 * torch.randn(4, ROWS, width), dense, world).to(world.device)
     return _exchanging(model, "dense", codec, random_batch(4 * world.size, 512, world.device))
 
 

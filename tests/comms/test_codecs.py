@@ -48,7 +48,7 @@ def test_the_cpu_kernel_gives_the_bits_of_the_portable_code(name, monkeypatch):
 
 
 class WithoutDeviceGuards(torch.overrides.TorchFunctionMode):
-    """A CPU build's Python bindings of these three want a CUDA device. The ops behind them do not."""
+    """A CPU build's bindings of these three want a CUDA device. The ops behind them do not."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.Tensor.copy_:
@@ -98,9 +98,9 @@ def test_no_value_is_read_on_the_host(name, dtype, size):
             *transport.all_reduce(inputs, "avg", 0, 0),
             *transport.all_gather(inputs, 0),
             *transport.reduce_scatter(inputs, "sum", 0),
-            *transport.all_to_all(inputs[0], [2] * size, [1] * size, 0, 0),
+            *transport.all_to_all(inputs[0], [2, 1, *[2] * (size - 2)], [1] * size, 0, 0),
         ]
-    assert [len(result) for result in results] == [size, size, size**2, size**2, 1, 1, 2 * size]
+    assert [len(result) for result in results] == [size, size, size**2, size**2, 1, 1, 2 * size - 1]
     assert {(result.device.type, result.dtype) for result in results} == {("cuda", dtype)}
 
 

@@ -89,7 +89,7 @@ def fragile(graph, ctx):
 def test_a_failing_pass_prints_the_command_that_reproduces_it(cli):
     with pytest.raises(PassError, match="saw 4 collectives") as caught:
         make_dump(None, [fragile])
-    command = shlex.split(str(caught.value).split(": disthooks ")[1])
+    command = shlex.split(str(caught.value).split(": disthooks ")[1].splitlines()[0])
     assert "saw 4 collectives" in cli(*command, status=1)
     assert "4 -> 3" in cli(*command, "--passes", "bucket")
     shutil.rmtree(command[1])
@@ -168,6 +168,7 @@ def test_a_damaged_dump(dump, cli, tmp_path, damage, status, text):
 
 
 def test_reading_a_dump_imports_no_torch(tmp_path):
-    code = f"from disthooks.cli import main; import sys; main(['report', '{SAMPLE}']); print('torch' in sys.modules)"
+    code = f"from disthooks.cli import main; import sys; main(['report', '{SAMPLE}'])"
+    code += "; print('torch' in sys.modules)"
     assert python("-c", code).stdout.endswith("False\n")
     assert "torch._C" not in python("-X", "importtime", "-m", "disthooks", "--help").stderr

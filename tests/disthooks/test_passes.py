@@ -191,7 +191,9 @@ def test_overlap_survives_into_the_generated_code(rows):
         unrelated = x @ w @ w
         return unrelated, reduce_scatter(w @ w.T, 4)
 
-    assert generated_order("", late, x, torch.ones(512, 512)) != "msmmw"
+    graph = apply_passes("overlap", late, x, torch.ones(512, 512)).after.graph
+    steps = [str(node.target) for node in graph.nodes if re.search("mm|c10d", str(node.target))]
+    assert [step.split(".")[1][0] for step in steps] == list("mrmmw")
     assert generated_order("overlap", late, x, torch.ones(512, 512)) == "msmmw"
 
 

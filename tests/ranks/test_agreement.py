@@ -424,7 +424,7 @@ import os, torch, torch.distributed as dist, comms
 world = comms.init_comms()
 first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
 # The first attempt leaves a mismatch in the store.
-total = comms.all_reduce(torch.ones(2, device=world.device), "max" if first and world.rank else "sum")
+total = comms.all_reduce(torch.ones(2), "max" if first and world.rank else "sum")
 print("total", total[0].item(), flush=True)
 """
 

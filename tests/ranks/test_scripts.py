@@ -20,7 +20,8 @@ def step(a, b):
     dist.all_reduce(b)
     return a, b
 
-print([x.item() for x in step(torch.ones(1, 1), torch.full((1, 1), 10.0))], __name__, sys.argv[1:], flush=True)
+results = step(torch.ones(1, 1), torch.full((1, 1), 10.0))
+print([x.item() for x in results], __name__, sys.argv[1:], flush=True)
 print("shared" if "memfd:disthooks" in open("/proc/self/maps").read() else "not", flush=True)
 dist.destroy_process_group()
 """

@@ -98,9 +98,12 @@ def branching():
         compiled = disthooks.HookRegistry(capture_data_dependent=capture).compile(branch)
         for sign in (1.0, -1.0):
             assert compiled(torch.tensor([sign * (1 + dist.get_rank())])) == 2 * sign
-    conditional = lambda x, p: torch.cond(
-        p, lambda x: all_reduce(x), lambda x: all_reduce(x, "max"), (all_reduce(x),)
-    )
+
+    def conditional(x, p):
+        return torch.cond(
+            p, lambda x: all_reduce(x), lambda x: all_reduce(x, "max"), (all_reduce(x),)
+        )
+
     compiled = disthooks.HookRegistry().compile(conditional, fullgraph=True)
     assert [float(compiled(torch.ones(1), torch.tensor(p))) for p in (True, False, True)] == [
         4,

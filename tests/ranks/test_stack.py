@@ -18,6 +18,7 @@ import disthooks
 from tests.helpers import (
     all_reduce,
     assert_same_on_all_ranks,
+    graphs_compiled,
     needs_fbgemm,
     on_ranks,
     relative_error,
@@ -25,9 +26,16 @@ from tests.helpers import (
 )
 
 
+class Layer(nn.Linear):
+    """Dynamo does not start compiling in a module of torch's own."""
+
+    def forward(self, x):
+        return x @ self.weight.T
+
+
 def mlp():
     torch.manual_seed(0)
-    return nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(3)))
+    return nn.Sequential(*(Layer(128, 128, bias=False) for _ in range(3)))
 
 
 def assert_trains(model, forward, tolerance):
@@ -77,6 +85,7 @@ def stock_style(style):
         step = lambda x: compiled(x).backward(x)  # noqa: E731
         assert_trains(model, torch.compile(step) if style == "python reducer" else step, 1e-5)
         seen = started()
+        assert graphs_compiled()
     return seen, [text for text in warnings if "seen no collective" in text]
 
 

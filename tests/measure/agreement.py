@@ -1,0 +1,128 @@
+"""What the check costs, and how soon a death is named: `python -m tests.measure.agreement`."""
+
+import os
+import signal
+import statistics
+import time
+from collections import Counter
+
+import torch
+import torch.distributed as dist
+
+import comms
+import disthooks
+from comms import compat
+from comms.agreement.ledger import Ledger
+from comms.agreement.monitor import Monitor
+from comms.agreement.plan import Entry, Segment
+from comms.agreement.reporter import Reporter
+from disthooks import ranks
+from disthooks.testing import run_ranks
+from tests.helpers import all_reduce
+
+
+def cost_per_call(count):
+    def chain(x):
+        for _ in range(count):
+            x = all_reduce(x, "max")
+        return x
+
+    steps = [disthooks.HookRegistry(check_ranks=check).compile(chain) for check in (False, True)]
+    x, extra = torch.ones(4), []
+    for _ in range(41):
+        micros = []
+        for step in steps:
+            step(x)
+            started = time.perf_counter()
+            for _ in range(200):
+                step(x)
+            micros.append((time.perf_counter() - started) / 200 * 1e6)
+        extra.append(micros[1] - micros[0])
+    return statistics.quantiles(extra[1:], n=4)
+
+
+def store_keys():
+    step, x = disthooks.HookRegistry().compile(lambda x: all_reduce(x)), torch.ones(4)
+    keys = []
+    for steps in (1000, 99_000):
+        for _ in range(steps):
+            step(x)
+        time.sleep(1.5)
+        keys.append(compat.default_store().num_keys())
+    return keys
+
+
+class Counting:
+    def __init__(self, store):
+        self.store, self.total = store, Counter()
+
+    def __getattr__(self, name):
+        def call(*args):
+            result = getattr(self.store, name)(*args)
+            self.total.update(calls=1, bytes=len(repr((args, result))))
+            return result
+
+        return call
+
+
+def store_traffic(size):
+    """Real monitors on a real store, driven in turn from one thread. Gives the busiest rank's."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    circle, monitors = f"0:{size}:1", []
+    for rank in range(size):
+        reporter = Reporter(rank)
+        reporter.ledgers[circle] = Ledger(circle)
+        monitors.append(Monitor(store, reporter, size, False))
+    for monitor in monitors:
+        monitor.poll()
+        monitor.board.root = Counting(monitor.board.root)
+        entries = [Entry("all_reduce", "0", "sum", "float32", numel) for numel in range(8)]
+        monitor._reporter.ledgers[circle].announce(Segment(entries, "0"), ())
+
+    def busiest(*actions):
+        for monitor in monitors:
+            monitor.board.root.total.clear()
+        for action in actions:
+            for monitor in monitors:
+                action(monitor)
+        return dict(max((m.board.root.total for m in monitors), key=lambda total: total["calls"]))
+
+    vote = busiest(Monitor.poll, Monitor.poll)
+    assert all(monitor._reporter.ledgers[circle].verified == 8 for monitor in monitors)
+    busiest(Monitor.tick)
+    return vote, busiest(Monitor.poll, Monitor.tick)
+
+
+def until_named(same_host):
+    os.environ["DISTHOOKS_SAME_HOST"] = same_host
+    comms.all_reduce(torch.ones(4))
+    time.sleep(1)
+    if dist.get_rank() == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    started = time.monotonic()
+    try:
+        comms.all_reduce(torch.ones(4))
+    except comms.PeerError as error:
+        assert error.ranks == [2]
+        return time.monotonic() - started
+
+
+def main():
+    for count in (1, 16):
+        low, median, high = run_ranks(cost_per_call, 2, count)[0]
+        print(f"check, {count} collectives: {median:.1f} us a call ({low:.1f} to {high:.1f})")
+    print("store keys after 1,000 and 100,000 steps:", run_ranks(store_keys, 2)[0])
+    for size in (4, 64, 1024):
+        print(
+            size, "ranks: first run of 8 collectives {}; each tick {}".format(*store_traffic(size))
+        )
+    for same_host in "10":
+        runs = (ranks.launch(until_named, 3, [same_host], 60, 20) for _ in range(3))
+        seconds = [outcome.result for outcomes in runs for outcome in outcomes[:2]]
+        print(
+            f"killed peer named in {min(seconds):.1f} to {max(seconds):.1f} s, same_host={same_host}"
+        )
+
+
+if __name__ == "__main__":
+    main()
