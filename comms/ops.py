@@ -55,7 +55,8 @@ def _wait(ticket: Tensor, sizes: Sizes, dims: Sizes, dtype: torch.dtype, after: 
 
 
 def _ticket(device: torch.device | str) -> Tensor:
-    return torch.empty(1, dtype=torch.uint8, device=device)
+    # A float, so that autograd follows it to `_no_gradient` instead of silently stopping.
+    return torch.empty(1, dtype=torch.float32, device=device)
 
 
 def _fake_run(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensors:

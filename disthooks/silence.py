@@ -10,7 +10,7 @@ from disthooks.compat import inductor, tracing
 
 _PATIENCE = 60.0  # seconds without compiling, after which no new graph is to be expected
 _ADVICE = (
-    "the hooks have seen no collective, though the job has {size} ranks. {cause} Use "
+    "the hooks have seen no collective so far, though the job has {size} ranks. {cause} Use "
     "disthooks.data_parallel(model) in place of DDP, or give DDP comms.ddp_hook(). Passes see "
     "DTensor's collectives, and torch.distributed calls without async_op=True"
 )

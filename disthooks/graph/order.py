@@ -12,12 +12,16 @@ from comms import gradients
 from disthooks.compat import tracing
 from disthooks.graph.collectives import Collective
 
-_COMMUNICATING = {"_c10d_functional", "c10d", "_dtensor", "symm_mem", "comms", "torchrec"}
+_COMMUNICATING = {"_c10d_functional", "c10d", "_dtensor", "symm_mem", "comms"}
+_TORCHREC = ("torchrec.all_", "torchrec.reduce_scatter")
 _CHECKS = ("aten._assert", "aten.sym_constrain_range")
 
 
 def communicates(node: Node) -> bool:
-    return getattr(node.target, "namespace", None) in _COMMUNICATING and tracing.is_op(node.target)
+    if not tracing.is_op(node.target):
+        return False
+    name = str(node.target)
+    return name.split(".")[0] in _COMMUNICATING or name.startswith(_TORCHREC)
 
 
 def has_effect(node: Node) -> bool:
