@@ -56,6 +56,11 @@ class Codec(ABC):
         """
         count = sum(rows_for(piece.numel()) for piece in pieces)
         padded = count + -count % multiple
+        if padded * (ROW + _MARGIN) >= 2**31 and not pieces[0].is_cpu:
+            raise ValueError(
+                f"FBGEMM's CUDA encoder indexes in 32 bits, so it cannot take {padded * ROW} "
+                "values at once; split the tensor, or lower bucket's max_mb"
+            )
         if not padded:
             return pieces[0].new_empty(0, self.row_bytes, dtype=torch.uint8)
         return self._encode(pieces, padded, factor)

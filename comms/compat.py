@@ -107,6 +107,21 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def only_accumulates(parameter: torch.Tensor) -> bool:
+    """Whether this backward pass adds into `.grad`, with no hook on the way but our own."""
+    if len(parameter._backward_hooks or ()) > 1 or not parameter.requires_grad:
+        return False
+    try:
+        node: Any = torch.autograd.graph.get_gradient_edge(parameter).node
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It is an input of `autograd.grad`.
+        return False
+
+
+def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
+    _c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+
+
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a DTensor, or the tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)

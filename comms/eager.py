@@ -70,12 +70,12 @@ class AllReduce:
             self._quick[numel] = (Segment([entry], route.spec.group), transport)
         return result
 
-    def pending(self, inputs: list[Tensor]) -> Pending:
+    def pending(self, inputs: list[Tensor], overwrite: bool = False) -> Pending:
         route = self.route
         if not route.spec.tag:
             return route.lane.track([value.clone() for value in inputs])
         runtime.announce(self._segment, route.lane, (sum(value.numel() for value in inputs),))
-        return route.lane.track(route.start(inputs, ()))
+        return route.lane.track(route.start(inputs, (), (1 << len(inputs)) - 1 if overwrite else 0))
 
 
 def member_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
@@ -142,9 +142,9 @@ class _HookState:
         started, self.started = self.started, []
         for pending, buffer, future in started:
             results = pending.result()
-            if len(results) > 1:
-                results = [torch.cat(results, out=buffer)]
-            future.set_result(results[0])
+            if results[0].data_ptr() != buffer.data_ptr():
+                torch.cat(results, out=buffer)
+            future.set_result(buffer)
 
 
 def _average_bucket(state: _HookState, bucket: dist.GradBucket) -> Future[Tensor]:
@@ -158,7 +158,7 @@ def _average_bucket(state: _HookState, bucket: dist.GradBucket) -> Future[Tensor
     if not state.started and compat.backward_id() >= 0:
         compat.after_backward(state.finish)  # DDP can skip its last bucket.
     with torch.profiler.record_function("comms::ddp_hook"):
-        pending = call_for(buffer, "avg", state.group, state.codec).pending(inputs)
+        pending = call_for(buffer, "avg", state.group, state.codec).pending(inputs, overwrite=True)
         state.started.append((pending, buffer, future))
         if bucket.is_last():
             state.finish()

@@ -53,12 +53,15 @@ class Replica:
             compat.after_backward(self._finish)
 
     def take(self, address: int) -> Tensor | None:
-        """The `.grad` of the parameter at `address`, which the caller will average."""
+        """The `.grad` of the parameter at `address`, which the caller will average and zero.
+
+        None unless autograd is about to add the average straight back into it.
+        """
         name = self._by_address.get(address)
         if name is None or _address(self._parameters[name]) != address:
             self._by_address = {_address(p): name for name, p in self._parameters.items()}
             name = self._by_address.get(address)
-        if name is None:
+        if name is None or not compat.only_accumulates(self._parameters[name]):
             return None
         self._local.discard(name)
         gradient = self._parameters[name].grad
@@ -83,7 +86,8 @@ class Replica:
         for bucket in buckets.values():
             inputs = [gradient.contiguous() for gradient in bucket.values()]
             call = eager.call_for(inputs[0], "avg", group, None, tuple(bucket))
-            for gradient, mean in zip(bucket.values(), call.pending(inputs).result(), strict=True):
+            means = call.pending(inputs, overwrite=True).result()
+            for gradient, mean in zip(bucket.values(), means, strict=True):
                 gradient.copy_(mean)
 
 
@@ -116,6 +120,8 @@ def _add_accumulated(gradient: Tensor, parameter: Tensor) -> Tensor:
 
 
 def _mark_averaged(gradients: list[Tensor]) -> None:
+    if compat.backward_id() >= 0:  # No parameter's hook may fire, as under `autograd.grad`.
+        compat.after_backward(_averaged.clear)
     _averaged.update((gradient.data_ptr(), gradient) for gradient in gradients)
 
 

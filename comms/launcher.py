@@ -28,10 +28,10 @@ def read_placement(env: Mapping[str, str]) -> Placement:
         rank, size = _rank_and_size(env, "RANK", "WORLD_SIZE")
         local_rank = local_rank_in(env)
         return Placement(rank, size, local_rank, env["MASTER_ADDR"], _port(env))
-    # The batch script of sbatch has SLURM_PROCID too, but only srun starts a step.
-    if "SLURM_PROCID" in env and ("SLURM_STEP_ID" in env or "SLURM_STEP_NODELIST" in env):
-        return _from_slurm(env)
-    if "SLURM_PROCID" in env and env.get("MASTER_ADDR") and "SLURM_NTASKS" in env:
+    # The script that sbatch runs has Slurm's variables too, but is not one of the ranks.
+    in_step = "SLURM_STEP_ID" in env or "SLURM_STEP_NODELIST" in env
+    directed = env.get("MASTER_ADDR") and env.get("ENVIRONMENT") != "BATCH"
+    if "SLURM_PROCID" in env and (in_step or directed):
         return _from_slurm(env)
     return Placement()
 

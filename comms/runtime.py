@@ -72,7 +72,7 @@ class Route:
             )
         self.transports: dict[object, Transport] = {}
 
-    def start(self, inputs: list[Tensor], splits: Sequence[int]) -> Outcome:
+    def start(self, inputs: list[Tensor], splits: Sequence[int], donated: int = 0) -> Outcome:
         """`inputs` must be contiguous."""
         spec, lane = self.spec, self.lane
         if lane.session.verdict:
@@ -93,7 +93,7 @@ class Route:
             transport = self.transports.get(inputs[0].dtype) or self._choose(inputs[0])
         kind = spec.kind
         if kind == "all_reduce":
-            return transport.all_reduce(inputs, spec.op, spec.tag, spec.donated)
+            return transport.all_reduce(inputs, spec.op, spec.tag, donated or spec.donated)
         if kind == "all_gather":
             return transport.all_gather(inputs, spec.tag)
         if kind == "reduce_scatter":

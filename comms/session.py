@@ -129,7 +129,7 @@ class Session:
 
     def _accept(self, verdict: Verdict) -> None:
         self.verdict = verdict
-        if self.reporter.wait is None:  # No step may ever come to raise it.
+        if verdict.mismatch or self.reporter.wait is None:  # No step may come to raise it.
             log.error("disthooks: %s", verdict.text)
 
     def close(self, cause: BaseException | None) -> RuntimeError | None:

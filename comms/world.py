@@ -135,7 +135,10 @@ def init_comms(
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
     _world = World(device, local_rank, shape, owner=not adopting)
     current = session.current()
-    current.timeout = seconds
+    if not adopting or timeout != 600:  # By default, an adopted group keeps its own.
+        current.timeout = seconds
+    for group in _world._made if backend != "fake" else ():
+        compat.set_timeout(group, current.timeout)
     current.group_names = {name: _world.group(name).group_name for name in shape}
     custom_all_reduce.set_up_if_asked(device)
     return _world
@@ -188,4 +191,4 @@ def _select_device(backend: str, local_rank: int, adopting: bool) -> torch.devic
 @atexit.register
 def _close_at_exit() -> None:
     if _world and session.is_current():  # Not in a forked child.
-        _world._close(session.uncaught_exception() or SystemExit())
+        _world._close(session.uncaught_exception() or SystemExit())  # It logs; it must not raise.

@@ -35,6 +35,7 @@ _BY_REPR = (
 _INERT = (logging.Logger, io.IOBase, types.GetSetDescriptorType, types.MemberDescriptorType)
 _READING = {"read", "readline", "readlines", "read_text", "read_bytes", "load", "safe_load"}
 _READING |= {"exists", "isfile", "is_file", "listdir", "iterdir", "glob", "stat"}
+_WRITE_MODES = ("w", "a", "x", "wb", "ab")
 _OPAQUE = {"eval", "exec", "globals", "__import__", "import_module", "input"}
 _UNREPEATABLE = {"random", "secrets", "uuid", "socket", "subprocess"}
 _MAX_OBJECTS = 20_000
@@ -89,7 +90,10 @@ class _Walk:
 
     def visit(self, item: Any) -> None:
         if isinstance(item, _BY_REPR):
-            self._write(type(item).__name__, item.pattern if isinstance(item, re.Pattern) else item)
+            self._write(
+                type(item).__name__,
+                (item.pattern, item.flags) if isinstance(item, re.Pattern) else item,
+            )
             if isinstance(item, str):
                 self._words.add(item)
         elif type(item) in (tuple, frozenset):  # Whether two are one object is an accident.
@@ -202,6 +206,7 @@ class _Walk:
             # It may be a decorator's wrapper around the user's code.
             self._words.add(function.__name__)
             wrapped = [cell for cell in cells if not _is_library(getattr(cell, "__module__", None))]
+            wrapped += [vars(function).get(name) for name in ("__wrapped__", "registry")]
             return self._visit_all(function.__module__, function.__qualname__, *wrapped)
         self._visit_all(function.__defaults__, function.__kwdefaults__, vars(function), *cells)
         self._code(function.__code__, function.__globals__)
@@ -227,8 +232,13 @@ class _Walk:
             elif instruction.opname == "IMPORT_NAME":
                 level, names = (each.argval for each in instructions[index - 2 : index])
                 self._import(name, scope, names, level)
-        writes = any(mode in code.co_consts for mode in ("w", "a", "x", "wb", "ab"))
-        if "open" in code.co_names and not writes:
+        lines = [(each.positions and each.positions.lineno, each) for each in instructions]
+        writing = {
+            n for n, each in lines if each.opname == "LOAD_CONST" and each.argval in _WRITE_MODES
+        }
+        if any(
+            e.argval == "open" and e.opname != "LOAD_CONST" and n not in writing for n, e in lines
+        ):
             self._refuse("reads files")
 
     def _import(self, name: str, scope: dict[str, Any], names: Any, level: Any) -> None:

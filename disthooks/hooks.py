@@ -3,6 +3,7 @@
 import hashlib
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +60,12 @@ class Hooks:
                 f"the passes {_built_in_text(mine.steps)!r} take the place of the installed "
                 f"{_built_in_text(theirs.steps)!r} in the code that they compile"
             )
-        names = {step.name for step in mine.steps}
-        steps = [step for step in theirs.steps if not step.built_in and step.name not in names]
+        hooks = {step.name: step.hook for step in mine.steps}
+        steps = [
+            replace(step, name=f"installed {step.name}") if step.name in hooks else step
+            for step in theirs.steps
+            if not step.built_in and hooks.get(step.name) != step.hook
+        ]
         instruments = [each for each in theirs.instruments if each not in mine.instruments]
         return Hooks(
             [*steps, *mine.steps],

@@ -16,6 +16,7 @@ from comms import RankMismatchError, compat
 from comms.eager import member_group
 from comms.gradients import Replica
 from comms.text import by_rank
+from comms.transport.backend import objects_from_all
 
 M = TypeVar("M", bound=nn.Module)
 _STATE = "_disthooks"
@@ -192,12 +193,7 @@ def _broadcast(model: nn.Module, group: dist.ProcessGroup) -> None:
 
 def _require_alike(lines: list[str], group: dist.ProcessGroup) -> None:
     """A broadcast between tensors of different sizes would abort the process."""
-
-    def from_all(item: Any) -> list[Any]:
-        items = [None] * group.size()
-        dist.all_gather_object(items, item, group=group)
-        return items
-
+    from_all = functools.partial(objects_from_all, group=group)
     if len(set(from_all(hashlib.sha256(repr(lines).encode()).digest()))) > 1:
         models = [[*model, "nothing more"] for model in from_all(lines)]
         first = next(row for row in zip(*models, strict=False) if len(set(row)) > 1)

@@ -80,6 +80,8 @@ def make_step(
         (names,) if isinstance(names, str) else tuple(names) for names in (before, after)
     )
     step = Step(hook, name or own, stage, before, after, cache_key)
+    if step.built_in and (step.name, stage) != (own, "post"):
+        raise ValueError(f"the built-in pass {own!r} runs once, under its name, at the post stage")
     if not step.built_in and step.name in (*BUILT_IN, "default"):
         raise ValueError(f"{step.name!r} is the name of a built-in pass; choose another")
     return step

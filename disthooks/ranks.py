@@ -168,6 +168,8 @@ def _rank_main(call: bytes, env: dict[str, str], file: Path, outputs: object) ->
         dist.init_process_group("cpu:gloo,cuda:nccl" if gpus >= size else "gloo")
         function, args = pickle.loads(call)
         data = pickle.dumps(Outcome(function(*args)))
+        if mismatch := session.close(None):  # in the last steps, where no later one raised it
+            raise mismatch
     except BaseException as raised:
         error, data = raised, _pickled_failure(raised, rank)
     file.with_suffix(".partial").write_bytes(data)

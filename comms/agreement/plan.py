@@ -38,7 +38,7 @@ class Entry:
     # stands for. (0,) is an untouched collective, and () one that a pass added.
     origins: tuple[int, ...] = (0,)
     names: tuple[str, ...] = ()  # parameters, and the views that were merged across
-    added_after: int = 0  # collectives that a pass added right behind this one
+    added_after: int = 0  # 1 if a pass added a collective right behind this one
     # The rest may differ between ranks.
     splits: tuple[int, ...] = field(default=(), compare=False)  # received, then sent
     source: str = field(default="", compare=False)

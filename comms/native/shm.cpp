@@ -197,7 +197,7 @@ class Collective {
   Result all_reduce(const Span* inputs, const Span* outputs, size_t bytes) {
     Stream in(inputs, 0, 1), out(outputs, 0, 1);
     const bool split = c_.size > 2 && bytes >= kTwoShotBytes;
-    return chunks(bytes, c_.slot_bytes, [&](size_t, size_t n) {
+    return chunks(bytes, c_.slot_bytes, [&](size_t n) {
       in.read(next_slot(), n);
       if (Result result = meet(bytes)) return result;
       if (!split) return reduce_into(out, 0, n), kDone;
@@ -215,7 +215,7 @@ class Collective {
   Result all_gather(const Span* inputs, const Span* outputs, size_t bytes) {
     Stream in(inputs, 0, 1), out[kMaxRanks];
     for (int r = 0; r < c_.size; r++) out[r] = Stream(outputs, r, c_.size);
-    return chunks(bytes, c_.slot_bytes, [&](size_t, size_t n) {
+    return chunks(bytes, c_.slot_bytes, [&](size_t n) {
       in.read(next_slot(), n);
       if (Result result = meet(bytes)) return result;
       for (int r = 0; r < c_.size; r++) out[r].write(slot(r), n);
@@ -226,7 +226,7 @@ class Collective {
   Result reduce_scatter(const Span* inputs, const Span* outputs, size_t bytes) {
     Stream in[kMaxRanks], out(outputs, 0, 1);
     for (int r = 0; r < c_.size; r++) in[r] = Stream(inputs, r, c_.size);
-    return chunks(bytes / c_.size, lane_bytes(), [&](size_t, size_t n) {
+    return chunks(bytes / c_.size, lane_bytes(), [&](size_t n) {
       for (int r = 0; r < c_.size; r++) in[r].read(next_slot() + r * lane_bytes(), n);
       if (Result result = meet(bytes)) return result;
       return reduce_into(out, c_.rank * lane_bytes(), n), kDone;
@@ -270,7 +270,7 @@ class Collective {
   // An empty message still takes a round, so that its header is compared.
   template <class Step> Result chunks(size_t bytes, size_t chunk, Step step) {
     for (size_t at = 0; at == 0 || at < bytes; at += chunk)
-      if (Result result = step(at, part(bytes, at, chunk))) return result;
+      if (Result result = step(part(bytes, at, chunk))) return result;
     return kDone;
   }
 

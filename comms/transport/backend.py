@@ -14,6 +14,7 @@ from comms.transport.base import (
     Transfer,
     carve,
     gathered_shape,
+    row_numel,
     scattered_shape,
     then,
     ungather,
@@ -77,11 +78,17 @@ class Backend:
 
     def _exchange(self, value: Tensor, received: Sequence[int], sent: Sequence[int]) -> Outcome:
         result = value.new_empty(sum(received), *value.shape[1:])
-        row = value.shape[1:].numel() * value.itemsize
+        row = row_numel(value) * value.itemsize
         sizes = [[count * row for count in counts] for counts in (received, sent)]
         options = dist.AllToAllOptions()
         work = self.backend.alltoall_base(_bytes(result), _bytes(value), *sizes, options)
         return Transfer(work, lambda: [result])
+
+
+def objects_from_all(item: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
+    items = [None] * dist.get_world_size(group)
+    dist.all_gather_object(items, item, group=group)
+    return items
 
 
 def _reduce_op(op: str) -> Any:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,7 +10,7 @@ from torch import Tensor
 from comms import fbgemm
 from comms.agreement.status import host_identity
 from comms.text import warn_once
-from comms.transport.backend import Backend
+from comms.transport.backend import Backend, objects_from_all
 from comms.transport.base import Outcome
 
 _MAX_NUMEL = 50 * 1024 * 1024  # the size of its buffer
@@ -82,20 +81,20 @@ def set_up_if_asked(device: torch.device) -> None:
         return _decline("it can be set up only once in a process")
     _tried = True
     kernels = fbgemm.custom_all_reduce_kernels()
-    places = _from_all((host_identity(), device.index))
+    places = objects_from_all((host_identity(), device.index))
     peers = [index for _, index in places if index != device.index]
     near = len({host for host, _ in places}) == 1 and len(peers) == size - 1
     reachable = near and all(torch.cuda.can_device_access_peer(device.index, p) for p in peers)
-    if not all(_from_all(reachable)):
+    if not all(objects_from_all(reachable)):
         return _decline("it needs one host whose GPUs can reach each other's memory")
     buffer, barrier = kernels.car_tensor(), kernels.car_tensor().zero_()
     _buffers.extend([buffer, barrier])
-    handles = _from_all((kernels.car_ipc_handle(barrier), kernels.car_ipc_handle(buffer)))
+    handles = objects_from_all((kernels.car_ipc_handle(barrier), kernels.car_ipc_handle(buffer)))
     barriers, buffers = (list(column) for column in zip(*handles, strict=True))
     kernels.car_init(dist.get_rank(), size, barrier, barriers, buffer, buffers)
     torch.cuda.synchronize()
     dist.barrier()
-    if not all(_from_all(all([_matches_nccl(n, device) for n in (1024, 1024 + 8 * size)]))):  # noqa: C419
+    if not all(objects_from_all(all([_matches_nccl(n, device) for n in (1024, 1024 + 8 * size)]))):  # noqa: C419
         return _decline("its result differs from NCCL's")
     _served = dist.group.WORLD
 
@@ -106,12 +105,6 @@ def _matches_nccl(numel: int, device: torch.device) -> bool:
     ours = _sum(value, dist.get_world_size())
     dist.all_reduce(value)
     return torch.equal(ours, value)
-
-
-def _from_all(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def _decline(reason: str) -> None:

@@ -117,15 +117,30 @@ def _first_difference(streams: Streams) -> int | None:
             return position
         entries = [collective["entry"] for collective in row]
         sizes = {str(entry.get("numel", 0)) for entry in entries} - {"None"}  # symbolic fits any
-        if len(sizes) > 1 or len({str([entry.get(k) for k in _SHARED]) for entry in entries}) > 1:
+        splits = [entry.get("splits") for entry in entries]
+        if (
+            len(sizes) > 1
+            or not _splits_fit(splits)
+            or len({str([entry.get(k) for k in _SHARED]) for entry in entries}) > 1
+        ):
             return position
     return None
+
+
+def _splits_fit(splits: list[Any]) -> bool:
+    """Each rank's list holds what it expects from each rank, and then what it sends to each."""
+    count = len(splits)
+    if not all(isinstance(each, list) and len(each) == 2 * count for each in splits):
+        return True
+    return all(splits[a][count + b] == splits[b][a] for a in range(count) for b in range(count))
 
 
 def _describe(key: StepKey, position: int, streams: Streams, dump: Dump) -> str:
     found = {rank: stream[position] for rank, stream in streams.items() if position < len(stream)}
     entries = [collective["entry"] for collective in found.values()]
-    differing = [k for k in _SHARED[4:] if len({str(entry.get(k)) for entry in entries}) > 1]
+    differing = [
+        k for k in (*_SHARED[4:], "splits") if len({str(entry.get(k)) for entry in entries}) > 1
+    ]
     alike: dict[tuple[str, str], list[int]] = defaultdict(list)
     for rank in streams:
         if rank not in found:

@@ -134,6 +134,15 @@ class Collective:
         return self.nbytes
 
     @property
+    def _splits_by_rank(self) -> tuple[Size, ...]:
+        """In the order of the global ranks, which a group need not have."""
+        if not self._splits:
+            return ()
+        members = dist.get_process_group_ranks(compat.group_named(self.group))
+        order = sorted(range(len(members)), key=members.__getitem__)
+        return tuple(self._splits[half + index] for half in (0, len(order)) for index in order)
+
+    @property
     def _origins(self) -> tuple[Origin, ...]:
         return self.node.meta.get(ORIGINS) or (Origin(),) * len(self.inputs)
 

@@ -129,7 +129,7 @@ def _blamed(origin: Origin, pass_name: str) -> Origin:
 def _entry(collective: Collective, origins: tuple[int, ...]) -> Entry:
     spec, numels, origin = collective._spec, collective._numels, collective._origin
     numel = None if numels is None else sum(numels)
-    splits: Any = collective._splits
+    splits: Any = collective._splits_by_rank
     if spec.kind == "all_to_all":  # Ranks agree on the width of a row, not on the number of rows.
         numel = 1
         for size in map(tracing.constant, value(collective.input).shape[1:]):

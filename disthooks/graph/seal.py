@@ -77,7 +77,7 @@ def _run_time_sizes(collective: Collective) -> list[values.Size]:
     add = functools.partial(values.arithmetic, operator.add)
     skip = collective.kind == "all_to_all"
     numels = [functools.reduce(multiply, values.sizes(x)[skip:] or [1]) for x in collective.inputs]
-    return [functools.reduce(add, numels), *collective._splits]
+    return [functools.reduce(add, numels), *collective._splits_by_rank]
 
 
 def chain(graph: Graph) -> None:

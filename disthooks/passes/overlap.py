@@ -56,12 +56,15 @@ class _Schedule:
         self._cap = cap
         self._in_flight: dict[Node, float] = {}  # by wait, oldest first
         self._bytes = 0.0
+        self._stop = 0  # the position of the next fence
         self._done: dict[Node, None] = {}
         # Local work whose inputs are all there, by its position in the original order.
         self._ready = [self._position[node] for node in self._nodes if not self._missing[node]]
 
     def build(self, fences: set[Node]) -> list[Node]:
         previous = 0
+        stops = iter([*sorted(map(self._position.__getitem__, fences)), len(self._nodes) - 1])
+        self._stop = next(stops)
         for position, node in enumerate(self._nodes):
             if node.op == "placeholder":
                 self._emit_with_inputs(node)
@@ -74,6 +77,7 @@ class _Schedule:
                 while self._in_flight:
                     self._finish_oldest(before=position)
                 self._emit_with_inputs(node)
+                self._stop = next(stops, position)
         return list(self._done)
 
     def _start(self, collective: Collective) -> None:
@@ -101,7 +105,7 @@ class _Schedule:
         self._work(before)
 
     def _work(self, before: int) -> None:
-        while self._ready and self._ready[0] < before:
+        while self._ready and self._ready[0] < min(before, self._stop):
             node = self._nodes[heapq.heappop(self._ready)]
             if node not in self._done:
                 self._emit(node)

@@ -104,6 +104,11 @@ def test_no_value_is_read_on_the_host(name, dtype, size):
     assert {(result.device.type, result.dtype) for result in results} == {("cuda", dtype)}
 
 
+def test_a_tensor_beyond_the_cuda_encoders_reach_is_refused():
+    with FakeTensorMode(), pytest.raises(ValueError, match="32 bits"):
+        CODECS["int8"].encode([torch.empty(2**31, device="cuda")])
+
+
 @pytest.mark.parametrize(
     ("dtype", "op", "numel", "ranks", "kernel"),
     [

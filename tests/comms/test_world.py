@@ -32,7 +32,8 @@ def test_placement():
     assert read_placement({}) == Placement()
     assert read_placement(TORCHRUN) == read_placement(SRUN | TORCHRUN) == Placement(3, 4, 1, "a", 5)
     assert read_placement(SRUN) == Placement(5, 8, 1, "gpu07", 20114)
-    assert read_placement({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) == Placement()  # sbatch alone
+    sbatch = {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "ENVIRONMENT": "BATCH", "MASTER_ADDR": "a"}
+    assert read_placement(sbatch) == Placement()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import random
+import re
 import sys
 import threading
 from dataclasses import dataclass
@@ -102,6 +103,25 @@ def test_helpers_in_other_modules(source, tmp_path, monkeypatch):
             monkeypatch.delitem(sys.modules, name, raising=False)
         keys.append(fingerprint(importlib.import_module("helpers_a").hook))
     assert keys[0] == keys[2] != keys[1]
+
+
+def test_what_hides_behind_a_library_object():
+    def dispatching(factor):
+        helper = functools.singledispatch(lambda x: 1)
+        helper.register(int, lambda x: factor)
+        return fingerprint(lambda graph, ctx: helper(1))
+
+    assert dispatching(10) == dispatching(10) != dispatching(100)
+    assert fingerprint(re.compile("a")) != fingerprint(re.compile("a", re.I))
+
+    def reads(graph, ctx):
+        ctx.count("a")
+        with open("settings") as file:
+            return list(file)
+
+    with pytest.raises(Unkeyable, match="reads files"):
+        fingerprint(reads)
+    assert fingerprint(lambda graph, ctx: open("log", "a").close())
 
 
 def test_the_environment_is_part_of_the_key(monkeypatch):

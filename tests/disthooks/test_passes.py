@@ -197,6 +197,16 @@ def test_overlap_survives_into_the_generated_code(rows):
     assert generated_order("overlap", late, x, torch.ones(512, 512)) == "msmmw"
 
 
+def test_overlap_crosses_no_fence_to_get_under_its_cap():
+    def program(a, b):
+        first, second = (c10d.all_reduce(x, "sum", "0") for x in (a, b))
+        note(a, 1)
+        return c10d.wait_tensor(first), c10d.wait_tensor(second)
+
+    graph = apply_passes("overlap:max_in_flight_mb=0", program, A, B).after.graph
+    assert [node.name for node in graph.nodes][-2] == "note"
+
+
 def test_overlap_keeps_random_numbers_in_order():
     def program(a):
         first = torch.rand(3)

@@ -90,6 +90,8 @@ def test_what_is_refused():
         hooks.register(first, stage="pre", after=["bucket"])
     with pytest.raises(ValueError, match="built-in pass"):
         hooks.register(first, name="compress")
+    with pytest.raises(ValueError, match="runs once"):
+        hooks.register(Bucket(), name="again")
     with pytest.raises(TypeError, match=r"function \(graph, ctx\)"):
         hooks.register(lambda graph: None)
     with pytest.raises(ValueError, match="unknown pass 'b'"):

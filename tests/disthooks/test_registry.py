@@ -134,8 +134,9 @@ def test_a_later_claim_on_a_slot_drops_neither_pass(slot):
 def test_installed_hooks_also_run_in_another_registrys_compile():
     outer, seen = recording()
     with outer.install():
-        step(HookRegistry().compile(square))
-    assert seen == TRAINING
+        inner, inner_seen = recording()  # with hooks of the same names
+        step(inner.compile(square))
+    assert seen == inner_seen == TRAINING
 
 
 def test_equal_registries_do_not_recompile():

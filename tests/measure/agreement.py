@@ -119,9 +119,7 @@ def main():
     for same_host in "10":
         runs = (ranks.launch(until_named, 3, [same_host], 60, 20) for _ in range(3))
         seconds = [outcome.result for outcomes in runs for outcome in outcomes[:2]]
-        print(
-            f"killed peer named in {min(seconds):.1f} to {max(seconds):.1f} s, same_host={same_host}"
-        )
+        print(f"death named in {min(seconds):.1f} to {max(seconds):.1f} s, same_host={same_host}")
 
 
 if __name__ == "__main__":

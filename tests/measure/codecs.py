@@ -1,4 +1,4 @@
-"""Each codec beside a copy and beside Inductor, on a GPU if any: `python -m tests.measure.codecs`."""
+"""Each codec beside a copy and Inductor, on a GPU if any: `python -m tests.measure.codecs`."""
 
 import statistics
 import time

@@ -57,9 +57,7 @@ def main():
     with tempfile.TemporaryDirectory() as cache, fake_world(0, 2, {}):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         ours, total = share_of_a_cold_compile()
-        print(
-            f"the demo's model: {ours:.2f} s of a cold compile of {total:.1f} s ({ours / total:.1%})"
-        )
+        print(f"the demo: {ours:.2f} s of a cold compile of {total:.1f} s ({ours / total:.1%})")
         rounds = [(pipeline_seconds(500), pipeline_seconds(5000)) for _ in range(3)]
         few, many = map(statistics.median, zip(*rounds, strict=True))
         print(f"500 collectives: {few:.2f} s; 5,000: {many:.2f} s ({many / few:.1f}x)")

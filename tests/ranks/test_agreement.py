@@ -4,6 +4,7 @@ Every rank holds a = 1 and b = 100. Programs avoid pointwise work, which is slow
 """
 
 import ctypes
+import inspect
 import os
 import time
 
@@ -363,6 +364,22 @@ def local_differences(passes):
 @pytest.mark.parametrize("passes", ["default", "overlap"])
 def test_local_differences_raise_no_alarm(passes):
     on_ranks(local_differences, 3, passes)
+
+
+def reordered_group():
+    group = dist.new_group([2, 0, 1], sort_ranks=False)
+    me, sent = group.rank(), [1, 2, 3]
+    step = disthooks.HookRegistry().compile(
+        lambda x: all_to_all(x, [me + 1] * 3, sent, group.group_name)
+    )
+    assert step(torch.full((6,), me)).tolist() == sorted([0, 1, 2] * (me + 1))
+
+
+@pytest.mark.skipif(
+    "sort_ranks" not in inspect.signature(dist.new_group).parameters, reason="old torch"
+)
+def test_a_group_whose_ranks_are_not_sorted():
+    on_ranks(reordered_group, 3)
 
 
 def slow_or_cold(cold_rank):

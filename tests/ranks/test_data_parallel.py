@@ -130,6 +130,25 @@ def test_layouts_and_late_changes():
     on_ranks(layouts_and_late_changes, 2)
 
 
+def other_uses_of_autograd():
+    model = disthooks.data_parallel(nn.Linear(4, 4, bias=False))
+    compiled, x = disthooks.HookRegistry().compile(model), torch.ones(2, 4, requires_grad=True)
+    ones = torch.ones(2, 4)
+    with model.no_sync():
+        compiled(x).backward(ones * (1 + 2 * dist.get_rank()))
+    torch.autograd.grad(compiled(x), x, ones)
+    assert model.weight.grad.unique() == 2 * (1 + 2 * dist.get_rank())
+    assert not comms.gradients._averaged
+    assert torch.autograd.grad(compiled(x), model.weight, ones)[0].unique() == 2
+    model.weight.register_hook(lambda gradient: gradient * 10)
+    compiled(x).backward(ones)
+    assert model.weight.grad.unique() == 4 + 20
+
+
+def test_accumulated_gradients_survive_autograd_grad_and_hooks():
+    on_ranks(other_uses_of_autograd, 2)
+
+
 def different_models():
     disthooks.data_parallel(nn.Linear(2, 3 + dist.get_rank()))
 

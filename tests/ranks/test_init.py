@@ -43,6 +43,17 @@ def test_only_its_own_groups_are_destroyed():
     assert on_ranks(adopt, 2) == [(2, False)] * 2
 
 
+def timeouts():
+    with comms.init_comms():
+        assert comms.session.current().timeout == 1800  # the adopted group's own
+    with comms.init_comms({"a": 1, "b": 2}, timeout=77) as world:
+        assert comms.compat.timeout_of(world.group("a")) == comms.session.current().timeout == 77
+
+
+def test_the_timeout_reaches_every_group():
+    on_ranks(timeouts, 2)
+
+
 def different_meshes():
     comms.init_comms({"dp": 1, "tp": 3} if dist.get_rank() == 2 else None)
 

@@ -1,9 +1,12 @@
 """The command line and the scripts in launch/."""
 
+import importlib.util
+import json
 import re
 import runpy
 import sys
 
+import pytest
 import torch
 
 from tests.helpers import ROOT, cpu_only, graphs_compiled, needs_fbgemm, on_ranks, python, torchrun
@@ -99,3 +102,19 @@ def test_the_demo_learns_with_fewer_bytes(capfd):
     before, after = (int(count.replace(",", "")) for count in re.findall(r"([\d,]+) bytes", output))
     assert losses[-1] < 0.75 * losses[0]
     assert before / after >= 3.7
+
+
+@cpu_only
+@pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="no TorchRec for this torch")
+def test_torchrec_trains_to_the_same_losses(tmp_path):
+    script = ROOT / "tests/samples/torchrec_dlrm.py"
+    plain = torchrun(2, script, TORCHDYNAMO_DISABLE=1)
+    hooked = torchrun(2, "-m", "disthooks", "run", "--dump", tmp_path, script)
+    expected, losses = (
+        json.loads(re.search("losses (.*)", run.stdout)[1]) for run in (plain, hooked)
+    )
+    assert losses == pytest.approx(expected, abs=2e-5)
+    report = python("-m", "disthooks", "report", tmp_path).stdout
+    assert re.search(
+        r"Rewritten:\n(  .*\n)*  .*all_to_all float32.*comm_ops.py:\d+ +same_host", report
+    )
