@@ -39,6 +39,14 @@ def _check(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
     return _ticket("cpu")
 
 
+def _check_directly(plan: str, sizes: Sizes, after: Tensors) -> None:
+    """Inductor's code keeps the order without the ticket, which costs more than the check does."""
+    if _profiler._is_profiler_enabled:
+        CHECK(plan, sizes, after)
+    else:
+        runtime.check(plan, sizes)
+
+
 def _run(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensors:
     return runtime.run(inputs, spec, splits)
 
@@ -112,6 +120,7 @@ CHECK = define(
     lambda *args: _ticket("cpu"),
     torch.Tag.cudagraph_unsafe,
 )
+CHECK.direct = _check_directly
 # `sizes` holds the results' shapes one after another, and `dims` the length of each.
 WAIT = define(
     "wait(Tensor ticket, SymInt[]? sizes, int[] dims, ScalarType dtype, Tensor[] after)"

@@ -16,7 +16,7 @@ from disthooks.graph.collectives import (
     find_collectives,
     source_of,
 )
-from disthooks.graph.values import value
+from disthooks.graph.values import substitute, value
 
 
 class Skip(NamedTuple):
@@ -85,10 +85,9 @@ class PassContext:
         if len(results) != len(news):
             raise ValueError(f"replace needs {len(results)} new nodes, but got {len(news)}")
         fresh = self._take_new_nodes(news)
-        for result, replacement in zip(results, news, strict=True):
+        for replacement in news:
             value(replacement)
-            if result:
-                result.replace_all_uses_with(replacement, lambda user: user not in fresh)
+        substitute({old: new for old, new in zip(results, news, strict=True) if old}, spare=fresh)
         gone = [each for each in olds if not any(r and r.users for r in each.results)]
         for made in find_collectives(self._graph, list(fresh)) if gone else ():
             if ORIGINS not in made.node.meta:

@@ -1,5 +1,7 @@
 """Turns the labels that `data_parallel` leaves in a backward graph into all-reduces."""
 
+from typing import Any
+
 import torch
 from torch.fx import Graph, Node
 
@@ -30,14 +32,13 @@ def average_labelled(graph: Graph, outermost: bool) -> list[int]:
         return []
     output = graph.output_node()
     totals = {_total(label, output): label for label in labels} if outermost else {}
-    averaged = set()
-    for total, label in totals.items():
-        if total and value(total).numel():
-            averaged.add(_average(total, label, output))
+    means = {t: _average(t, label) for t, label in totals.items() if t and value(t).numel()}
+    results: Any = output.args[0]
+    output.update_arg(0, tuple(means.get(result, result) for result in results))
     for label in labels:
         label.replace_all_uses_with(label.args[0])
         graph.erase_node(label)
-    return [index for index, result in enumerate(output.args[0]) if result in averaged]  # type: ignore[arg-type]
+    return [index for index, result in enumerate(results) if result in means]
 
 
 def _total(node: Node, output: Node) -> Node | None:
@@ -51,7 +52,7 @@ def _total(node: Node, output: Node) -> Node | None:
     return None
 
 
-def _average(total: Node, label: Node, output: Node) -> Node:
+def _average(total: Node, label: Node) -> Node:
     graph = total.graph
     _, name, group, order, parameter = label.args
     assert isinstance(order, list)
@@ -67,7 +68,6 @@ def _average(total: Node, label: Node, output: Node) -> Node:
         mean = call(graph, STOCK_WAIT, start)
         if permuted:
             mean = call(graph, aten.permute.default, mean, [order.index(d) for d in sorted(order)])
-    output.replace_input_with(total, mean)
     return mean
 
 

@@ -1,7 +1,7 @@
 """Keeps each node's fake value, `meta["val"]`, in step with the graph."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +44,15 @@ def call(graph: Graph, target: Callable[..., Any], *args: Any) -> Node:
     node = graph.call_function(target, args)
     value(node)
     return node
+
+
+def substitute(replacements: dict[Node, Node], spare: Container[Node] = ()) -> None:
+    """Rewrites each reader once, as the graph's output can have thousands of inputs."""
+    readers = dict.fromkeys(user for node in replacements for user in node.users)
+    for reader in (reader for reader in readers if reader not in spare):
+        reader.args = map_arg(reader.args, lambda node: replacements.get(node, node))
+        if reader.kwargs:
+            reader.kwargs = map_arg(reader.kwargs, lambda node: replacements.get(node, node))
 
 
 def sizes(node: Node) -> list[Size]:

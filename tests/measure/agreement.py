@@ -4,6 +4,7 @@ import os
 import signal
 import statistics
 import time
+import types
 from collections import Counter
 
 import torch
@@ -27,7 +28,12 @@ def cost_per_call(count):
             x = all_reduce(x, "max")
         return x
 
-    steps = [disthooks.HookRegistry(check_ranks=check).compile(chain) for check in (False, True)]
+    # Each has its own code object, or Dynamo would search one list of compiled code for both.
+    twins = [
+        types.FunctionType(chain.__code__.replace(), globals(), closure=chain.__closure__)
+        for _ in range(2)
+    ]
+    steps = [disthooks.HookRegistry(check_ranks=bool(on)).compile(twins[on]) for on in range(2)]
     x, extra = torch.ones(4), []
     for _ in range(41):
         micros = []

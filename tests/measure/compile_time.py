@@ -1,5 +1,6 @@
 """The time that the passes take: `python -m tests.measure.compile_time`."""
 
+import gc
 import os
 import statistics
 import sys
@@ -27,6 +28,7 @@ def program(x, count):
 
 def pipeline_seconds(count):
     module = make_fx(lambda x: program(x, count), tracing_mode="fake")(torch.ones(256, 256))
+    gc.collect()  # the previous round's graph
     started = time.perf_counter()
     run = Run(Settings(tuple(pipeline.parse("default"))), module.graph, "inference")
     run.stage("pre")
