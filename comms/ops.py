@@ -39,12 +39,12 @@ def _check(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
     return _ticket("cpu")
 
 
-def _check_directly(plan: str, sizes: Sizes, after: Tensors) -> None:
-    """Inductor's code keeps the order without the ticket, which costs more than the check does."""
+def _check_directly(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
+    """Inductor's code never touches the ticket, and a new one costs more than the check does."""
     if _profiler._is_profiler_enabled:
-        CHECK(plan, sizes, after)
-    else:
-        runtime.check(plan, sizes)
+        return CHECK(plan, sizes, after)
+    runtime.check(plan, sizes)
+    return _SPARE_TICKET
 
 
 def _run(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensors:
@@ -120,6 +120,7 @@ CHECK = define(
     lambda *args: _ticket("cpu"),
     torch.Tag.cudagraph_unsafe,
 )
+_SPARE_TICKET = _ticket("cpu")
 CHECK.direct = _check_directly
 # `sizes` holds the results' shapes one after another, and `dims` the length of each.
 WAIT = define(

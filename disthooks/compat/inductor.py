@@ -28,8 +28,11 @@ _hooked: weakref.WeakSet[Any] = weakref.WeakSet()  # compilations whose forward 
 class _Slot(custom_graph_pass.CustomGraphPass):
     """Runs the other libraries' passes that wanted the slot, and then ours."""
 
-    def __init__(self, hooks: "Hooks", stage: str, others: Sequence[Any]) -> None:
+    def __init__(
+        self, hooks: "Hooks", stage: str, others: Sequence[Any], thread: int | None = None
+    ) -> None:
         self.hooks, self.stage, self.others = hooks, stage, tuple(others)
+        self._thread = thread  # In torch 2.11, all threads share one config.
 
     def __call__(self, graph: Graph) -> None:
         if not self._applies():
@@ -51,6 +54,8 @@ class _Slot(custom_graph_pass.CustomGraphPass):
 
     def _applies(self) -> bool:
         """Not to the late backward of a forward that compiled without us: it has that one's key."""
+        if self._thread not in (None, threading.get_ident()):
+            return False
         compilation = tracing.compilation()
         if compilation is not None and tracing.phase() != "backward":
             _hooked.add(compilation)
@@ -154,7 +159,7 @@ def compile_with(hooks: "Hooks", target: Any, arguments: dict[str, Any]) -> Any:
 
 
 class _Installed(threading.local):
-    """PyTorch's config is per thread, and so is this."""
+    """The hooks that this thread has installed."""
 
     def __init__(self) -> None:
         self.stack: list[Hooks] = []
@@ -174,7 +179,9 @@ class _Installed(threading.local):
         for stage, name in _SLOTS.items():
             others = _foreign(getattr(config, name))
             alone = others[0] if len(others) == 1 else others or None
-            setattr(config, name, _Slot(hooks, stage, others) if hooks else alone)
+            setattr(
+                config, name, _Slot(hooks, stage, others, threading.get_ident()) if hooks else alone
+            )
         if hooks:
             # A lazy backward may compile after `remove`, or on autograd's thread: unhooked.
             self._set(autograd_config, force_non_lazy_backward_lowering=True)

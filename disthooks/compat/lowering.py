@@ -51,6 +51,8 @@ def _lower(op: Any, pinned: bool) -> None:
         kernel: Any = next(each for each in created if getattr(each, "op_overload", None) is op)
         if direct:
             kernel.python_kernel_name += ".direct"
+        if op is ops.CHECK:  # All calls share its ticket.
+            V.graph.never_reuse_buffers.add(result.get_name())
         if pinned:
             _pin(kernel)
         return _pytree.tree_map_only(ir.IRNode, ir.TensorBox.create, result)
