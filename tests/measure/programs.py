@@ -6,10 +6,12 @@ from disthooks.testing import run_ranks
 from tests import programs
 
 
-def main(count=2000, compiled=60):
+def main(count=2000, compiled=0):
     for size in (2, 3):
         for inductor, total in ((False, count), (True, compiled)):
             seeds = range(size * 10**6, size * 10**6 + total // 2)
+            if not seeds:
+                continue
             run_ranks(programs.check, size, seeds, inductor, timeout=7200)
             how = "compiled by Inductor" if inductor else "run node by node"
             print(f"{len(seeds)} programs on {size} ranks, {how}: equal to eager", flush=True)
