@@ -116,7 +116,8 @@ def test_closing_leaves_nothing_behind():
 
 
 JOB = """
-import sys, time, torch, comms
+import signal, sys, time, torch, comms
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 world = comms.init_comms()
 comms.all_reduce(torch.ones(4))
 print("ready", flush=True)

@@ -128,9 +128,10 @@ class Sums(nn.Module):
 def aot_inductor(folder):
     inputs = (torch.ones(2, 2), torch.full((2, 2), 3.0))
     program = disthooks.HookRegistry(PASSES).export(Sums(), inputs)
-    path = torch._inductor.aoti_compile_and_package(
-        program, package_path=str(folder / f"{dist.get_rank()}.pt2")
-    )
+    path = str(folder / "program.pt2")
+    if dist.get_rank() == 0:  # AOTInductor does not lock the files of one program in its cache.
+        torch._inductor.aoti_compile_and_package(program, package_path=path)
+    dist.barrier()
     torch.testing.assert_close(
         tuple(torch._inductor.aoti_load_package(path)(*inputs)), Sums()(*inputs)
     )
