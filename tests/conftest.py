@@ -33,8 +33,8 @@ def cold_start(monkeypatch):
     torch._dynamo.utils.counters.clear()
     text.warn_once.cache_clear()
     monkeypatch.setenv("TEST_CACHE_TAG", tag := uuid.uuid4().hex)
-    with torch.compiler.config.patch(cache_key_tag=tag):
-        yield
+    # As the default, because `patch` does not reach other threads, such as autograd's on a GPU.
+    monkeypatch.setattr(torch.compiler.config._config["cache_key_tag"], "env_value_default", tag)
 
 
 @pytest.fixture
