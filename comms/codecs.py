@@ -13,6 +13,8 @@ from comms import fbgemm, native
 # Values that share a scale. A multiple of 8, so that FBGEMM lays rows out alike on CPU and CUDA.
 ROW = 256
 _MARGIN = 8  # columns beside each row, for the bounds that `_RowWise` plants there
+# FBGEMM's CUDA kernels index in 32 bits, and do not check.
+_MAX_ROWS = (2**31 - 1) // (ROW + _MARGIN)
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -37,6 +39,15 @@ def _fill(rows: Tensor, pieces: Sequence[Tensor]) -> Tensor:
     return rows
 
 
+def _fbgemm(name: str, rows: Tensor, *options: int) -> Tensor:
+    """Runs one of FBGEMM's row-wise kernels. Not all of them check that rows are contiguous."""
+    kernel = getattr(fbgemm.kernels(gpu=type(rows) is Tensor and not rows.is_cpu), name)
+    if len(rows) > _MAX_ROWS:
+        return torch.cat([_fbgemm(name, block, *options) for block in rows.split(_MAX_ROWS)])
+    result: Tensor = kernel(rows.contiguous(), *options)
+    return result
+
+
 @functools.cache
 def _cpu_kernel() -> Any:
     try:
@@ -56,11 +67,6 @@ class Codec(ABC):
         """
         count = sum(rows_for(piece.numel()) for piece in pieces)
         padded = count + -count % multiple
-        if padded * (ROW + _MARGIN) >= 2**31 and not pieces[0].is_cpu:
-            raise ValueError(
-                f"FBGEMM's CUDA encoder indexes in 32 bits, so it cannot take {padded * ROW} "
-                "values at once; split the tensor, or lower bucket's max_mb"
-            )
         if not padded:
             return pieces[0].new_empty(0, self.row_bytes, dtype=torch.uint8)
         return self._encode(pieces, padded, factor)
@@ -147,7 +153,7 @@ class _Int8(_RowWise):
 
     def _encode(self, pieces: Sequence[Tensor], count: int, factor: float) -> Tensor:
         staging, step = self._normalize(pieces, count)
-        codes = fbgemm.kernels().FloatOrHalfToFused8BitRowwiseQuantized(staging)
+        codes = _fbgemm("FloatOrHalfToFused8BitRowwiseQuantized", staging)
         # In words, which copy quicker than bytes.
         words = codes.view(torch.int32)[:, : self.row_bytes // 4].clone()
         header = words.view(torch.float32)[:, -2:]
@@ -157,8 +163,7 @@ class _Int8(_RowWise):
         return encoded
 
     def _decode(self, encoded: Tensor) -> Tensor:
-        decoded: Tensor = fbgemm.kernels().Fused8BitRowwiseQuantizedToFloatOrHalf(encoded)
-        return decoded
+        return _fbgemm("Fused8BitRowwiseQuantizedToFloatOrHalf", encoded)
 
 
 class _Int4(_RowWise):
@@ -169,15 +174,14 @@ class _Int4(_RowWise):
     def _encode(self, pieces: Sequence[Tensor], count: int, factor: float) -> Tensor:
         staging, step = self._normalize(pieces, count)
         step *= factor
-        codes = fbgemm.kernels().FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(staging, 4)
+        codes = _fbgemm("FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf", staging, 4)
         header = staging.new_ones(len(staging), 2, dtype=torch.float16)
         header[:, 1].fill_(-self.levels)
         parts = [codes[:, : ROW // 2], header.view(torch.uint8), step.view(torch.uint8)]
         return torch.cat(parts, dim=1)
 
     def _decode(self, encoded: Tensor) -> Tensor:
-        fused = encoded[:, :-4].contiguous()
-        rows: Tensor = fbgemm.kernels().FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf(fused, 4)
+        rows = _fbgemm("FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf", encoded[:, :-4], 4)
         return rows.mul_(encoded.view(torch.float32)[:, -1:])
 
 

@@ -127,5 +127,9 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def has_cuda_kernel(op_name: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op_name, "CUDA")
+
+
 def keep_when_unused(op: Any) -> None:
     torch.fx.node.has_side_effect(op)

@@ -7,33 +7,41 @@ from typing import Any
 
 import torch
 
+from comms import compat
+
+_ENCODER = "FloatOrHalfToFused8BitRowwiseQuantized"
 # Each FBGEMM release loads only beside the torch release that it was built for.
 _PAIRS = {"2.11": "1.6.0", "2.12": "1.7.0", "2.13": "1.8.0", "2.14": "1.9.0"}
 
 
-def install_command(package: str | None = None) -> str:
+def install_command(*packages: str) -> str:
     """The command that gives this torch its FBGEMM."""
-    package = package or ("fbgemm-gpu" if torch.cuda.is_available() else "fbgemm-gpu-cpu")
-    release = ".".join(torch.__version__.split(".")[:2])
-    wanted = (
-        f"{package}=={_PAIRS[release]}" if release in _PAIRS else f"torch==2.13.0 {package}==1.8.0"
-    )
-    # These packages overwrite each other's files.
-    return f"pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu fbgemm-gpu-genai && pip install {wanted}"
+    packages = packages or ("fbgemm-gpu" if torch.cuda.is_available() else "fbgemm-gpu-cpu",)
+    version = _PAIRS.get(".".join(torch.__version__.split(".")[:2]))
+    wanted = [f"{package}=={version or _PAIRS['2.13']}" for package in packages]
+    # These packages share files, so removing one breaks the others.
+    remove = "pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu fbgemm-gpu-genai"
+    return f"{remove} && pip install {'' if version else 'torch==2.13.0 '}{' '.join(wanted)}"
 
 
 @functools.cache
-def kernels() -> Any:
+def kernels(gpu: bool = False) -> Any:
     """`torch.ops.fbgemm`, with the row-wise codecs loaded."""
-    return _load("fbgemm_gpu", "FloatOrHalfToFused8BitRowwiseQuantized", None)
+    loaded = _load("fbgemm_gpu", _ENCODER)
+    if gpu and not compat.has_cuda_kernel(f"fbgemm::{_ENCODER}"):
+        raise ImportError(
+            f"this build of FBGEMM has no GPU kernels. Run:\n  {install_command('fbgemm-gpu')}"
+        )
+    return loaded
 
 
 @functools.cache
 def custom_all_reduce_kernels() -> Any:
-    return _load("fbgemm_gpu.experimental.gen_ai", "car_init", "fbgemm-gpu-genai")
+    # The genai package has no row-wise codecs, so it goes beside the other.
+    return _load("fbgemm_gpu.experimental.gen_ai", "car_init", "fbgemm-gpu", "fbgemm-gpu-genai")
 
 
-def _load(module: str, op: str, package: str | None) -> Any:
+def _load(module: str, op: str, *packages: str) -> Any:
     # Its import calls logging.basicConfig, which does nothing while the root logger has a handler.
     logging.root.addHandler(placeholder := logging.NullHandler())
     try:
@@ -42,7 +50,7 @@ def _load(module: str, op: str, package: str | None) -> Any:
     except (ImportError, OSError, AttributeError, RuntimeError) as error:
         raise ImportError(
             f"FBGEMM is missing or does not match torch {torch.__version__} ({error}). Run:\n"
-            f"  {install_command(package)}"
+            f"  {install_command(*packages)}"
         ) from error
     finally:
         logging.root.removeHandler(placeholder)

@@ -55,6 +55,8 @@ def check(plan: str, sizes: Sequence[int]) -> None:
         known = _plans[plan] = (segment, lane_for(segment.group, ""))
         if segment.summary:
             log.info("first run of a graph: %s", segment.summary, extra={"plan": segment.summary})
+    if known[1].session.verdict:  # In a replayed CUDA graph, no collective is there to raise it.
+        known[1].session.raise_verdict()
     announce(*known, sizes)
 
 
@@ -120,7 +122,7 @@ class Route:
         spec = self.spec
         transport: Transport
         if spec.device != "cpu" and spec.route == "same_host":
-            transport = custom_all_reduce.wrap(self.lane.backend, self.lane.ledger.members)
+            transport = custom_all_reduce.wrap(self.lane.backend, spec)
         elif spec.op and (example.dtype, spec.op) not in REDUCERS:
             transport = self.lane.backend
         else:

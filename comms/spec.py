@@ -20,6 +20,7 @@ class Spec:
     min_bytes: int = 0  # smaller messages skip the codec
     tag: int = 0  # identifies the plan's entry; 0 where ranks are not checked
     donated: int = 0  # a bit for each input that the op may keep, and overwrite
+    recorded: int = 0  # 1 in a program that is to be recorded into CUDA graphs
 
     def __str__(self) -> str:
         pairs = ((field, getattr(self, field.name)) for field in fields(self))

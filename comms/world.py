@@ -124,9 +124,11 @@ def init_comms(
     device = _select_device(backend, local_rank, adopting)
     if not adopting:
         store = rendezvous.connect(place, seconds)
+    custom = os.environ.get(custom_all_reduce.SWITCH) == "1"
+    request = f"{shape} with {custom_all_reduce.SWITCH}=1" if custom else str(shape)
     if backend != "fake":
         try:
-            store = rendezvous.meet(store, rank, size, str(shape), seconds)
+            store = rendezvous.meet(store, rank, size, request, seconds)
         except dist.DistNetworkError as error:
             message = "rank 0 hosts the store, and left before all ranks had joined"
             raise PeerError(message, [0]) from error
@@ -140,7 +142,8 @@ def init_comms(
     for group in _world._made if backend != "fake" else ():
         compat.set_timeout(group, current.timeout)
     current.group_names = {name: _world.group(name).group_name for name in shape}
-    custom_all_reduce.set_up_if_asked(device)
+    if custom:
+        custom_all_reduce.set_up(device)
     return _world
 
 

@@ -63,12 +63,13 @@ def _fbgemm() -> str:
     found = list(_installed("fbgemm-gpu", "fbgemm-gpu-cpu", "fbgemm-gpu-genai"))
     if not found:
         return f"none; only the int8 and int4 codecs need it: {fbgemm.install_command()}"
-    if len(found) > 1:
+    cpu_among_others = len(found) > 1 and any("-cpu" in package for package in found)
+    if cpu_among_others or len({package.split()[1] for package in found}) > 1:
         raise ImportError(
             f"{' and '.join(found)} overwrite each other. Run:\n{fbgemm.install_command()}"
         )
-    fbgemm.kernels()
-    return found[0]
+    fbgemm.kernels(gpu=torch.cuda.is_available())
+    return " and ".join(found)
 
 
 def _compiler() -> str:
@@ -120,7 +121,7 @@ def _transports(world: comms.World) -> list[tuple[str, Callable[[], str]]]:
     def int8() -> str:
         usable = torch.ones(1, device=world.device)
         try:
-            fbgemm.kernels()
+            fbgemm.kernels(gpu=world.device.type != "cpu")
         except ImportError:
             usable.zero_()
         if float(through_backend(usable)) < world.size:

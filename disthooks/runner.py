@@ -17,7 +17,7 @@ from disthooks.compat import tracing
 from disthooks.context import PassContext
 from disthooks.dump.writer import Recorder, write_reproducer
 from disthooks.errors import PassError
-from disthooks.graph import gradients, order, seal, values
+from disthooks.graph import cuda_graphs, gradients, order, seal, values
 from disthooks.graph.collectives import LIBRARIES, Collective, collapse_waits, find_collectives
 from disthooks.graph.lineage import Lineage
 from disthooks.instruments import Instrument, PassInfo
@@ -83,6 +83,7 @@ class Run:
         if self._settings.check_ranks:
             totals = {"before": self._before, "after": _totals(find_collectives(graph))}
             seal.add_checks(graph, self._lineage, self._text, {"phase": self._phase, **totals})
+        cuda_graphs.prepare(graph, bool(self._averaged))
         seal.chain(graph)
         gradients.mark_averaged(graph, self._averaged)
         if self._recorder:

@@ -44,9 +44,9 @@ class Backend:
         options.reduceOp = _reduce_op(op)
         if len(inputs) == 1:
             result = inputs[0] if donated else inputs[0].clone()
-            return Transfer(self.backend.allreduce([_real(result)], options), lambda: [result])
+            return Transfer(self.backend.allreduce([_real(result, op)], options), lambda: [result])
         flat, shapes = _pack(inputs, 1).view(-1), [value.shape for value in inputs]
-        work = self.backend.allreduce([_real(flat)], options)
+        work = self.backend.allreduce([_real(flat, op)], options)
         return Transfer(work, lambda: carve(flat, shapes, _ALIGN))
 
     def all_gather(self, inputs: Sequence[Tensor], tag: int) -> Outcome:
@@ -61,6 +61,8 @@ class Backend:
     def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
         shapes = [scattered_shape(value, self.size) for value in inputs]
         rows = _pack(inputs, self.size)
+        if self.size == 1:  # Before 2.29.7, NCCL's average over one rank drops the last values.
+            return carve(rows[0], shapes, _ALIGN)
         if self._gloo:  # Its own reduce-scatter is an all-reduce: twice the bytes, and no deadline.
             ones = [1] * self.size
             return then(
@@ -68,7 +70,8 @@ class Backend:
                 lambda parts: carve(_reduce_rows(parts[0], op), shapes, _ALIGN),
             )
         flat = rows.new_empty(rows.shape[1])
-        work = compat.reduce_scatter_into(self.backend, flat, rows.view(-1), _reduce_op(op))
+        output, value = _real(flat, op).view(-1), _real(rows, op).view(-1)
+        work = compat.reduce_scatter_into(self.backend, output, value, _reduce_op(op))
         return Transfer(work, lambda: carve(flat, shapes, _ALIGN))
 
     def all_to_all(
@@ -104,7 +107,9 @@ def _bytes(value: Tensor) -> Tensor:
     )
 
 
-def _real(value: Tensor) -> Tensor:
+def _real(value: Tensor, op: str) -> Tensor:
+    if value.is_complex() and op not in ("sum", "avg"):
+        raise ValueError(f"complex values can be reduced by 'sum' and 'avg', not by {op!r}")
     return torch.view_as_real(value) if value.is_complex() else value
 
 

@@ -1,24 +1,21 @@
 """FBGEMM's custom all-reduce: the CUDA side of the same-host path. Off unless asked for."""
 
-import os
-from collections.abc import Sequence
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from comms import fbgemm
 from comms.agreement.status import host_identity
+from comms.spec import Spec
 from comms.text import warn_once
 from comms.transport.backend import Backend, objects_from_all
 from comms.transport.base import Outcome
 
+SWITCH = "DISTHOOKS_FBGEMM_ALL_REDUCE"
 _MAX_NUMEL = 50 * 1024 * 1024  # the size of its buffer
+_WARP = 256  # values that one warp of the one-shot kernel takes
 _ONE_SHOT_NUMEL = 256 * 1024  # beyond this, reading every peer's whole buffer costs more
-# FBGEMM keeps one state a process and never frees it, so it can serve only one world.
-_served: dist.ProcessGroup | None = None
-_tried = False
-_buffers: list[Tensor] = []
+_UNRECORDABLE = "a CUDA graph would replay its barrier's flag unchanged"
 
 
 def why_not(dtype: torch.dtype, op: str, numel: int, ranks: int) -> str | None:
@@ -31,18 +28,51 @@ def why_not(dtype: torch.dtype, op: str, numel: int, ranks: int) -> str | None:
     return None
 
 
-def kernel_name(numel: int, ranks: int) -> str:
-    """Above two ranks, one-shot sums in an order that depends on the rank."""
-    one_shot = ranks == 2 and numel % 256 == 0 and numel <= _ONE_SHOT_NUMEL
-    return "one_shot_car_allreduce" if one_shot else "two_shot_car_allreduce"
+class _Buffers:
+    """The memory that this rank's peers read. All ranks make theirs together."""
+
+    def __init__(self) -> None:
+        self._kernels = kernels = fbgemm.custom_all_reduce_kernels()
+        self._ranks = dist.get_world_size()
+        self._values, self._flags = kernels.car_tensor().zero_(), kernels.car_tensor().zero_()
+        self._stream = torch.cuda.current_stream()
+        mine = [kernels.car_ipc_handle(each) for each in (self._flags, self._values)]
+        flags, values = map(list, zip(*objects_from_all(mine), strict=True))
+        kernels.car_init(dist.get_rank(), self._ranks, self._flags, flags, self._values, values)
+        torch.cuda.synchronize()
+        dist.barrier()
+
+    def sum(self, value: Tensor) -> Tensor:
+        if (stream := torch.cuda.current_stream()) != self._stream:  # All calls share the buffer.
+            stream.wait_stream(self._stream)
+            self._stream = stream
+        numel, result = value.numel(), torch.empty_like(value)
+        # Above two ranks, one-shot sums in an order that depends on the rank.
+        if self._ranks == 2 and numel % _WARP == 0 and numel <= _ONE_SHOT_NUMEL:
+            # It lets peers read before all its blocks have copied the input, so copy that first.
+            self._kernels.one_shot_car_allreduce(result, self._values[:numel].copy_(value.view(-1)))
+            return result
+        self._kernels.two_shot_car_allreduce(result, value)
+        # Two-shot ends without a barrier, so the next call could overwrite what a peer still
+        # reads. One-shot has one, and changes nothing when its input is the buffer itself.
+        self._kernels.one_shot_car_allreduce(value.new_empty(_WARP), self._values[:_WARP])
+        return result
+
+    def match_nccl(self) -> bool:
+        """On every rank, through each kernel that may be used."""
+        matches = []
+        for numel in (4 * _WARP, 4 * _WARP + 8 * self._ranks):
+            # Small whole numbers, whose sums bfloat16 holds exactly in any order.
+            value = torch.arange(numel, device=self._values.device) + 3 * dist.get_rank()
+            ours = self.sum(theirs := (value % 17).bfloat16())
+            dist.all_reduce(theirs)
+            matches.append(torch.equal(ours, theirs))
+        return all(objects_from_all(all(matches)))
 
 
-def _sum(value: Tensor, ranks: int) -> Tensor:
-    if value.data_ptr() % 16:  # It loads 16 bytes at a time.
-        value = value.clone()
-    result = torch.empty_like(value)
-    getattr(fbgemm.custom_all_reduce_kernels(), kernel_name(value.numel(), ranks))(result, value)
-    return result
+# FBGEMM keeps one state a process and never frees it, so it can serve only one world.
+_buffers: _Buffers | None = None
+_served: dist.ProcessGroup | None = None
 
 
 class CustomAllReduce(Backend):
@@ -51,60 +81,50 @@ class CustomAllReduce(Backend):
         if len(inputs) > 1:
             reason = "it takes no buckets"
         elif torch.cuda.is_current_stream_capturing():
-            reason = "a CUDA graph would replay its barrier's flag unchanged"
+            reason = _UNRECORDABLE
         if reason:
             _decline(reason)
             return super().all_reduce(inputs, op, tag, donated)
-        return [_sum(inputs[0], self.size)]
+        assert _buffers
+        return [_buffers.sum(inputs[0])]
 
 
-def wrap(backend: Backend, members: Sequence[int]) -> Backend:
+def wrap(backend: Backend, spec: Spec) -> Backend:
     if _served is None or _served is not dist.group.WORLD:
         return backend
-    if len(members) != _served.size():
+    if spec.size != _served.size():
         _decline("it serves only groups of the whole world")
-        return backend
-    return CustomAllReduce(backend.backend, gloo=False)
+    elif spec.recorded:  # Even while it warms up, as a peer may be replaying by then.
+        _decline(_UNRECORDABLE)
+    else:
+        return CustomAllReduce(backend.backend, gloo=False)
+    return backend
 
 
-def set_up_if_asked(device: torch.device) -> None:
+def set_up(device: torch.device) -> None:
     """All ranks call this together. It is used only if, on all of them, it matches NCCL."""
-    global _served, _tried
-    if os.environ.get("DISTHOOKS_FBGEMM_ALL_REDUCE") != "1":
-        return
+    global _buffers, _served
+    if reason := _why_not_here(device):
+        return _decline(reason)
+    _buffers = _Buffers()
+    if not _buffers.match_nccl():
+        return _decline("its result differs from NCCL's")
+    _served = dist.group.WORLD
+
+
+def _why_not_here(device: torch.device) -> str | None:
     size = dist.get_world_size()
     if device.type != "cuda" or "nccl" not in dist.get_backend():
-        return _decline("it needs NCCL and a GPU for each rank")
-    if reason := why_not(torch.bfloat16, "sum", 256, size):
-        return _decline(reason)
-    if _tried:
-        return _decline("it can be set up only once in a process")
-    _tried = True
-    kernels = fbgemm.custom_all_reduce_kernels()
+        return "it needs NCCL and a GPU for each rank"
+    if _buffers:
+        return "it can be set up only once in a process"
     places = objects_from_all((host_identity(), device.index))
     peers = [index for _, index in places if index != device.index]
     near = len({host for host, _ in places}) == 1 and len(peers) == size - 1
     reachable = near and all(torch.cuda.can_device_access_peer(device.index, p) for p in peers)
     if not all(objects_from_all(reachable)):
-        return _decline("it needs one host whose GPUs can reach each other's memory")
-    buffer, barrier = kernels.car_tensor(), kernels.car_tensor().zero_()
-    _buffers.extend([buffer, barrier])
-    handles = objects_from_all((kernels.car_ipc_handle(barrier), kernels.car_ipc_handle(buffer)))
-    barriers, buffers = (list(column) for column in zip(*handles, strict=True))
-    kernels.car_init(dist.get_rank(), size, barrier, barriers, buffer, buffers)
-    torch.cuda.synchronize()
-    dist.barrier()
-    if not all(objects_from_all(all([_matches_nccl(n, device) for n in (1024, 1024 + 8 * size)]))):  # noqa: C419
-        return _decline("its result differs from NCCL's")
-    _served = dist.group.WORLD
-
-
-def _matches_nccl(numel: int, device: torch.device) -> bool:
-    # Small whole numbers, whose sums bfloat16 holds exactly in any order.
-    value = ((torch.arange(numel, device=device) + 3 * dist.get_rank()) % 17).bfloat16()
-    ours = _sum(value, dist.get_world_size())
-    dist.all_reduce(value)
-    return torch.equal(ours, value)
+        return "it needs one host whose GPUs can reach each other's memory"
+    return why_not(torch.bfloat16, "sum", _WARP, size)
 
 
 def _decline(reason: str) -> None:

@@ -82,8 +82,10 @@ def _run_time_sizes(collective: Collective) -> list[values.Size]:
 
 def chain(graph: Graph) -> None:
     """Make each `comms` op depend on the one before, after joining starts to their waits."""
-    for node in [node for node in graph.nodes if node.target in _STARTS]:
-        _join_if_exposed(node)
+    for start in starts(graph):
+        # One call is cheaper than two, where there is no work to hide behind.
+        if start.target in _STARTS and not order.hides_behind_work(start, next(iter(start.users))):
+            join(start)
     previous = None
     for node in list(graph.nodes):
         if node.target in _CHAINED:
@@ -94,10 +96,17 @@ def chain(graph: Graph) -> None:
             previous = node
 
 
-def _join_if_exposed(start: Node) -> None:
-    """One call is cheaper than two, where there is no work to hide behind."""
-    wait = next(iter(start.users))
-    if len(start.users) == 1 and not order.hides_behind_work(start, wait):
+def starts(graph: Graph) -> list[Node]:
+    """The collectives, ours or PyTorch's, whose one reader is their wait."""
+    found = (node for node in graph.nodes if node.target in STOCK or node.target in _STARTS)
+    return [n for n in found if [user.target for user in n.users] in ([STOCK_WAIT], [ops.WAIT])]
+
+
+def join(start: Node) -> None:
+    """Wait for a collective as soon as it has started. One of ours becomes a single op."""
+    (wait,) = start.users
+    start.append(wait)
+    if start.target in _STARTS:
         wait.target, wait.args = _STARTS[start.target], start.args
         wait.meta = {**start.meta, "val": wait.meta["val"]}
         start.graph.erase_node(start)

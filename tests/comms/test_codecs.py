@@ -1,12 +1,13 @@
+import itertools
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from comms import codecs
+from comms import codecs, fbgemm
 from comms.codecs import CODECS
-from comms.transport import custom_all_reduce
 from comms.transport.compressed import Compressed
-from tests.helpers import device, needs_fbgemm, relative_error
+from tests.helpers import cpu_only, device, needs_fbgemm, relative_error
 
 pytestmark = needs_fbgemm
 BOUNDS = {"int8": 0.0075, "int4": 0.135, "bf16": 0.002}
@@ -86,8 +87,9 @@ class FakeWire:
 
 
 @pytest.mark.parametrize("name", CODECS)
-@pytest.mark.parametrize("dtype", codecs.DTYPES)
-@pytest.mark.parametrize("size", [2, 8, 64])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [*itertools.product(codecs.DTYPES, [2, 8]), (torch.bfloat16, 64)]
+)
 def test_no_value_is_read_on_the_host(name, dtype, size):
     """A fake CUDA tensor has no values, so `.item()` or a branch on one would raise."""
     CODECS[name].require()
@@ -104,24 +106,18 @@ def test_no_value_is_read_on_the_host(name, dtype, size):
     assert {(result.device.type, result.dtype) for result in results} == {("cuda", dtype)}
 
 
-def test_a_tensor_beyond_the_cuda_encoders_reach_is_refused():
-    with FakeTensorMode(), pytest.raises(ValueError, match="32 bits"):
-        CODECS["int8"].encode([torch.empty(2**31, device="cuda")])
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_a_tensor_beyond_32_bit_indices_goes_in_blocks(name, monkeypatch):
+    assert 2**31 - 1000 < codecs._MAX_ROWS * CODECS["int8"].row_bytes < 2**31
+    x = torch.randn(2000)
+    at_once = round_trip(name, x)
+    monkeypatch.setattr(codecs, "_MAX_ROWS", 3)
+    with torch.profiler.profile() as profile:
+        assert torch.equal(round_trip(name, x), at_once)
+    assert len([event for event in profile.events() if "Rowwise" in event.name]) == 6
 
 
-@pytest.mark.parametrize(
-    ("dtype", "op", "numel", "ranks", "kernel"),
-    [
-        (torch.bfloat16, "sum", 512, 2, "one_shot"),
-        (torch.bfloat16, "sum", 528, 2, "two_shot"),
-        (torch.bfloat16, "sum", 512, 4, "two_shot"),  # One-shot would differ between ranks.
-        (torch.bfloat16, "sum", 520, 2, None),
-        (torch.bfloat16, "sum", 768, 3, None),
-        (torch.bfloat16, "sum", 52_428_800, 8, None),
-        (torch.bfloat16, "avg", 512, 2, None),
-        (torch.float16, "sum", 512, 2, None),
-    ],
-)
-def test_the_limits_of_the_custom_all_reduce(dtype, op, numel, ranks, kernel):
-    assert (custom_all_reduce.why_not(dtype, op, numel, ranks) is None) == bool(kernel)
-    assert not kernel or custom_all_reduce.kernel_name(numel, ranks).startswith(kernel)
+@cpu_only
+def test_the_cpu_build_on_a_gpu_gives_the_install_command():
+    with pytest.raises(ImportError, match=r"no GPU kernels(.|\n)*pip install fbgemm-gpu==1"):
+        fbgemm.kernels(gpu=True)

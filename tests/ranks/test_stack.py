@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 
 import pytest
 import torch
@@ -16,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 import comms
 import disthooks
 from tests.helpers import (
-    all_reduce,
     assert_same_on_all_ranks,
     graphs_compiled,
     needs_fbgemm,
@@ -133,33 +131,3 @@ def tools(folder):
 @needs_fbgemm
 def test_grad_scaler_profiler_and_checkpoints(tmp_path):
     on_ranks(tools, 2, tmp_path)
-
-
-def cuda_graphs():
-    compiled = disthooks.HookRegistry().compile(
-        lambda x: all_reduce(x @ x) + 1, mode="reduce-overhead"
-    )
-    for value in range(5):
-        torch.compiler.cudagraph_mark_step_begin()
-        assert compiled(torch.full((2, 2), float(value))).unique().item() == 4 * value**2 + 1
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs NCCL on two GPUs")
-def test_cuda_graphs():
-    on_ranks(cuda_graphs, 2)
-
-
-def custom_all_reduce():
-    os.environ["DISTHOOKS_FBGEMM_ALL_REDUCE"] = "1"
-    comms.init_comms()
-    x = torch.arange(1024).remainder(9).bfloat16()
-    with torch.profiler.profile() as profile:
-        assert torch.equal(comms.all_reduce(x), 2 * x)
-    return any("car_allreduce" in event.key for event in profile.key_averages())
-
-
-def test_the_custom_all_reduce_is_used_only_where_it_can_be():
-    if usable := torch.cuda.device_count() >= 2:
-        pytest.importorskip("fbgemm_gpu.experimental.gen_ai")
-    assert on_ranks(custom_all_reduce, 2) == [usable] * 2

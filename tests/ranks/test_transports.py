@@ -40,7 +40,7 @@ def uneven(scale):
     return [row[rank] for row in rows], rows[rank]
 
 
-def exact_collectives():
+def exact_collectives(routes=ROUTES):
     size = dist.get_world_size()
     torch.manual_seed(dist.get_rank())
     dtypes = (
@@ -53,7 +53,7 @@ def exact_collectives():
         torch.uint8,
     )
     shapes = ([(0,)], [(6,)], [(6, 5), (12,), (0, 3), (6, 1)], [(6 * 20011,), (18,)])
-    for route, dtype, some in itertools.product(ROUTES, dtypes, shapes):
+    for route, dtype, some in itertools.product(routes, dtypes, shapes):
         inputs = [torch.randint(0, 5, shape).to(dtype) for shape in some]
         for op in ("sum", "max", "min", "product"):
             torch.testing.assert_close(
@@ -71,14 +71,14 @@ def exact_collectives():
         torch.testing.assert_close(
             run("all_gather", inputs, route=route), [all_gather(x, size) for x in inputs]
         )
-    for route, scale in itertools.product(ROUTES, (0, 1, 9001)):
+    for route, scale in itertools.product(routes, (0, 1, 9001)):
         received, sent = uneven(scale)
         x = torch.randn(sum(sent), 3)
         assert torch.equal(
             run("all_to_all", [x], splits=received + sent, route=route)[0],
             all_to_all(x, received, sent),
         )
-    for route in ROUTES:
+    for route in routes:
         x = torch.randn(300, 301).T
         (mean,) = run("all_reduce", [x], "avg", route=route)
         torch.testing.assert_close(mean, all_reduce(x.contiguous()) / size)
@@ -129,11 +129,11 @@ def test_all_ranks_share_memory_or_none_does(tmp_path):
     )
 
 
-def compressed_collectives():
+def compressed_collectives(routes=ROUTES):
     size, rank = dist.get_world_size(), dist.get_rank()
     torch.manual_seed(rank)
     for route, (codec, bound) in itertools.product(
-        ROUTES, {"int8": 0.015, "bf16": 0.004, "int4": 0.2}.items()
+        routes, {"int8": 0.015, "bf16": 0.004, "int4": 0.2}.items()
     ):
         options = {"route": route, "codec": codec}
         # Tiny, ordinary and huge values in one bucket, in lengths that are no multiple of a row.

@@ -1,0 +1,62 @@
+"""Readies a graph's collectives for being recorded into CUDA graphs.
+
+Inductor cuts a graph at each node that it cannot record. A recording must not end while a
+collective is under way, and a replayed start would leave its wait nothing to pick up.
+"""
+
+import itertools
+from dataclasses import replace
+
+from torch.fx import Graph, Node
+
+from comms import gradients, ops
+from comms.spec import parse_spec
+from comms.text import warn_once
+from disthooks.compat import capture
+from disthooks.graph import order, seal
+from disthooks.graph.values import value
+
+_OUR_CUTS = {
+    ops.CHECK: "the check of a collective whose size is symbolic, or that follows a side effect,",
+    gradients.ADD_ACCUMULATED: "each gradient of a model that has used no_sync",
+}
+
+
+def prepare(graph: Graph, averages: bool) -> None:
+    """Comes after the checks are added. `averages` is true for data_parallel's backward."""
+    if not capture.is_on():
+        return
+    starts = [node for node in seal.starts(graph) if _is_recorded(node)]
+    for start in starts:
+        if start.target in ops.START.values():
+            start.update_arg(1, str(replace(parse_spec(str(start.args[1])), recorded=1)))
+    if not starts:
+        return
+    if not capture.can_cut():
+        if averages or graph.find_nodes(op="call_function", target=ops.CHECK):
+            warn_once(
+                "with graph_partition off, the agreement check and data_parallel keep Inductor "
+                "from using CUDA graphs. Set torch._inductor.config.graph_partition = True"
+            )
+    elif cuts := _cuts(graph):
+        _report(cuts, any(order.hides_behind_work(each, next(iter(each.users))) for each in starts))
+        for start in starts:
+            seal.join(start)
+
+
+def _is_recorded(start: Node) -> bool:
+    return capture.records(value(start.all_input_nodes[0]).device)
+
+
+def _cuts(graph: Graph) -> list[Node]:
+    """The checks that open the graph run ahead of the recording, and so do not cut it."""
+    work = (node for node in graph.nodes if node.op == "call_function")
+    rest = itertools.dropwhile(lambda node: node.target is ops.CHECK, work)
+    return [node for node in rest if capture.leaves_out(node)]
+
+
+def _report(cuts: list[Node], overlapped: bool) -> None:
+    ours = [_OUR_CUTS[node.target] for node in cuts if node.target in _OUR_CUTS]
+    loss = ", and its collectives no longer overlap with work" if overlapped else ""
+    if ours or overlapped:
+        warn_once(f"{ours[0] if ours else cuts[0].target} cuts a CUDA graph in pieces{loss}")

@@ -1,0 +1,125 @@
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import comms
+from comms import fbgemm
+from comms.spec import Spec
+from comms.transport import custom_all_reduce
+from comms.transport.backend import Backend
+from tests.helpers import cpu_only, on_ranks, outcomes
+
+
+def switched_on(ranks):
+    if dist.get_rank() in ranks:
+        os.environ[custom_all_reduce.SWITCH] = "1"
+    comms.init_comms()
+    x = torch.arange(1040).remainder(9).bfloat16()
+    with torch.profiler.profile() as profile:
+        for part in (x, x[1:1025], x[:1030]):
+            assert torch.equal(comms.all_reduce(part), 2 * part)
+    return any("car_allreduce" in event.key for event in profile.key_averages())
+
+
+def test_it_is_used_only_where_it_can_be():
+    if usable := torch.cuda.device_count() >= 2:
+        pytest.importorskip("fbgemm_gpu.experimental.gen_ai")
+    assert on_ranks(switched_on, 2, [0, 1]) == [usable] * 2
+
+
+def test_all_ranks_must_ask_for_it():
+    for outcome in outcomes(switched_on, 2, [1]):
+        assert isinstance(outcome.error, comms.RankMismatchError)
+        assert f"rank 1  {{'dp': 2}} with {custom_all_reduce.SWITCH}=1" in str(outcome.error)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "op", "numel", "ranks", "taken"),
+    [
+        (torch.bfloat16, "sum", 528, 2, True),
+        (torch.bfloat16, "sum", 520, 2, False),
+        (torch.bfloat16, "sum", 0, 2, False),
+        (torch.bfloat16, "sum", 768, 3, False),
+        (torch.bfloat16, "sum", 52_428_736, 8, True),
+        (torch.bfloat16, "sum", 52_428_800, 8, False),
+        (torch.bfloat16, "avg", 512, 2, False),
+        (torch.float16, "sum", 512, 2, False),
+    ],
+)
+def test_its_limits(dtype, op, numel, ranks, taken):
+    assert (custom_all_reduce.why_not(dtype, op, numel, ranks) is None) == taken
+
+
+class Kernels:
+    """Stands in for the CUDA kernels, over Gloo. It refuses the calls in which they could race."""
+
+    def __init__(self, error):
+        self.error, self.calls = error, []
+
+    def car_tensor(self):
+        return torch.ones(4096, dtype=torch.bfloat16)
+
+    def car_ipc_handle(self, buffer):
+        return torch.tensor([dist.get_rank(), buffer.data_ptr()])
+
+    def car_init(self, rank, size, barrier, barriers, buffer, buffers):
+        assert not barrier.any()
+        for mine, handles in ((barrier, barriers), (buffer, buffers)):
+            assert [handle[0] for handle in handles] == list(range(size))
+            assert handles[rank][1] == mine.data_ptr()
+        self.buffer = buffer
+
+    def one_shot_car_allreduce(self, result, value):
+        assert (value.data_ptr(), value.numel() % 256) == (self.buffer.data_ptr(), 0)
+        self._sum("one", result, value)
+
+    def two_shot_car_allreduce(self, result, value):
+        assert self.calls[-1:] != ["two"]
+        self._sum("two", result, value)
+
+    def _sum(self, name, result, value):
+        self.calls.append(name)
+        dist.all_reduce(result.view(-1).copy_(value.view(-1)))
+        result += self.error
+
+
+def with_stand_ins(wrong_rank):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    kernels = Kernels(error=int(rank == wrong_rank))
+    fbgemm.custom_all_reduce_kernels = lambda: kernels
+    dist.get_backend = lambda: "nccl"
+    cuda = {
+        name: mock.Mock() for name in ("current_stream", "synchronize", "can_device_access_peer")
+    }
+    with mock.patch.multiple(torch.cuda, is_current_stream_capturing=lambda: False, **cuda):
+        custom_all_reduce.set_up(torch.device("cuda", rank))
+        first, other = torch.cuda.current_stream(), mock.Mock()
+        cuda["current_stream"].return_value = other
+        used = []
+        for shape, recorded in (((2, 256), 0), ((3, 32), 0), ((7,), 0), ((2, 256), 1)):
+            spec = Spec("all_reduce", "0", size, "cuda", recorded=recorded)
+            transport = custom_all_reduce.wrap(Backend(dist.group.WORLD, gloo=False), spec)
+            kernels.calls.clear()
+            outcome = transport.all_reduce([torch.ones(shape).bfloat16()], "sum", 0, 0)
+            (total,) = outcome if kernels.calls else outcome.work.wait() and outcome.finish()
+            assert torch.equal(total, torch.full(shape, size))
+            used.append(" ".join(kernels.calls))
+    assert other.wait_stream.call_args_list == [mock.call(first)] * any(used)
+    return used
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("size", "wrong_rank", "used"),
+    [
+        (2, None, ["one", "two one", "", ""]),
+        (4, None, ["two one", "two one", "", ""]),  # One-shot would differ between the ranks.
+        (3, None, [""] * 4),
+        (2, 1, [""] * 4),
+    ],
+)
+def test_set_up_and_the_choice_of_kernel(size, wrong_rank, used):
+    assert on_ranks(with_stand_ins, size, wrong_rank) == [used] * size
