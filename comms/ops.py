@@ -24,7 +24,7 @@ Tensors = list[Tensor]
 Sizes = Sequence[int]
 
 
-def result_shapes(inputs: Sequence[Tensor], spec: Spec, splits: Sizes) -> list[Sizes]:
+def _shapes(inputs: Sequence[Tensor], spec: Spec, splits: Sizes) -> list[Sizes]:
     if spec.kind == "all_gather":
         return [gathered_shape(value, spec.size) for value in inputs]
     if spec.kind == "reduce_scatter":
@@ -68,7 +68,7 @@ def _ticket(device: torch.device | str) -> Tensor:
 
 
 def _fake_run(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensors:
-    return [inputs[0].new_empty(shape) for shape in result_shapes(inputs, parse_spec(spec), splits)]
+    return [inputs[0].new_empty(shape) for shape in _shapes(inputs, parse_spec(spec), splits)]
 
 
 def _fake_wait(

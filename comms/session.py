@@ -43,14 +43,6 @@ class Session:
             self.monitor.on_verdict = self._accept
             self.monitor.start(self.is_live)
 
-    @property
-    def group_names(self) -> dict[str, str]:
-        return self.reporter.group_names
-
-    @group_names.setter
-    def group_names(self, names: dict[str, str]) -> None:
-        self.reporter.group_names = names
-
     def is_live(self) -> bool:
         world = self._world()
         return world is not None and world is dist.group.WORLD

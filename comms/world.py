@@ -141,7 +141,7 @@ def init_comms(
         current.timeout = seconds
     for group in _world._made if backend != "fake" else ():
         compat.set_timeout(group, current.timeout)
-    current.group_names = {name: _world.group(name).group_name for name in shape}
+    current.reporter.group_names = {name: _world.group(name).group_name for name in shape}
     if custom:
         custom_all_reduce.set_up(device)
     return _world

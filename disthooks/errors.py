@@ -3,6 +3,11 @@
 import difflib
 from collections.abc import Iterable
 
+HIDDEN_COLLECTIVES = (
+    "DDP, FSDP2 and async_op=True communicate outside the graphs. Use "
+    "disthooks.data_parallel(model) in place of DDP, or give DDP comms.ddp_hook()."
+)
+
 
 class PassError(RuntimeError):
     """A pass raised, or left a broken graph."""

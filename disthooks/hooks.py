@@ -110,7 +110,11 @@ class Hooks:
             return None
         current = session.attach()
         reads_rank = current and not all(step.built_in for step in settings.steps)
-        world = (memberships(), current and current.group_names, reads_rank and dist.get_rank())
+        world = (
+            memberships(),
+            current and current.reporter.group_names,
+            reads_rank and dist.get_rank(),
+        )
         parts = (own_fingerprint(), key, settings.check_ranks, world)
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 

@@ -7,13 +7,9 @@ from comms import runtime
 from comms.session import Session
 from comms.text import warn_once
 from disthooks.compat import inductor, tracing
+from disthooks.errors import HIDDEN_COLLECTIVES
 
 _PATIENCE = 60.0  # seconds without compiling, after which no new graph is to be expected
-_ADVICE = (
-    "the hooks have seen no collective so far, though the job has {size} ranks. {cause} Use "
-    "disthooks.data_parallel(model) in place of DDP, or give DDP comms.ddp_hook(). Passes see "
-    "DTensor's collectives, and torch.distributed calls without async_op=True"
-)
 _watches: weakref.WeakKeyDictionary[Session, "_Watch"] = weakref.WeakKeyDictionary()
 
 
@@ -24,11 +20,14 @@ class _Watch:
         self.can_tell = False  # A cached, unchecked graph may communicate without our knowing.
         self.last_compile = time.monotonic()
 
-    def speak(self, cause: str = "") -> None:
+    def speak(self) -> None:
         if self.can_tell and not self.settled and not runtime.ever_used:
             self.settled = True
-            cause = cause or "DDP, FSDP2 and async_op=True all communicate outside the graphs."
-            warn_once(_ADVICE.format(size=self.size, cause=cause))
+            warn_once(
+                f"the hooks have seen no collective so far, though the job has {self.size} ranks. "
+                f"{HIDDEN_COLLECTIVES} Passes see DTensor's collectives, and synchronous "
+                "torch.distributed calls"
+            )
 
     def tick(self) -> None:
         if inductor.is_compiling():
@@ -63,4 +62,4 @@ def saw(session: Session, collectives: int) -> None:
         and not getattr(ddp, "_comm_hooks", None)
         and not getattr(ddp, "_use_python_reducer", False)
     ):
-        watch.speak("DistributedDataParallel averages its gradients outside the graphs.")
+        watch.speak()

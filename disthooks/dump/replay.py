@@ -55,7 +55,7 @@ def _graphs_in(folder: Path, run: str | None) -> list[GraphDump]:
 def _replay_one(graph: GraphDump, passes: str | None, settings: Settings) -> None:
     record = graph.record
     with tracing.fake_world(record["rank"], record["world_size"], record["groups"]):
-        session.current().group_names = record["group_names"]
+        session.current().reporter.group_names = record["group_names"]
         steps = _steps(graph, passes)
         # Inductor's own passes are not replayed, so start behind them unless a hook comes earlier.
         early = any(step.stage == "pre" for step in steps)

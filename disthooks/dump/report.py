@@ -9,12 +9,10 @@ from typing import Any
 from disthooks.dump.diff import StepKey, compare, key_of, step_keys
 from disthooks.dump.layout import name_ranks, printable, size_text, table
 from disthooks.dump.reader import Dump, GraphDump
+from disthooks.errors import HIDDEN_COLLECTIVES
 
 HEADINGS = ("pass", "collectives", "bytes", "time", "did")
-NO_COLLECTIVES = (
-    "No graph has a collective. DDP, FSDP2 and async_op=True communicate outside the graphs: "
-    "use disthooks.data_parallel(model), or give DDP comms.ddp_hook()."
-)
+NO_COLLECTIVES = f"No graph has a collective. {HIDDEN_COLLECTIVES}"
 
 
 @dataclass

@@ -179,7 +179,7 @@ def _header(steps: Sequence[Step], graph_id: int, phase: str) -> dict[str, Any]:
         "rank": current.rank if current else 0,
         "world_size": current.size if current else 1,
         "groups": memberships(),
-        "group_names": current.group_names if current else {},
+        "group_names": current.reporter.group_names if current else {},
         "graph": graph_id,
         "phase": phase,
         "recompile": False,

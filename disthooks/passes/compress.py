@@ -88,7 +88,7 @@ def _group_name(name: str) -> str:
     """PyTorch's name for a dimension of the mesh, or for a group that the user made."""
     names = {raw: raw for raw in compat.groups().values()}
     names |= {group.group_desc.removeprefix("mesh_"): raw for group, raw in compat.groups().items()}
-    names |= session.current().group_names
+    names |= session.current().reporter.group_names
     if name not in names:
         raise unknown("group", name, names)
     return names[name]
