@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ ROW = 256
 _MARGIN = 8  # columns beside each row, for the bounds that `_RowWise` plants there
 # FBGEMM's CUDA kernels index in 32 bits, and do not check.
 _MAX_ROWS = (2**31 - 1) // (ROW + _MARGIN)
+# What a CPU works on at a time: small enough for its cache, large enough to drown Python's cost.
+_BLOCK_ROWS = 512
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -41,19 +43,35 @@ def _fill(rows: Tensor, pieces: Sequence[Tensor]) -> Tensor:
 
 def _fbgemm(name: str, rows: Tensor, *options: int) -> Tensor:
     """Runs one of FBGEMM's row-wise kernels. Not all of them check that rows are contiguous."""
-    kernel = getattr(fbgemm.kernels(gpu=type(rows) is Tensor and not rows.is_cpu), name)
-    if len(rows) > _MAX_ROWS:
+    if rows.shape[0] > _MAX_ROWS:
         return torch.cat([_fbgemm(name, block, *options) for block in rows.split(_MAX_ROWS)])
-    result: Tensor = kernel(rows.contiguous(), *options)
+    kernel = getattr(fbgemm.kernels(gpu=type(rows) is Tensor and not rows.is_cpu), name)
+    result: Tensor = kernel.default(rows.contiguous(), *options)
     return result
 
 
 @functools.cache
-def _cpu_kernel() -> Any:
+def _cpu_kernels() -> Any:
     try:
-        return native.load("rows").normalize
+        return native.load("rows")
     except OSError:
         return None
+
+
+def _kernels_for(example: Tensor) -> Any:
+    """Our C++, where it applies and could be built."""
+    plain = type(example) is Tensor and example.is_cpu and example.dtype == torch.float32
+    return _cpu_kernels() if plain else None
+
+
+def _blocks(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, int, int, int, int]]:
+    """For each block: its tensor, first value and length, and the range of its encoded rows."""
+    row = 0
+    for tensor in tensors:
+        numel = tensor.numel()
+        for start in range(0, numel, _BLOCK_ROWS * ROW):
+            length = min(_BLOCK_ROWS * ROW, numel - start)
+            yield tensor, start, length, row, (row := row + rows_for(length))
 
 
 class Codec(ABC):
@@ -73,9 +91,20 @@ class Codec(ABC):
 
     def decode(self, encoded: Tensor) -> Tensor:
         """Float32 rows of `ROW` values."""
-        if not len(encoded):
+        if not encoded.shape[0]:
             return encoded.new_empty(0, ROW, dtype=torch.float32)
         return self._decode(encoded)
+
+    def sum_into(self, outputs: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
+        """Writes the sum of one or two encoded terms over the contiguous pieces of their shape."""
+        kernels = _kernels_for(outputs[0]) if len(terms) == 2 else None
+        for output, start, length, first, stop in _blocks(outputs):
+            parts = [self._decode(term[first:stop]) for term in terms]
+            if kernels:
+                kernels.add(output.data_ptr() + 4 * start, length, *map(Tensor.data_ptr, parts))
+            else:
+                total = functools.reduce(Tensor.add_, parts)
+                output.view(-1)[start : start + length].copy_(total.view(-1)[:length])
 
     def encoded_bytes(self, numels: Sequence[int]) -> int:
         return sum(map(rows_for, numels)) * self.row_bytes
@@ -126,13 +155,12 @@ class _RowWise(Codec):
         """The rows with their margins, and each row's step."""
         first = pieces[0]
         staging = first.new_empty(count, ROW + _MARGIN, dtype=torch.float32)
-        plain = type(first) is Tensor and first.is_cpu and first.dtype == torch.float32
-        if plain and (kernel := _cpu_kernel()):
+        if kernels := _kernels_for(first):
             step, at = first.new_empty(count, 1), 0
             rows_address, row_bytes = staging.data_ptr(), 4 * (ROW + _MARGIN)
             for piece in pieces:
                 places = (rows_address + at * row_bytes, step.data_ptr() + at * 4)
-                kernel(piece.data_ptr(), piece.numel(), *places, self.levels)
+                kernels.normalize(piece.data_ptr(), piece.numel(), *places, self.levels)
                 at += rows_for(piece.numel())
             if at < count:
                 staging[at:], step[at:] = self._normalize([first.new_zeros(ROW)], 1)
@@ -152,6 +180,8 @@ class _Int8(_RowWise):
     name, row_bytes, levels = "int8", ROW + 8, 128
 
     def _encode(self, pieces: Sequence[Tensor], count: int, factor: float) -> Tensor:
+        if kernels := _kernels_for(pieces[0]):
+            return self._encode_in_blocks(kernels, pieces, count, factor)
         staging, step = self._normalize(pieces, count)
         codes = _fbgemm("FloatOrHalfToFused8BitRowwiseQuantized", staging)
         # In words, which copy quicker than bytes.
@@ -160,6 +190,22 @@ class _Int8(_RowWise):
         torch.mul(step, factor, out=header[:, :1])
         torch.mul(header[:, :1], -self.levels, out=header[:, 1:])
         encoded: Tensor = words.view(torch.uint8)
+        return encoded
+
+    def _encode_in_blocks(
+        self, kernels: Any, pieces: Sequence[Tensor], count: int, factor: float
+    ) -> Tensor:
+        example, rows = pieces[0], min(count, _BLOCK_ROWS)
+        staging, step = example.new_empty(rows, ROW + _MARGIN), example.new_empty(rows)
+        encoded = example.new_empty(count, self.row_bytes, dtype=torch.uint8)
+        padding = count - sum(rows_for(piece.numel()) for piece in pieces)
+        steps = step.data_ptr()
+        for piece, start, length, first, stop in _blocks([*pieces, step.new_zeros(padding * ROW)]):
+            values = piece.data_ptr() + 4 * start
+            kernels.normalize(values, length, staging.data_ptr(), steps, self.levels)
+            codes = _fbgemm("FloatOrHalfToFused8BitRowwiseQuantized", staging[: stop - first])
+            place = encoded.data_ptr() + first * self.row_bytes
+            kernels.pack(codes.data_ptr(), steps, stop - first, place, factor)
         return encoded
 
     def _decode(self, encoded: Tensor) -> Tensor:

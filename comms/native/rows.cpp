@@ -1,4 +1,5 @@
-// `_RowWise._normalize` of codecs.py for float32 on a CPU: the same bits in one pass, not five.
+// The work around FBGEMM's codecs, for float32 on a CPU. It gives the bits of the PyTorch code that
+// other devices run, in fewer passes. Tensors are given by address.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <float.h>
@@ -28,7 +29,7 @@ inline float normalize_row(const float* __restrict in, float* __restrict out, fl
   return step;
 }
 
-// normalize(values, count, rows, steps, levels), where the three tensors are given by address.
+// normalize(values, count, rows, steps, levels)
 PyObject* normalize(PyObject*, PyObject* args) {
   unsigned long long values, count, rows, steps;
   float levels;
@@ -47,7 +48,35 @@ PyObject* normalize(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef methods[] = {{"normalize", normalize, METH_VARARGS, nullptr}, {}};
+// pack(codes, steps, rows, out, factor): each row's 8-bit codes, then its true scale and bias.
+PyObject* pack(PyObject*, PyObject* args) {
+  unsigned long long codes, steps, rows, packed;
+  float factor;
+  if (!PyArg_ParseTuple(args, "KKKKf", &codes, &steps, &rows, &packed, &factor)) return nullptr;
+  const char* in = reinterpret_cast<const char*>(codes);
+  char* out = reinterpret_cast<char*>(packed);
+  for (size_t row = 0; row < rows; row++, in += kRow + kMargin + 8, out += kRow + 8) {
+    const float scale = reinterpret_cast<const float*>(steps)[row] * factor;
+    const float header[] = {scale, scale * -128};
+    memcpy(out, in, kRow);
+    memcpy(out + kRow, header, 8);
+  }
+  Py_RETURN_NONE;
+}
+
+// add(out, count, first, second)
+PyObject* add(PyObject*, PyObject* args) {
+  unsigned long long out, count, first, second;
+  if (!PyArg_ParseTuple(args, "KKKK", &out, &count, &first, &second)) return nullptr;
+  const float *a = reinterpret_cast<const float*>(first), *b = reinterpret_cast<float*>(second);
+  for (size_t i = 0; i < count; i++) reinterpret_cast<float*>(out)[i] = a[i] + b[i];
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {{"normalize", normalize, METH_VARARGS, nullptr},
+                         {"pack", pack, METH_VARARGS, nullptr},
+                         {"add", add, METH_VARARGS, nullptr},
+                         {}};
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "disthooks_rows", nullptr, -1, methods};
 
 }  // namespace

@@ -18,8 +18,6 @@ from comms.transport.base import (
     ungather,
 )
 
-_CHUNK = 1024 * ROW
-
 
 class Compressed:
     def __init__(self, wire: Transport, codec: Codec, min_bytes: int) -> None:
@@ -35,7 +33,8 @@ class Compressed:
 
         def decode_sum(terms: list[Tensor]) -> list[Tensor]:
             if reusable:
-                return self._decode_into(reusable, terms)
+                codec.sum_into(reusable, terms)
+                return reusable
             return _results(functools.reduce(Tensor.add_, map(codec.decode, terms)), shapes, dtype)
 
         if self.size == 2:  # One swap moves as many bytes as the two steps below, and rounds once.
@@ -120,22 +119,6 @@ class Compressed:
 
     def _sum(self, encoded: Tensor) -> Tensor:
         return self._by_rank(encoded).sum(0)
-
-    def _decode_into(self, outputs: list[Tensor], terms: list[Tensor]) -> list[Tensor]:
-        """Writes the sum of one or two encoded terms, a cache's worth at a time."""
-        row = 0
-        for output in outputs:
-            flat, numel = output.view(-1), output.numel()
-            for start in range(0, numel, _CHUNK):
-                length = min(_CHUNK, numel - start)
-                stop = row + rows_for(length)
-                parts = [self._codec.decode(term[row:stop]).view(-1)[:length] for term in terms]
-                if len(parts) == 2:
-                    torch.add(*parts, out=flat[start : start + length])
-                else:
-                    flat[start : start + length].copy_(parts[0])
-                row = stop
-        return outputs
 
 
 def _results(rows: Tensor, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> list[Tensor]:

@@ -39,13 +39,23 @@ def test_zeros_stay_zero_and_poison_stays_poison(name, dtype):
 
 
 @pytest.mark.parametrize("name", ["int8", "int4"])
-def test_the_cpu_kernel_gives_the_bits_of_the_portable_code(name, monkeypatch):
-    pieces = [torch.randn(1000) * 1e-20, torch.zeros(3), torch.randn(512) * 1e20]
-    assert codecs._cpu_kernel()
-    quick = CODECS[name].encode(pieces, 1 / 3, multiple=4)
-    monkeypatch.setattr(codecs, "_cpu_kernel", lambda: None)
-    assert torch.equal(quick, CODECS[name].encode(pieces, 1 / 3, multiple=4))
-    assert quick.shape == (8, CODECS[name].row_bytes)
+def test_the_cpu_kernels_give_the_bits_of_the_portable_code(name, monkeypatch):
+    monkeypatch.setattr(codecs, "_BLOCK_ROWS", 3)
+    pieces = [torch.randn(1000) * 1e-20, torch.zeros(3), torch.zeros(0), torch.randn(512) * 1e20]
+
+    def bits():
+        terms = [CODECS[name].encode(pieces, factor, multiple=4) for factor in (1 / 3, 2 / 3)]
+        sums = [torch.full((len(piece) + 1,), 7.0) for piece in pieces]
+        CODECS[name].sum_into([each[:-1] for each in sums], terms)
+        assert terms[0].shape == (8, CODECS[name].row_bytes)
+        assert [each[-1] for each in sums] == [7] * 4
+        assert relative_error(sums[0][:-1], pieces[0]) < BOUNDS[name] * 1.1
+        return *terms, *sums
+
+    assert codecs._cpu_kernels()
+    quick = bits()
+    monkeypatch.setattr(codecs, "_cpu_kernels", lambda: None)
+    torch.testing.assert_close(quick, bits(), rtol=0, atol=0)
 
 
 class WithoutDeviceGuards(torch.overrides.TorchFunctionMode):
