@@ -39,18 +39,20 @@ def _lower(op: Any, pinned: bool) -> None:
         if "inputs" in arguments:
             arguments["inputs"] = list(map(ir.ExternKernel.require_contiguous, arguments["inputs"]))
         direct = not V.graph.cpp_wrapper and not V.graph.fx_wrapper
+        donated = {}
         if direct and op in (ops.RUN["all_reduce"], ops.START["all_reduce"]):
-            arguments["spec"] += f",donated={_donate(arguments['inputs'])}"
-        if (
-            direct and "after" in arguments
-        ):  # `_pin` gives the order, without keeping tensors alive.
-            arguments["after"] = []
+            donated = _spare_buffers(arguments["inputs"])
+            arguments["spec"] += f",donated={sum(1 << index for index in donated)}"
+        if direct and "after" in arguments:
+            arguments["after"] = []  # `_pin` gives the order, without keeping tensors alive.
         first_new = len(V.graph.operations)
         result = ir.FallbackKernel.create(op, *arguments.values())
         created = V.graph.operations[first_new:]
         kernel: Any = next(each for each in created if getattr(each, "op_overload", None) is op)
         if direct:
             kernel.python_kernel_name += ".direct"
+        if donated:
+            _give_up(kernel, list(donated.values()))
         if op is ops.CHECK:  # All calls share its ticket.
             V.graph.never_reuse_buffers.add(result.get_name())
         if pinned:
@@ -60,12 +62,12 @@ def _lower(op: Any, pinned: bool) -> None:
     register_lowering(op, type_promotion_kind=None)(lowering)
 
 
-def _donate(inputs: list[Any]) -> int:
-    """Gives up the buffers that nothing else reads, and returns a bit for each.
+def _spare_buffers(inputs: list[Any]) -> dict[int, str]:
+    """The names of the buffers that nothing else reads, by their place among the inputs.
 
     A result written over its input, still in the cache, costs half of what a fresh one does.
     """
-    graph, donated = V.graph, 0
+    graph, spare = V.graph, {}
     sources: Any = graph.current_node.args[0]
     uses = Counter(sources)
     for index, (source, lowered) in enumerate(zip(sources, inputs, strict=True)):
@@ -75,9 +77,20 @@ def _donate(inputs: list[Any]) -> int:
         owned = allocated and not isinstance(buffer.layout, ir.NonOwningLayout)
         aligned = lowered.get_layout().offset == 0 and not config.memory_planning
         if owned and aligned and uses[source] == 1 and _is_private(source):
-            graph.never_reuse_buffers.add(name)
-            donated |= 1 << index
-    return donated
+            spare[index] = name
+    return spare
+
+
+def _give_up(kernel: Any, names: list[str]) -> None:
+    """Inductor frees no buffer that it may not reuse, so the code drops these after the call."""
+    V.graph.never_reuse_buffers.update(names)
+    call = kernel.codegen
+
+    def call_and_drop(wrapper: Any) -> None:
+        call(wrapper)
+        wrapper.writeline(f"{' = '.join(names)} = None")
+
+    kernel.codegen = call_and_drop
 
 
 def _is_private(node: Node) -> bool:

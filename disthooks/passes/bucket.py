@@ -65,12 +65,16 @@ class Bucket(Pass):
         used = 0
         for collective in collectives:
             size = collective.nbytes or 0
+            if size > room:  # It goes alone, and need not part the small ones around it.
+                yield [collective]
+                continue
             if bucket and used + size > room:
                 yield bucket
                 bucket, used = [], 0
             bucket.append(collective)
             used += size
-        yield bucket
+        if bucket:
+            yield bucket
 
 
 def _why_not(collective: Collective) -> str | None:

@@ -92,12 +92,8 @@ def test_bucket(function, expected):
 
 def test_bucket_size():
     inputs = [torch.ones(n << 8) for n in (400, 400, 400, 2000, 10)]
-    assert sizes("bucket:max_mb=1", lambda *xs: [all_reduce(x) for x in xs], *inputs) == [
-        2,
-        1,
-        1,
-        1,
-    ]
+    buckets = sizes("bucket:max_mb=1", lambda *xs: [all_reduce(x) for x in xs], *inputs)
+    assert buckets == [2, 1, 2]  # The last joins the third, past the one that fits no bucket.
 
 
 @pytest.mark.parametrize(
