@@ -27,6 +27,11 @@ def device():
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else "cpu"
 
 
+def use_device_of(world):
+    """For tests with a mesh. Where ranks share a GPU over Gloo, the mesh is on the CPU."""
+    torch.set_default_device(None if world.device.type == "cpu" else world.device)
+
+
 def all_reduce(x, op="sum", group="0"):
     return c10d.wait_tensor(c10d.all_reduce(x, op, group))
 

@@ -64,6 +64,7 @@ def soak(count):
 
 def main():
     for style in ("DDP", "default", "default,-same_host"):
+        run_ranks(training_memory, 2, style, 384, 5)  # A cold compile leaves a larger heap behind.
         print(
             f"{style}: peak {run_ranks(training_memory, 2, style, 384, 20)[0][0]} MiB", flush=True
         )

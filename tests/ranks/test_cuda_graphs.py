@@ -38,14 +38,15 @@ def run_steps(compiled, program, steps=5):
 
 
 def on_gpus():
+    hooks = disthooks.HookRegistry("default,-merge")  # It would drop a lone rank's collectives.
     for program in (whole, cut):
-        run_steps(disthooks.HookRegistry().compile(program, mode="reduce-overhead"), program)
+        run_steps(hooks.compile(program, mode="reduce-overhead"), program)
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs NCCL on two GPUs")
+@pytest.mark.skipif(not torch.cuda.device_count(), reason="it needs a GPU")
 def test_on_gpus():
-    on_ranks(on_gpus, 2)
+    on_ranks(on_gpus, min(torch.cuda.device_count(), 2))  # Gloo's work cannot be recorded.
 
 
 def record_on_the_cpu():

@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import comms
 import disthooks
-from tests.helpers import assert_same_on_all_ranks, on_ranks, relative_error, started
+from tests.helpers import assert_same_on_all_ranks, on_ranks, relative_error, started, use_device_of
 
 
 def gpt2():
@@ -79,6 +79,7 @@ def test_training_matches_one_process(make, tmp_path):
 
 def data_and_tensor_parallel():
     world = comms.init_comms({"dp": 2, "tp": 2})
+    use_device_of(world)
     torch.manual_seed(0)
     reference = llama(layers=2)
     model, tokens = copy.deepcopy(reference), torch.randint(64, (2, 2, 8))

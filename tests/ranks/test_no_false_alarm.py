@@ -110,14 +110,15 @@ def test_groups_of_a_mesh_run_different_programs():
 
 def new_group_again():
     hooks = disthooks.HookRegistry()
+    backend = "nccl" if "nccl" in dist.get_backend() else "gloo"
     for op, total in (("sum", 2), ("max", 1)):
-        with comms.init_comms():
+        with comms.init_comms(backend=backend):
             assert hooks.compile(lambda x, op=op: all_reduce(x, op))(torch.ones(2))[0] == total
         dist.destroy_process_group() if dist.is_initialized() else None
-    with comms.init_comms():
+    with comms.init_comms(backend=backend):
         compiled = hooks.compile(two_sums)
         assert are_right(compiled(*inputs()))
-    with comms.init_comms():
+    with comms.init_comms(backend=backend):
         assert are_right(compiled(*inputs()))
 
 

@@ -78,6 +78,7 @@ def test_doctor_tries_each_transport():
 
 
 def example(name, *argv):
+    torch.set_default_device(None)  # As under torchrun: the scripts place their own tensors.
     sys.path.insert(0, str(ROOT / "launch"))
     sys.argv = [name, *argv]
     runpy.run_path(str(ROOT / "launch" / name), run_name="__main__")

@@ -21,6 +21,7 @@ from tests.helpers import (
     on_ranks,
     relative_error,
     started,
+    use_device_of,
 )
 
 
@@ -69,6 +70,7 @@ def stock_style(style):
     handler.emit = lambda record: warnings.append(record.getMessage())
     logging.getLogger("disthooks").addHandler(handler)
     with comms.init_comms() as world, disthooks.HookRegistry().install():
+        use_device_of(world)
         model = mlp()
         if style == "python reducer":
             torch._dynamo.config.optimize_ddp = "python_reducer"
