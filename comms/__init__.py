@@ -4,7 +4,8 @@ Importing this package registers `torch.ops.comms`, which is all that an exporte
 """
 
 from comms import gradients, ops  # noqa: F401
-from comms.eager import all_reduce, ddp_hook
+from comms.ddp import ddp_hook
+from comms.eager import all_reduce
 from comms.errors import PeerError, RankMismatchError
 from comms.world import World, init_comms
 

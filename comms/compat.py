@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -116,6 +117,16 @@ def only_accumulates(parameter: torch.Tensor) -> bool:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # It is an input of `autograd.grad`.
         return False
+
+
+def release_cuda_graphs() -> None:
+    """NCCL does not let go of a communicator while a graph that recorded its work is alive."""
+    if "torch._inductor.cudagraph_trees" in sys.modules:
+        torch.compiler.reset()
+
+
+def abort_all_groups() -> None:
+    _c10d._abort_process_group()
 
 
 def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:

@@ -1,6 +1,6 @@
 """The same-host path and the codecs for code that is not compiled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.futures import Future
 
 from comms import compat, runtime, session
 from comms.agreement.plan import Entry, Segment
@@ -131,47 +130,3 @@ def _plain(x: Any) -> Tensor:
     if type(x) not in (Tensor, torch.nn.Parameter):
         raise TypeError(f"all_reduce takes a plain tensor, not {type(x).__name__}")
     return x.detach()
-
-
-class _HookState:
-    def __init__(self, codec: str | None, group: dist.ProcessGroup | None) -> None:
-        self.codec, self.group = codec, group
-        self.started: list[tuple[Pending, Tensor, Future[Tensor]]] = []
-
-    def finish(self) -> None:
-        started, self.started = self.started, []
-        for pending, buffer, future in started:
-            results = pending.result()
-            if results[0].data_ptr() != buffer.data_ptr():
-                torch.cat(results, out=buffer)
-            future.set_result(buffer)
-
-
-def _average_bucket(state: _HookState, bucket: dist.GradBucket) -> Future[Tensor]:
-    buffer = bucket.buffer()
-    if buffer.is_sparse:
-        raise TypeError("comms.ddp_hook cannot average sparse gradients")
-    # Apart, so that a small gradient does not share a codec's row with a large one.
-    sizes = [parameter.numel() for parameter in bucket.parameters()]
-    inputs = list(buffer.split(sizes)) if state.codec else [buffer]
-    future: Future[Tensor] = Future(devices=[] if buffer.is_cpu else [buffer.device])
-    if not state.started and compat.backward_id() >= 0:
-        compat.after_backward(state.finish)  # DDP can skip its last bucket.
-    with torch.profiler.record_function("comms::ddp_hook"):
-        pending = call_for(buffer, "avg", state.group, state.codec).pending(inputs, overwrite=True)
-        state.started.append((pending, buffer, future))
-        if bucket.is_last():
-            state.finish()
-    return future
-
-
-def ddp_hook(
-    codec: str | None = None, group: dist.ProcessGroup | None = None
-) -> tuple[object, Callable[[Any, dist.GradBucket], Future[Tensor]]]:
-    """The `(state, hook)` for `DistributedDataParallel.register_comm_hook`.
-
-    Each bucket travels while the rest of the backward pass runs. Pass the group that DDP has.
-    """
-    if codec is not None:
-        codec_named(codec).require()
-    return _HookState(codec, group), _average_bucket

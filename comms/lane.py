@@ -45,7 +45,8 @@ class Lane:
         self.unfinished: Pending | None = None
         self._name, self._device = group.group_name, device
         self._rank, self._size = group.rank(), group.size()
-        self._gloo = bool(session.monitor and device) and compat.is_gloo(group, device)
+        # Waiting for Gloo blocks the host. Waiting for NCCL only orders two streams.
+        self.gloo = bool(session.monitor and device) and compat.is_gloo(group, device)
         self._stall: Wait | None = None
         self._in_flight = 0
         session.on_idle.append(self._keep_moving)
@@ -54,7 +55,7 @@ class Lane:
     @functools.cached_property
     def backend(self) -> Backend:
         group = compat.group_named(self._name)
-        if not self._gloo:
+        if not self.gloo:
             return Backend(weakref.proxy(group), gloo=False)
         # A Gloo group of our own: a rank that has fallen back to eager then cannot pair its
         # collectives with rewritten ones, which would give garbage or abort the process.
@@ -96,10 +97,10 @@ class Lane:
         assert isinstance(transfer, Transfer)
         if pending is self.unfinished:
             self.unfinished = None
-        if transfer.work and self._gloo:
+        if transfer.work and self.gloo:
             self._await(transfer.work, pending.position)
         elif transfer.work:
-            transfer.work.wait()  # On NCCL this orders two streams; the host goes on.
+            transfer.work.wait()
         pending.outcome = transfer.finish()
         self._in_flight -= isinstance(pending.outcome, list)
 
@@ -107,7 +108,7 @@ class Lane:
         """Another rank may need our second step before it can do what we are waiting for."""
         if pending := self.unfinished:
             assert isinstance(pending.outcome, Transfer)
-            if not self._gloo or not pending.outcome.work or pending.outcome.work.is_completed():
+            if not self.gloo or not pending.outcome.work or pending.outcome.work.is_completed():
                 self.advance(pending)
 
     def _await(self, work: dist.Work, position: int | None) -> None:
@@ -148,5 +149,5 @@ class Lane:
     def _release(self) -> None:
         self.__dict__.pop("shared", None)
         backend = self.__dict__.pop("backend", None)
-        if backend and self._gloo and self._in_flight:
+        if backend and self.gloo and self._in_flight:
             compat.abandon(backend.backend)

@@ -164,6 +164,10 @@ def is_current() -> bool:
     return _session is not None and _session.is_live()
 
 
+def has_verdict() -> bool:
+    return _session is not None and _session.verdict is not None
+
+
 def attach() -> Session | None:
     """`current`, where a process group exists."""
     return current() if dist.is_initialized() else None

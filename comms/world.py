@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from comms import compat, rendezvous, session
 from comms.errors import PeerError
 from comms.launcher import local_rank_in, read_placement
+from comms.text import warn_once
 from comms.transport import custom_all_reduce
 
 
@@ -52,8 +53,14 @@ class World:
         if not self._is_open():
             return
         self._default = None
+        failed = session.has_verdict()
         unreported = session.close(cause)
-        if self._owner:
+        on_gpu = self.device.type == "cuda"
+        if on_gpu and (self._owner or self._made):
+            compat.release_cuda_graphs()
+        if self._owner and on_gpu and failed:
+            compat.abort_all_groups()  # Destroying would wait for collectives that cannot finish.
+        elif self._owner:
             dist.destroy_process_group()
         else:
             for group in self._made:
@@ -179,8 +186,15 @@ def _select_device(backend: str, local_rank: int, adopting: bool) -> torch.devic
     if backend == "gloo" or backend == "fake" or not torch.cuda.is_available():
         return torch.device("cpu")
     count = torch.cuda.device_count()
-    if adopting and torch.cuda.is_initialized():
+    if adopting and (bound := getattr(dist.group.WORLD, "bound_device_id", None)):
+        index = bound.index
+    elif adopting and torch.cuda.is_initialized():
         index = torch.cuda.current_device()
+        if index == 0 and 0 < local_rank < count:
+            warn_once(
+                f"local rank {local_rank} stays on cuda:0, its current device. If that is not "
+                "meant, call torch.cuda.set_device before init_comms"
+            )
     elif count == 1:  # A scheduler may show each rank only its own GPU.
         index = 0
     elif local_rank < count:

@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 
@@ -15,6 +16,7 @@ from disthooks import ranks
 from disthooks.compat.tracing import fake_world
 
 ranks._PRELOAD.append("tests.warmup")
+gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 
 
 def pytest_addoption(parser):

@@ -34,7 +34,7 @@ def test_examples(page, tmp_path):
 
 def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+        for target, anchor in re.findall(r"\]\(([^):#]+)(?:#([^)]*))?\)", page.read_text()):
             path = page.parent / target
             assert path.exists(), (page, target)
             if anchor:

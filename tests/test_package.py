@@ -22,8 +22,8 @@ model = disthooks.data_parallel(torch.nn.Linear(2, 2, bias=False))
 before, x = model.weight.detach().clone(), torch.full((1, 2), 1.0 + 2 * world.rank)
 torch.compile(lambda x: model(x))(x).backward(torch.ones(1, 2))
 torch.optim.SGD(model.parameters(), lr=1).step()
-assert torch.allclose(model.weight, before - 2)
-assert comms.runtime.lane_for("0", "cpu").shared
+assert torch.allclose(model.weight, before - world.size)
+assert world.size == 1 or comms.runtime.lane_for("0", "cpu").shared
 """
 
 
@@ -61,8 +61,8 @@ def new_environment(folder):
 
 
 @cpu_only
-@pytest.mark.parametrize("form", [wheel, git_url])
-def test_install_and_train(form, tmp_path):
+@pytest.mark.parametrize(("form", "size"), [(wheel, 2), (git_url, 1)])
+def test_install_and_train(form, size, tmp_path):
     source, bin = tmp_path / "source", new_environment(tmp_path / "env")
     for name in ("comms", "disthooks", "launch", "tests"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -74,5 +74,6 @@ def test_install_and_train(form, tmp_path):
     options = {"cwd": tmp_path, "env": environment(PET_MASTER_PORT=free_port())}
     del options["env"]["PYTHONPATH"]
     torchrun = [bin / "python", "-m", "torch.distributed.run", "--nproc-per-node", 2, "--no-python"]
-    call(*torchrun, bin / "disthooks", "run", "--dump", "dump", "job.py", **options)
-    assert "all_reduce avg" in call(bin / "disthooks", "report", "dump", **options)
+    launcher = torchrun if size > 1 else []
+    call(*launcher, bin / "disthooks", "run", "--dump", "dump", "job.py", **options)
+    assert "2 graphs, pipeline 'default'" in call(bin / "disthooks", "report", "dump", **options)

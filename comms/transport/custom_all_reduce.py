@@ -114,7 +114,7 @@ def set_up(device: torch.device) -> None:
 
 def _why_not_here(device: torch.device) -> str | None:
     size = dist.get_world_size()
-    if device.type != "cuda" or "nccl" not in dist.get_backend():
+    if device.type != "cuda" or "nccl" not in dist.get_backend_config():
         return "it needs NCCL and a GPU for each rank"
     if _buffers:
         return "it can be set up only once in a process"

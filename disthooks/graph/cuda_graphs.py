@@ -17,7 +17,7 @@ from disthooks.graph import order, seal
 from disthooks.graph.values import value
 
 _OUR_CUTS = {
-    ops.CHECK: "the check of a collective whose size is symbolic, or that follows a side effect,",
+    ops.CHECK: "the check of a collective that is symbolic, dropped, or behind a side effect",
     gradients.ADD_ACCUMULATED: "each gradient of a model that has used no_sync",
 }
 

@@ -1,6 +1,7 @@
 import logging
 import sys
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -107,6 +108,28 @@ def test_a_bad_fbgemm_gives_the_install_command(failure, tmp_path, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [])
     monkeypatch.setattr(torch, "__version__", "2.12.1+cpu")
     with pytest.raises(ImportError, match=r"pip install fbgemm-gpu(-cpu)?==1\.7\.0"):
-        fbgemm._load("broken_fbgemm", "any", None)
+        fbgemm._load("broken_fbgemm", "any")
     assert not logging.root.handlers
     assert "broken_fbgemm" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("adopting", "bound", "current", "index", "warns"),
+    [
+        (False, None, 0, 2, False),
+        (True, 3, 0, 3, False),
+        (True, None, 1, 1, False),
+        (True, None, 0, 0, True),
+    ],
+)
+def test_the_gpu_of_local_rank_2(adopting, bound, current, index, warns, caplog):
+    answers = {"is_available": True, "device_count": 4, "is_initialized": True, "set_device": None}
+    cuda = {name: mock.Mock(return_value=answer) for name, answer in answers.items()}
+    group = mock.Mock(**{"WORLD.bound_device_id": bound and torch.device("cuda", bound)})
+    with (
+        mock.patch.multiple(torch.cuda, current_device=lambda: current, **cuda),
+        mock.patch.object(torch.distributed, "group", group),
+    ):
+        assert comms.world._select_device("nccl", 2, adopting) == torch.device("cuda", index)
+    cuda["set_device"].assert_called_once_with(index)
+    assert ("set_device before init_comms" in caplog.text) == warns

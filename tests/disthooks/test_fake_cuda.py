@@ -97,7 +97,7 @@ def test_under_cuda_graphs_collectives_overlap_and_avoid_the_custom_all_reduce(c
     [
         (through_the_host, {}, "aten._to_copy.default cuts a CUDA graph"),
         (overlappable, {"custom_should_partition_ops": ["aten::mm"]}, "aten.mm.default cuts"),
-        (overlappable, {"symbolic": True}, "whose size is symbolic"),
+        (overlappable, {"symbolic": True}, "a collective that is symbolic"),
     ],
 )
 def test_a_cut_ends_the_overlap_and_says_so(program, options, warning, caplog):

@@ -90,7 +90,7 @@ def with_stand_ins(wrong_rank):
     rank, size = dist.get_rank(), dist.get_world_size()
     kernels = Kernels(error=int(rank == wrong_rank))
     fbgemm.custom_all_reduce_kernels = lambda: kernels
-    dist.get_backend = lambda: "nccl"
+    dist.get_backend_config = lambda: "cuda:nccl"
     cuda = {
         name: mock.Mock() for name in ("current_stream", "synchronize", "can_device_access_peer")
     }

@@ -3,15 +3,22 @@
 Gloo carries them here, through the same `ProcessGroup` methods that reach NCCL.
 """
 
+import contextlib
+import importlib
+import os
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import comms
 from comms import codecs, compat
 from tests.helpers import cpu_only, needs_fbgemm, on_ranks
+from tests.ranks.test_stack import assert_trains, mlp
 from tests.ranks.test_transports import compressed_collectives, exact_collectives, run
 
 pytestmark = cpu_only
@@ -89,3 +96,43 @@ def average_alone(routes):
 
 def test_a_reduce_scatter_over_one_rank_stays_away_from_nccl():
     assert on_ranks(as_on_nccl, 1, average_alone)[0].isdisjoint(COLLECTIVES)
+
+
+def ddp_hook_on_a_stream():
+    compat.is_gloo = lambda group, device: False
+    os.environ["DISTHOOKS_SAME_HOST"] = "0"
+    model = DistributedDataParallel(mlp(), bucket_cap_mb=0.05)
+    state, hook = comms.ddp_hook("bf16")
+
+    def leaves_no_step_for_later(state, bucket):
+        future = hook(state, bucket)
+        assert future.done()
+        return future
+
+    model.register_comm_hook(state, leaves_no_step_for_later)
+    assert_trains(model, lambda x: model(x).backward(x), 0.005)
+
+
+def test_the_ddp_hook_queues_all_its_steps_at_once():
+    on_ranks(ddp_hook_on_a_stream, 3)
+
+
+def close_as_on_a_gpu(op):
+    importlib.import_module("torch._inductor.cudagraph_trees")
+    dist.destroy_process_group()
+    world = comms.init_comms()
+    world.device = torch.device("cuda")
+    with contextlib.suppress(comms.RankMismatchError):
+        comms.all_reduce(torch.ones(1), op if world.rank else "sum")
+    calls = mock.Mock()
+    calls.reset.side_effect = torch.compiler.reset
+    calls.abort.side_effect = compat.abort_all_groups
+    torch.compiler.reset, compat.abort_all_groups = calls.reset, calls.abort
+    world.close()
+    assert not dist.is_initialized()
+    return [name for name, _, _ in calls.mock_calls]
+
+
+@pytest.mark.parametrize(("op", "calls"), [("sum", ["reset"]), ("max", ["reset", "abort"])])
+def test_closing_frees_cuda_graphs_first_and_waits_for_no_lost_collective(op, calls):
+    assert on_ranks(close_as_on_a_gpu, 2, op) == [calls] * 2
