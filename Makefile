@@ -49,7 +49,7 @@ $(VENV)/.base: pyproject.toml
 $(VENV)/.test: $(VENV)/.base
 	$(BIN)/pip install -q -e '.[test]'
 # TorchRec has FBGEMM's version numbers. It asks for the CUDA build, which would overwrite ours.
-	$(if $(FBGEMM),$(BIN)/pip install -q --no-deps torchrec==$(FBGEMM))
+	$(if $(FBGEMM),$(BIN)/pip install -q --no-deps 'torchrec==$(basename $(FBGEMM)).*')
 	touch $@
 
 $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base

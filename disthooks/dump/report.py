@@ -87,7 +87,7 @@ def left_alone(graphs: Sequence[GraphDump]) -> list[tuple[str, ...]]:
 
 
 def render_report(dump: Dump) -> str:
-    parts = [f"Run {printable(dump.run)}, {dump.world_size} ranks"]
+    parts = [f"Run {printable(dump.run)}, a world of {dump.world_size}"]
     for ranks, graphs in fold(dump):
         pipelines = " and ".join(dict.fromkeys(repr(graph.record["pipeline"]) for graph in graphs))
         count = f"{len(graphs)} graph{'s' * (len(graphs) > 1)}"
