@@ -25,7 +25,7 @@ def render_page(dump: Dump) -> str:
     parts = [
         "<!doctype html><html lang=en><meta charset=utf-8><title>disthooks report</title>",
         f"<style>{Path(__file__).with_name('page.css').read_text()}</style>",
-        f"<h1>disthooks report</h1><p class=faint>Run {escape(dump.run)}, a world of {dump.world_size}",
+        f"<h1>disthooks report</h1><p class=faint>{escape(report.title(dump))}",
         f"<p class=pipeline>{pipeline}",
         f"<pre class={'agree' if agree else 'part'}>{escape(verdict)}</pre>",
         *(f"<p class=faint>{escape(note)}" for note in dump.notes),

@@ -86,8 +86,12 @@ def left_alone(graphs: Sequence[GraphDump]) -> list[tuple[str, ...]]:
     return [(f"{count} x", *row) for row, count in rows.items()]
 
 
+def title(dump: Dump) -> str:
+    return f"Run {printable(dump.run)}, {dump.world_size} rank{'s' * (dump.world_size > 1)}"
+
+
 def render_report(dump: Dump) -> str:
-    parts = [f"Run {printable(dump.run)}, a world of {dump.world_size}"]
+    parts = [title(dump)]
     for ranks, graphs in fold(dump):
         pipelines = " and ".join(dict.fromkeys(repr(graph.record["pipeline"]) for graph in graphs))
         count = f"{len(graphs)} graph{'s' * (len(graphs) > 1)}"
@@ -102,8 +106,8 @@ def render_report(dump: Dump) -> str:
             parts.append(
                 NO_COLLECTIVES if dump.world_size > 1 else "One rank has no one to talk to."
             )
-        for title, rows in (("Rewritten", rewritten(graphs)), ("Left alone", left_alone(graphs))):
-            parts += [f"{title}:\n{table(rows)}"] if rows else []
+        for heading, rows in (("Rewritten", rewritten(graphs)), ("Left alone", left_alone(graphs))):
+            parts += [f"{heading}:\n{table(rows)}"] if rows else []
     parts.append(
         "\n".join([compare(dump)[1], *(f"note: {printable(note)}" for note in dump.notes)])
     )
