@@ -44,8 +44,13 @@ def explain(reports: dict[int, Any], group_names: dict[str, str]) -> str | None:
         group = next((entry.group for entry in entries.values() if entry.group), "")
         title = f"ranks disagree on collective {position} of group {title_of(group, group_names)}"
         rows = {rank: _row(entry, list(entries.values()), alike) for rank, entry in entries.items()}
+        rows |= {rank: "not there yet" for rank, data in reports.items() if _end(data) <= position}
         return "\n".join([title, by_rank(rows), *_advice(planned), DUMP_HINT])
     return None
+
+
+def _end(report: dict[str, Any]) -> int:
+    return int(report["first"] + len(report["stream"]))
 
 
 def title_of(group: str, group_names: dict[str, str]) -> str:

@@ -187,7 +187,8 @@ class Monitor:
     def _compare(self, alarm: dict[str, Any]) -> Verdict:
         """Each member reports its collectives, and the rank that raised the alarm compares."""
         members, board = members_of(alarm["circle"]), self.board
-        if ledger := self._reporter.ledgers.get(alarm["circle"]):
+        if self._rank in members:
+            ledger = self._reporter.ledgers.get(alarm["circle"]) or Ledger(alarm["circle"])
             board.write(f"report/{self._rank}", mismatch.report(ledger))
             board.add("reports", 1)
         text = None

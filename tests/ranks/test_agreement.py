@@ -1,6 +1,7 @@
 """Ranks that disagree get an error before their collectives run."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 import comms
 import disthooks
 from comms import PeerError, RankMismatchError
+from comms.agreement.monitor import Monitor
 from tests.helpers import (
     all_reduce,
     all_to_all,
@@ -208,13 +210,31 @@ def test_each_goes_wrong_without_the_check(name):
     )
 
 
+def disagree_in_a_full_vote():
+    Monitor._audit = lambda monitor: None  # It may speak up while a rank is still compiling.
+    disagree("alter", True)
+
+
 def test_the_message_groups_ranks():
-    for outcome in outcomes(disagree, 3, "alter", True):
+    for outcome in outcomes(disagree_in_a_full_vote, 3):
         lines = str(outcome.error).splitlines()
         assert lines[0] == "ranks disagree on collective 0 of group 'dp'"
         assert lines[1].startswith("  ranks 0-1  all_reduce sum float32[16]  helpers.py:")
         assert lines[2].startswith("  rank 2     all_reduce max float32[16]  helpers.py:")
         assert lines[2].endswith(", changed by pass 'my_hook'")
+
+
+def disagree_ahead_of_rank_1():
+    comms.init_comms(timeout=60)
+    while dist.get_rank() == 1 and not comms.session.current().verdict:
+        time.sleep(0.05)
+    comms.all_reduce(torch.ones(1), "max" if is_odd() else "sum")
+
+
+def test_a_rank_that_is_still_on_its_way_is_listed_and_raises_too():
+    for outcome in outcomes(disagree_ahead_of_rank_1, 3):
+        assert isinstance(outcome.error, RankMismatchError)
+        assert "rank 1  not there yet\n  rank 2  all_reduce max" in str(outcome.error)
 
 
 def test_the_advised_pipeline_works():
