@@ -91,22 +91,29 @@ def _run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _show(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # As under `| head`. The command still finishes, with its own status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _report(options: argparse.Namespace) -> int:
     dump = open_dump(options.dir, options.run)
-    print(render_report(dump))
+    _show(render_report(dump))
     if options.html:
         try:
             options.html.write_text(render_page(dump), encoding="utf-8")
         except OSError as error:
             raise BadInput(f"cannot write {options.html}: {error.strerror}") from error
-        print(f"\nWrote {options.html}")
+        _show(f"\nWrote {options.html}")
     return 0
 
 
 def _diff(options: argparse.Namespace) -> int:
     dump = open_dump(options.dir, options.run)
     agree, text = compare(dump)
-    print("\n".join([text, *(f"note: {note}" for note in dump.notes)]))
+    _show("\n".join([text, *(f"note: {note}" for note in dump.notes)]))
     return 0 if agree else 1
 
 

@@ -1,6 +1,9 @@
 import json
+import os
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +12,7 @@ import torch
 from disthooks import HookRegistry, PassError
 from disthooks.cli import main
 from disthooks.compat.tracing import fake_world
-from tests.helpers import ROOT, all_gather, all_reduce, python
+from tests.helpers import ROOT, all_gather, all_reduce, environment, python
 
 SAMPLE = ROOT / "tests/samples/dump-1"
 
@@ -172,3 +175,17 @@ def test_reading_a_dump_imports_no_torch(tmp_path):
     code += "; print('torch' in sys.modules)"
     assert python("-c", code).stdout.endswith("False\n")
     assert "torch._C" not in python("-X", "importtime", "-m", "disthooks", "--help").stderr
+
+
+@pytest.mark.parametrize("command", [["diff"], ["report", "--html", "page.html"]])
+def test_a_reader_that_has_left_gets_no_traceback(command, tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    arguments = [sys.executable, "-m", "disthooks", *command, ROOT / "tests/samples/dump-1"]
+    options = {"cwd": tmp_path, "env": environment(), "stderr": subprocess.PIPE}
+    whole = subprocess.run(arguments, stdout=subprocess.DEVNULL, **options)
+    (tmp_path / "page.html").unlink(missing_ok=True)
+    cut = subprocess.run(arguments, stdout=writing, **options)
+    os.close(writing)
+    assert (cut.returncode, cut.stderr) == (whole.returncode, b"")
+    assert (tmp_path / "page.html").exists() == ("--html" in command)
