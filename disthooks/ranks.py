@@ -21,9 +21,10 @@ import torch
 import torch.distributed as dist
 
 from comms import PeerError, session
+from disthooks.compat import COMPILER_MODULE
 
 # Importing these takes seconds, so a fork server does it once for all ranks of all tests.
-_PRELOAD = ["disthooks.registry", "torch._inductor.compile_fx"]
+_PRELOAD = ["disthooks.registry", COMPILER_MODULE]
 _GRACE = 3.0  # seconds that the other ranks get to fail by themselves
 
 

@@ -55,11 +55,5 @@ def saw(session: Session, collectives: int) -> None:
     watch = _watch(session)
     watch.can_tell = True
     watch.settled |= collectives > 0
-    ddp = tracing.inside_ddp()
-    if (
-        session.monitor
-        and ddp
-        and not getattr(ddp, "_comm_hooks", None)
-        and not getattr(ddp, "_use_python_reducer", False)
-    ):
+    if session.monitor and tracing.inside_plain_ddp():
         watch.speak()

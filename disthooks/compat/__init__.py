@@ -1,1 +1,3 @@
 """Every use that `disthooks` makes of PyTorch's private interfaces."""
+
+COMPILER_MODULE = "torch._inductor.compile_fx"

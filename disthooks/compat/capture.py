@@ -8,6 +8,8 @@ from torch.fx import Node
 
 from disthooks.compat import tracing
 
+CUT_SETTING = "torch._inductor.config.graph_partition"
+
 
 def is_on() -> bool:
     """By `mode="reduce-overhead"`, or by a library that records the pieces itself."""

@@ -36,7 +36,7 @@ def prepare(graph: Graph, averages: bool) -> None:
         if averages or graph.find_nodes(op="call_function", target=ops.CHECK):
             warn_once(
                 "with graph_partition off, the agreement check and data_parallel keep Inductor "
-                "from using CUDA graphs. Set torch._inductor.config.graph_partition = True"
+                f"from using CUDA graphs. Set {capture.CUT_SETTING} = True"
             )
     elif cuts := _cuts(graph):
         _report(cuts, any(order.hides_behind_work(each, next(iter(each.users))) for each in starts))
@@ -57,6 +57,6 @@ def _cuts(graph: Graph) -> list[Node]:
 
 def _report(cuts: list[Node], overlapped: bool) -> None:
     ours = [_OUR_CUTS[node.target] for node in cuts if node.target in _OUR_CUTS]
-    loss = ", and its collectives no longer overlap with work" if overlapped else ""
+    loss = ", so its collectives do not overlap with work" if overlapped else ""
     if ours or overlapped:
         warn_once(f"{ours[0] if ours else cuts[0].target} cuts a CUDA graph in pieces{loss}")
