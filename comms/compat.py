@@ -16,6 +16,7 @@ _native: Any = torch._C._distributed_c10d
 OWN_GROUP = "disthooks"
 
 profiler: Any = _profiler  # its `_is_profiler_enabled` is read on the hot path
+profiled: Any = torch._C._profiler._RecordFunctionFast  # shows as an op, with its inputs' shapes
 without_dynamo = torch._disable_dynamo
 
 

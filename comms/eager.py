@@ -116,7 +116,7 @@ def all_reduce(
         x = _plain(x)
     call = call_for(x, op, group, codec)
     if _profiler._is_profiler_enabled:
-        with torch.profiler.record_function("comms::all_reduce"):
+        with compat.profiled("comms::all_reduce", [x]):
             return call.run(x.contiguous())
     return call.run(x.contiguous())
 

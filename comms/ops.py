@@ -1,8 +1,8 @@
 """The `torch.ops.comms` ops. Exported programs hold their schemas, so those never change.
 
-None mutates or aliases an argument, unless the compiler has marked it in the spec as a buffer
-that it is finished with. `after` is never read: it makes an op depend on the one
-before it, so that no compiler can change their order.
+Through the dispatcher, none mutates an argument, and no result shares memory with an argument or
+another result. Inductor's direct calls may do both; see `define`. `after` is never read: it makes
+an op depend on the one before it, so that no compiler can change their order.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,8 +42,10 @@ def _check(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
 def _check_directly(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
     """Inductor's code never touches the ticket, and a new one costs more than the check does."""
     if _profiler._is_profiler_enabled:
-        return CHECK(plan, sizes, after)
-    runtime.check(plan, sizes)
+        with compat.profiled("comms::check", ()):
+            runtime.check(plan, sizes)
+    else:
+        runtime.check(plan, sizes)
     return _SPARE_TICKET
 
 
@@ -85,13 +87,19 @@ def _no_gradient(ctx: Any, *gradients: Any) -> None:
     )
 
 
+def _apart(results: Tensors) -> Tensors:
+    """A bucket's results can be pieces of one buffer, which a schema cannot declare."""
+    buffers = {result.untyped_storage() for result in results}
+    return results if len(buffers) == len(results) else [result.clone() for result in results]
+
+
 def define(
     schema: str, real: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
 ) -> Any:
     """Register an op that is kept even if its result is unused.
 
-    Inductor's generated code calls its `direct` attribute, which skips the dispatcher unless the
-    profiler needs to see the op. There the inputs are known to be contiguous.
+    Inductor's generated Python calls its `direct` attribute, which skips the dispatcher. There the
+    inputs are known to be contiguous, and the spec may mark some as free to overwrite.
     """
     name = schema.split("(")[0]
     library.define(schema, tags=tags)
@@ -103,10 +111,14 @@ def define(
     def dispatched(first: Any, *rest: Any) -> Any:
         dense = [value.contiguous() for value in first] if "Tensor[] inputs" in schema else first
         # AOTInductor passes None for an empty list of sizes.
-        return real(dense, *(() if argument is None else argument for argument in rest))
+        result = real(dense, *(() if argument is None else argument for argument in rest))
+        return _apart(result) if isinstance(result, list) else result
 
     def direct(*args: Any) -> Any:
-        return op(*args) if _profiler._is_profiler_enabled else real(*args)
+        if not _profiler._is_profiler_enabled:
+            return real(*args)
+        with compat.profiled(f"comms::{base}", args[0] if isinstance(args[0], list) else ()):
+            return real(*args)
 
     library.impl(name, dispatched, "CompositeExplicitAutograd")
     op.direct = direct

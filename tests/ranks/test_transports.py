@@ -27,7 +27,15 @@ ROUTES = ("same_host", "backend")
 
 def run(kind, inputs, op="", splits=(), **fields):
     spec = Spec(kind, "0", dist.get_world_size(), inputs[0].device.type, op, **fields)
-    return getattr(torch.ops.comms, kind)(inputs, str(spec), list(splits), [])
+    op = getattr(torch.ops.comms, kind).default
+    if spec.donated:
+        return op.direct(inputs, str(spec), list(splits), [])
+    before = [x.clone() for x in inputs]
+    results = op(inputs, str(spec), list(splits), [])
+    # As the schema promises.
+    torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
+    assert len({x.untyped_storage() for x in (*inputs, *results)}) == 2 * len(inputs)
+    return results
 
 
 def uneven(scale):
