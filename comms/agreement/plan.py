@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
+from urllib.parse import unquote
 
 FORMAT = 1
 DROPPED = "dropped"
@@ -118,7 +119,8 @@ class Segment:
 
     @staticmethod
     def from_text(text: str) -> "Segment":
-        data = json.loads(text)
+        """Takes what `to_text` gives, as it is or percent-encoded."""
+        data = json.loads(unquote(text) if text.startswith("%") else text)
         if data["format"] > FORMAT:
             raise ValueError(f"a plan of format {data['format']} needs a newer disthooks")
         entries = [Entry.from_json(entry) for entry in data["entries"]]

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from typing import Any
+from urllib.parse import quote
 
 import torch
 from torch._inductor import config, ir
@@ -45,12 +46,16 @@ def _lower(op: Any, pinned: bool) -> None:
             arguments["spec"] += f",donated={sum(1 << index for index in donated)}"
         if direct and "after" in arguments:
             arguments["after"] = []  # `_pin` gives the order, without keeping tensors alive.
+        if V.graph.cpp_wrapper and not V.graph.aot_mode:
+            _prepare_for_cpp(arguments)
         first_new = len(V.graph.operations)
         result = ir.FallbackKernel.create(op, *arguments.values())
         created = V.graph.operations[first_new:]
         kernel: Any = next(each for each in created if getattr(each, "op_overload", None) is op)
         if direct:
             kernel.python_kernel_name += ".direct"
+        elif isinstance(result, list) and len(result) == 1:
+            _unpack_as_list(kernel)
         if donated:
             _give_up(kernel, list(donated.values()))
         if op is ops.CHECK:  # All calls share its ticket.
@@ -91,6 +96,30 @@ def _give_up(kernel: Any, names: list[str]) -> None:
         wrapper.writeline(f"{' = '.join(names)} = None")
 
     kernel.codegen = call_and_drop
+
+
+def _prepare_for_cpp(arguments: dict[str, Any]) -> None:
+    if torch.__version__ < "2.12":  # It cannot pass an optional list.
+        raise RuntimeError("with hooks, cpp_wrapper needs torch 2.12 or later: turn it off")
+    if "plan" in arguments:  # Strings go into the C++ unescaped.
+        arguments["plan"] = quote(arguments["plan"])
+
+
+def _unpack_as_list(kernel: Any) -> None:
+    """Before torch 2.14, `cpp_wrapper` takes a list of one result for a tensor, and crashes."""
+    call, returned = kernel.codegen, f"py_{kernel.get_name()}.get()"
+    wrong = f"PyCapsule_GetPointer({returned}"
+    right = f"PyCapsule_GetPointer(PyList_GET_ITEM({returned}, 0)"
+
+    def call_and_mend(wrapper: Any) -> None:
+        start = len(wrapper.lines)
+        call(wrapper)
+        wrapper.lines[start:] = [
+            line.replace(wrong, right) if isinstance(line, str) else line
+            for line in wrapper.lines[start:]
+        ]
+
+    kernel.codegen = call_and_mend
 
 
 def _is_private(node: Node) -> bool:
