@@ -105,6 +105,10 @@ def backward_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def inside_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -138,9 +138,18 @@ class _Labelled(torch.autograd.Function):
         return LABEL(gradient, *ctx.label, *ctx.saved_tensors), None, None, None
 
 
+def _parameter(parameter: Tensor, name: str, group: str, accumulates: bool) -> Tensor:
+    # There, a gradient may be the program's own, to stay local. Any that reaches `.grad` is
+    # averaged when the backward pass ends.
+    if compat.inside_torch_func():
+        return parameter.view_as(parameter)
+    labelled: Tensor = _Labelled.apply(parameter, name, group, accumulates)
+    return labelled
+
+
 # Nothing in the forward graph; puts a `gradient_of` in the backward graph.
 library.define("parameter(Tensor(a) parameter, str name, str group, bool accumulates) -> Tensor(a)")
-library.impl("parameter", _Labelled.apply, "CompositeImplicitAutograd")
+library.impl("parameter", _parameter, "CompositeImplicitAutograd")
 # The runner turns this label into an all-reduce. Without hooks it is a copy.
 library.define(
     "gradient_of(Tensor gradient, str name, str group, int[] order, Tensor? parameter) -> Tensor"

@@ -30,6 +30,8 @@ class Model(nn.Module):
         x = self.frozen(self.first(x))
         if self.quirk == "graph break":
             torch._dynamo.graph_break()
+        if self.quirk == "torch.func":
+            x = x + torch.func.grad(lambda x: self.middle(x).square().sum())(x)
         if self.quirk in ("checkpoint", "reentrant"):
             x = checkpoint(self.middle, x, use_reentrant=self.quirk == "reentrant")
         else:
@@ -91,6 +93,7 @@ def train(quirk, how):
         ("graph break", "hooks", 2),
         ("checkpoint", "hooks", 2),
         ("autocast", "hooks", 2),
+        ("torch.func", "hooks", 2),
         ("outside use", "hooks", 2),
         ("", "plain", 2),
         ("", "eager", 3),
