@@ -13,6 +13,7 @@ from torch._functorch import config as autograd_config
 from torch._inductor import config, custom_graph_pass
 from torch.fx import Graph, GraphModule
 
+from comms.text import warn_once
 from disthooks.compat import lowering, tracing  # noqa: F401
 from disthooks.errors import PassError
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _SLOTS = {"pre": "post_grad_custom_pre_pass", "post": "post_grad_custom_post_pass"}
 _CAPTURE = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
 _INFERENCE_AWARE = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())
+_NO_PASSES = 'the hooks cannot run while use_post_grad_passes is off, as it is in mode="lite"'
 _hooked: weakref.WeakSet[Any] = weakref.WeakSet()  # compilations whose forward we saw
 
 
@@ -46,6 +48,8 @@ class _Slot(custom_graph_pass.CustomGraphPass):
         self.hooks.run(graph, self.stage, others)
 
     def uuid(self) -> Any:
+        if not config.use_post_grad_passes and self._applies():
+            warn_once(_NO_PASSES)
         keyed = all(isinstance(other, custom_graph_pass.CustomGraphPass) for other in self.others)
         parts = [other.uuid() for other in self.others] if keyed else [None]
         parts.append(self.hooks.cache_key() if self._applies() else "unhooked")
@@ -110,6 +114,8 @@ class _Backend:
 
         hooks = self._hooks.inside(_thread.combined())
         patches = dict(self._inductor.config)  # Unlike the config, these reach a lazy backward.
+        if not patches.get("use_post_grad_passes", config.use_post_grad_passes):
+            raise ValueError(_NO_PASSES)
         for stage, name in _SLOTS.items():
             others = _foreign(getattr(config, name))
             others += [other for other in _foreign(patches.get(name)) if other not in others]

@@ -88,6 +88,16 @@ def test_install_leaves_compiled_code_and_other_threads_alone(caplog):
     assert "the installed hooks never ran" in caplog.text
 
 
+def test_a_mode_that_runs_no_passes_is_named(caplog):
+    hooks, seen = recording()
+    with pytest.raises(RuntimeError, match="use_post_grad_passes is off"):
+        step(hooks.compile(square, mode="lite"))
+    with hooks.install():
+        step(torch.compile(square, mode="lite"))
+    assert not seen
+    assert "use_post_grad_passes is off" in caplog.text
+
+
 def test_compile_works_from_another_thread():
     hooks, seen = recording()
     thread = threading.Thread(target=step, args=(hooks.compile(square),))
