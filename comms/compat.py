@@ -101,7 +101,10 @@ def gloo_collectives() -> dict[str, tuple[int, str | None]]:
 
 
 def backward_id() -> int:
-    """Identifies the running backward pass; -1 outside of one."""
+    """Identifies the running backward pass. -1 where none runs that would call `after_backward`."""
+    traced = sys.modules.get("torch._dynamo.compiled_autograd")
+    if traced is not None and traced.in_compiled_autograd_region:
+        return -1
     return torch._C._current_graph_task_id()
 
 
@@ -113,9 +116,28 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def keep_hook(parameter: torch.Tensor, hook: Callable[..., Any]) -> None:
+    """See that `hook` is on the parameter once, and fires even after a `swap_tensors`."""
+    if hook not in (parameter._backward_hooks or {}).values():
+        trains = parameter.requires_grad  # A frozen one may thaw later.
+        parameter.requires_grad_().register_hook(torch.utils.hooks.unserializable_hook(hook))
+        parameter.requires_grad_(trains)
+    parameter._backward_hooks = parameter._backward_hooks  # Its setter is what tells autograd.
+
+
 def only_accumulates(parameter: torch.Tensor) -> bool:
     """Whether this backward pass adds into `.grad`, with no hook on the way but our own."""
-    if len(parameter._backward_hooks or ()) > 1 or not parameter.requires_grad:
+    return len(parameter._backward_hooks or ()) <= 1 and _accumulates(parameter)
+
+
+def gradient_is_read_at_once(parameter: torch.Tensor) -> bool:
+    """Whether a hook or an optimizer sees `.grad` before this backward pass ends."""
+    readers = parameter._post_accumulate_grad_hooks or hasattr(parameter, "_in_backward_optimizers")
+    return bool(readers) and _accumulates(parameter)
+
+
+def _accumulates(parameter: torch.Tensor) -> bool:
+    if not parameter.requires_grad:
         return False
     try:
         node: Any = torch.autograd.graph.get_gradient_edge(parameter).node
@@ -149,3 +171,7 @@ def has_cuda_kernel(op_name: str) -> bool:
 
 def keep_when_unused(op: Any) -> None:
     torch.fx.node.has_side_effect(op)
+
+
+def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    return module._parameters, module._modules

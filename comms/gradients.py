@@ -2,12 +2,11 @@
 
 A hooked backward graph averages the gradients that it computes, and says so. Any other gradient
 that reaches a parameter (from eager code, under `no_sync`, or from a use outside the model) is
-averaged when the backward pass ends.
+averaged when the backward pass ends, or on arrival if an optimizer steps inside that pass.
 """
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,41 +15,52 @@ from torch import Tensor
 
 from comms import compat, eager
 from comms.ops import define, library
+from comms.roster import Roster
 
 _BUCKET_BYTES = 32 << 20  # bounds the copy that averaging takes
 # By address. Holding the tensor also stops autograd from adding into it in place.
 _averaged: dict[int, Tensor] = {}
 _replicas: "weakref.WeakSet[Replica]" = weakref.WeakSet()
+_backward = -1
 
 
 class Replica:
     """One model's parameters on this rank."""
 
-    def __init__(
-        self, parameters: dict[str, Tensor], group: dist.ProcessGroup, check: Callable[[], None]
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, group: dist.ProcessGroup) -> None:
         self.syncing = True
         self.accumulates = False  # once true, graphs add in what `no_sync` left in `.grad`
         self.group_name: str = group.group_name
-        self._parameters, self._check = parameters, check
+        self.roster = Roster(model, functools.partial(_on_gradient, weakref.ref(self)))
+        self.parameters = self.roster.parameters
         self._local: set[str] = set()  # whose `.grad` holds something not yet averaged
         self._by_address: dict[int, str] = {}
         self._backward = -1
         _replicas.add(self)
-        for name, parameter in parameters.items():
-            trains = parameter.requires_grad  # A frozen one may thaw later.
-            hook = functools.partial(_on_gradient, weakref.ref(self), name)
-            parameter.requires_grad_().register_hook(torch.utils.hooks.unserializable_hook(hook))
-            parameter.requires_grad_(trains)
 
-    def note(self, name: str, gradient: Tensor) -> None:
+    def note(self, name: str | None, gradient: Tensor) -> Tensor | None:
+        """The hook of a parameter, which has no name if it joined the model too late."""
+        if self._backward != (backward := _enter_backward()):
+            self._backward = backward
+            compat.after_backward(self._finish)
+        if name is None:
+            self.roster.check()
+            return None
         if gradient.is_sparse:
             raise TypeError(f"data_parallel cannot average the sparse gradient of {name}")
-        if _averaged.pop(compat.local_part(gradient).data_ptr(), None) is None:
-            self._local.add(name)
-        if self._backward != compat.backward_id():
-            self._backward = compat.backward_id()
-            compat.after_backward(self._finish)
+        is_local = _averaged.pop(compat.local_part(gradient).data_ptr(), None) is None
+        parameter = self.parameters[name]
+        if not (self.syncing and compat.gradient_is_read_at_once(parameter)):
+            if is_local:
+                self._local.add(name)
+            return None
+        if name in self._local and parameter.grad is not None:
+            self._average({name: compat.local_part(parameter.grad)})
+        self._local.discard(name)
+        if is_local:
+            gradient = gradient.clone()
+            self._average({name: compat.local_part(gradient)})
+        return gradient
 
     def take(self, address: int) -> Tensor | None:
         """The `.grad` of the parameter at `address`, which the caller will average and zero.
@@ -58,42 +68,66 @@ class Replica:
         None unless autograd is about to add the average straight back into it.
         """
         name = self._by_address.get(address)
-        if name is None or _address(self._parameters[name]) != address:
-            self._by_address = {_address(p): name for name, p in self._parameters.items()}
+        if name is None or _address(self.parameters[name]) != address:
+            self._by_address = {_address(p): name for name, p in self.parameters.items()}
             name = self._by_address.get(address)
-        if name is None or not compat.only_accumulates(self._parameters[name]):
+        if name is None or not compat.only_accumulates(self.parameters[name]):
             return None
         self._local.discard(name)
-        gradient = self._parameters[name].grad
+        gradient = self.parameters[name].grad
         return None if gradient is None else compat.local_part(gradient)
 
-    @torch.no_grad()
     def _finish(self) -> None:
         _averaged.clear()
-        self._check()
+        self.roster.check()
         if not self.syncing or not self._local:
             return
         buckets: dict[tuple[torch.dtype, torch.device, int], dict[str, Tensor]] = {}
         offset = 0
-        for name, parameter in self._parameters.items():
+        for name, parameter in self.parameters.items():
             if name in self._local and parameter.grad is not None:
                 gradient = compat.local_part(parameter.grad)
                 key = (gradient.dtype, gradient.device, offset // _BUCKET_BYTES)
                 buckets.setdefault(key, {})[name] = gradient
                 offset += gradient.nbytes
         self._local.clear()
-        group = compat.group_named(self.group_name)
         for bucket in buckets.values():
-            inputs = [gradient.contiguous() for gradient in bucket.values()]
-            call = eager.call_for(inputs[0], "avg", group, None, tuple(bucket))
-            means = call.pending(inputs, overwrite=True).result()
-            for gradient, mean in zip(bucket.values(), means, strict=True):
-                gradient.copy_(mean)
+            self._average(bucket)
+
+    @torch.no_grad()
+    def _average(self, bucket: dict[str, Tensor]) -> None:
+        inputs = [gradient.contiguous() for gradient in bucket.values()]
+        group = compat.group_named(self.group_name)
+        call = eager.call_for(inputs[0], "avg", group, None, tuple(bucket))
+        means = call.pending(inputs, overwrite=True).result()
+        for gradient, mean in zip(bucket.values(), means, strict=True):
+            gradient.copy_(mean)
 
 
-def _on_gradient(replica: "weakref.ref[Replica]", name: str, gradient: Tensor | None) -> None:
-    if gradient is not None and (alive := replica()):
-        alive.note(name, gradient)
+def _on_gradient(
+    replica: "weakref.ref[Replica]", name: str | None, gradient: Tensor | None
+) -> Tensor | None:
+    alive = replica()
+    return alive.note(name, gradient) if alive and gradient is not None else None
+
+
+def watch_all() -> None:
+    for replica in _replicas:
+        replica.roster.refresh()
+
+
+def _enter_backward() -> int:
+    """The running backward pass. Compiled code calls this before any parameter's hook is due."""
+    global _backward
+    if (backward := compat.backward_id()) < 0:
+        raise RuntimeError(
+            "data_parallel needs autograd to run the backward pass, but it was traced into a "
+            "graph: turn off Dynamo's compiled_autograd and trace_autograd_ops"
+        )
+    if backward != _backward:
+        _backward = backward
+        watch_all()
+    return backward
 
 
 def _address(parameter: Tensor) -> int:
@@ -107,6 +141,7 @@ def _laid_out_like(gradient: Tensor, order: list[int]) -> Tensor:
 def _label(
     gradient: Tensor, name: str, group: str, order: list[int], parameter: Tensor | None
 ) -> Tensor:
+    _enter_backward()
     return _laid_out_like(gradient, order).copy_(gradient)
 
 
@@ -120,8 +155,8 @@ def _add_accumulated(gradient: Tensor, parameter: Tensor) -> Tensor:
 
 
 def _mark_averaged(gradients: list[Tensor]) -> None:
-    if compat.backward_id() >= 0:  # No parameter's hook may fire, as under `autograd.grad`.
-        compat.after_backward(_averaged.clear)
+    _enter_backward()
+    compat.after_backward(_averaged.clear)  # No parameter's hook may fire, as in `autograd.grad`.
     _averaged.update((gradient.data_ptr(), gradient) for gradient in gradients)
 
 
@@ -140,7 +175,7 @@ class _Labelled(torch.autograd.Function):
 
 def _parameter(parameter: Tensor, name: str, group: str, accumulates: bool) -> Tensor:
     # There, a gradient may be the program's own, to stay local. Any that reaches `.grad` is
-    # averaged when the backward pass ends.
+    # averaged when the backward pass ends, or on arrival if an optimizer steps inside that pass.
     if compat.inside_torch_func():
         return parameter.view_as(parameter)
     labelled: Tensor = _Labelled.apply(parameter, name, group, accumulates)

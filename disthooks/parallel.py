@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from comms import RankMismatchError, compat
 from comms.eager import member_group
-from comms.gradients import Replica
+from comms.gradients import Replica, watch_all
 from comms.text import by_rank
 from comms.transport.backend import objects_from_all
 
@@ -38,25 +38,19 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None) -> M:
         raise ValueError("data_parallel was already applied to this model, or to a part of it")
     group = member_group(group)
     _broadcast(model, group)
-    floats = {
-        name: p for name, p in model.named_parameters() if p.is_floating_point() or p.is_complex()
-    }
-    names = {id(parameter): name for name, parameter in floats.items()}
+    shared = _Shared(Replica(model, group))
+    names = {id(parameter): name for name, parameter in shared.replica.parameters.items()}
     owned = [
         (m, attr, p) for m in model.modules() for attr, p in m._parameters.items() if id(p) in names
     ]
-    shared = _Shared(Replica(dict(floats), group, _Structure(model).check))
     uses = Counter(id(parameter) for _, _, parameter in owned)
     shared.tied = {names[id(p)]: (m, attr) for m, attr, p in owned if uses[id(p)] > 1}
     for module in model.modules():
         own = {attr: names[id(p)] for attr, p in module._parameters.items() if id(p) in names}
         if own or module is model:
             vars(module)[_STATE] = _Part(shared, own)
-            is_root = module is model
             original: Any = type(module)
-            module.__class__ = _labelling(
-                original, tuple(own), is_root, is_root and bool(shared.tied)
-            )
+            module.__class__ = _labelling(original, tuple(own), module is model)
     return model
 
 
@@ -85,15 +79,27 @@ def _label(parameter: Any, name: str, replica: Replica) -> Any:
     )
 
 
-def _with_tied(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Labels tied parameters once for all their uses: averaged once, even across graph breaks."""
+@torch.compiler.assume_constant_result
+def _watch_while_tracing() -> None:
+    watch_all()
+
+
+def _root_forward(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Looks out for new parameters, and labels tied ones once for all their uses."""
 
     def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         shared = model._disthooks.shared
-        shared.labelled = {}
-        if torch.compiler.is_dynamo_compiling():
-            for name, (module, attr) in shared.tied.items():
-                shared.labelled[name] = _label(module._parameters[attr], name, shared.replica)
+        if not torch.compiler.is_dynamo_compiling():
+            shared.labelled = {}
+            shared.replica.roster.refresh()
+            return original(model, *args, **kwargs)
+        _watch_while_tracing()
+        if not shared.tied:  # Dynamo cannot checkpoint a function that has side effects.
+            return original(model, *args, **kwargs)
+        shared.labelled = {  # They are then averaged once, even across graph breaks.
+            name: _label(module._parameters[attr], name, shared.replica)
+            for name, (module, attr) in shared.tied.items()
+        }
         output = original(model, *args, **kwargs)
         shared.labelled = {}
         return output
@@ -107,9 +113,12 @@ def _reader(attr: str) -> property:
         if attr not in module._parameters:  # It was deleted, as weight_norm and pruning do.
             return vars(module)[attr] if attr in vars(module) else module.__getattr__(attr)
         parameter = module._parameters[attr]
-        if parameter is None or not torch.compiler.is_dynamo_compiling():
-            return parameter
+        if parameter is None:
+            return None
         part = module._disthooks
+        if not torch.compiler.is_dynamo_compiling():
+            part.shared.replica.roster.notice(parameter)
+            return parameter
         name = part.names[attr]
         if name in part.shared.labelled:
             return part.shared.labelled[name]
@@ -122,6 +131,7 @@ def _reader(attr: str) -> property:
 def _no_sync(model: Any) -> Iterator[None]:
     """Keep gradients local. The next backward outside this block averages them all."""
     replica = model._disthooks.shared.replica
+    replica.roster.refresh()
     syncing, replica.syncing, replica.accumulates = replica.syncing, False, True
     try:
         yield
@@ -130,7 +140,7 @@ def _no_sync(model: Any) -> Iterator[None]:
 
 
 @functools.cache
-def _labelling(original: Any, attrs: tuple[str, ...], is_root: bool, has_tied: bool) -> type:
+def _labelling(original: Any, attrs: tuple[str, ...], is_root: bool) -> type:
     """A subclass that passes for `original`, and labels parameters that compiled code reads."""
 
     def reduce(module: Any, protocol: int) -> Any:
@@ -141,37 +151,10 @@ def _labelling(original: Any, attrs: tuple[str, ...], is_root: bool, has_tied: b
 
     members: dict[str, Any] = {attr: _reader(attr) for attr in attrs}
     members |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    members |= {"__reduce_ex__": reduce, **({"no_sync": _no_sync} if is_root else {})}
-    if has_tied:
-        members["forward"] = _with_tied(original.forward)
+    members["__reduce_ex__"] = reduce
+    if is_root:
+        members |= {"no_sync": _no_sync, "forward": _root_forward(original.forward)}
     return type(original)(original.__name__, (original,), members)
-
-
-class _Structure:
-    """Notices parameters that arrive after `data_parallel`, whose gradients would stay local."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._known = {id(parameter): parameter for parameter in model.parameters()}
-        self._remember()
-
-    def _remember(self) -> None:
-        self._tables = [t for m in self._model.modules() for t in (m._parameters, m._modules) if t]
-        self._ids = self._current()
-
-    def _current(self) -> list[int]:
-        return [id(item) for table in self._tables for item in table.values()]
-
-    def check(self) -> None:
-        if self._current() == self._ids:
-            return
-        named = self._model.named_parameters()
-        if new := [name for name, p in named if id(p) not in self._known and p.requires_grad]:
-            raise RuntimeError(
-                f"{', '.join(new)} joined the model after data_parallel, and would not be "
-                "averaged; finish building the model first"
-            )
-        self._remember()
 
 
 @torch.no_grad()
