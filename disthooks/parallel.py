@@ -19,7 +19,8 @@ from comms.text import by_rank
 from comms.transport.backend import objects_from_all
 
 M = TypeVar("M", bound=nn.Module)
-_STATE = "_disthooks"
+_STATE = "_disthooks"  # None in a module that only got its class from one of ours, as a slice does
+_ORIGINAL = "_disthooks_original"
 
 
 def data_parallel(model: M, group: dist.ProcessGroup | None = None) -> M:
@@ -34,7 +35,7 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None) -> M:
         raise ValueError("data_parallel takes the place of DDP: pass the model itself")
     if hasattr(model, "_orig_mod"):
         raise ValueError("the model is already compiled: use hooks.compile(data_parallel(model))")
-    if any(_STATE in vars(module) for module in model.modules()):
+    if any(vars(module).get(_STATE) for module in model.modules()):
         raise ValueError("data_parallel was already applied to this model, or to a part of it")
     group = member_group(group)
     _broadcast(model, group)
@@ -49,7 +50,7 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None) -> M:
         own = {attr: names[id(p)] for attr, p in module._parameters.items() if id(p) in names}
         if own or module is model:
             vars(module)[_STATE] = _Part(shared, own)
-            original: Any = type(module)
+            original = vars(type(module)).get(_ORIGINAL, type(module))
             module.__class__ = _labelling(original, tuple(own), module is model)
     return model
 
@@ -64,6 +65,9 @@ class _Shared:
 class _Part:
     def __init__(self, shared: _Shared, names: dict[str, str]) -> None:
         self.shared, self.names = shared, names
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """For a module that copies its own `__dict__`, as a parametrized one does."""
 
 
 def _label(parameter: Any, name: str, replica: Replica) -> Any:
@@ -88,6 +92,8 @@ def _root_forward(original: Callable[..., Any]) -> Callable[..., Any]:
     """Looks out for new parameters, and labels tied ones once for all their uses."""
 
     def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if model._disthooks is None:
+            return original(model, *args, **kwargs)
         shared = model._disthooks.shared
         if not torch.compiler.is_dynamo_compiling():
             shared.labelled = {}
@@ -112,10 +118,9 @@ def _reader(attr: str) -> property:
     def read(module: Any) -> Any:
         if attr not in module._parameters:  # It was deleted, as weight_norm and pruning do.
             return vars(module)[attr] if attr in vars(module) else module.__getattr__(attr)
-        parameter = module._parameters[attr]
-        if parameter is None:
-            return None
-        part = module._disthooks
+        parameter, part = module._parameters[attr], module._disthooks
+        if parameter is None or part is None:
+            return parameter
         if not torch.compiler.is_dynamo_compiling():
             part.shared.replica.roster.notice(parameter)
             return parameter
@@ -130,6 +135,8 @@ def _reader(attr: str) -> property:
 @contextlib.contextmanager
 def _no_sync(model: Any) -> Iterator[None]:
     """Keep gradients local. The next backward outside this block averages them all."""
+    if model._disthooks is None:
+        raise RuntimeError("this is a slice or a copy: call no_sync on what data_parallel returned")
     replica = model._disthooks.shared.replica
     replica.roster.refresh()
     syncing, replica.syncing, replica.accumulates = replica.syncing, False, True
@@ -146,14 +153,16 @@ def _labelling(original: Any, attrs: tuple[str, ...], is_root: bool) -> type:
     def reduce(module: Any, protocol: int) -> Any:
         """Copies and pickles are of the plain model."""
         state = dict(module.__getstate__())
-        del state[_STATE]
+        state.pop(_STATE, None)
         return object.__new__, (original,), state
 
     members: dict[str, Any] = {attr: _reader(attr) for attr in attrs}
     members |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    members["__reduce_ex__"] = reduce
+    members |= {"__reduce_ex__": reduce, _STATE: None, _ORIGINAL: original}
     if is_root:
-        members |= {"no_sync": _no_sync, "forward": _root_forward(original.forward)}
+        members["no_sync"] = _no_sync
+        if not issubclass(original, torch.jit.ScriptModule):  # whose class has no `forward`
+            members["forward"] = _root_forward(original.forward)
     return type(original)(original.__name__, (original,), members)
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 
 import disthooks
@@ -149,6 +150,47 @@ def stand_ins_for_parameters():
 
 def test_stand_ins_for_parameters_raise_no_alarm():
     on_ranks(stand_ins_for_parameters, 2)
+
+
+def slices():
+    for wrap in (lambda run: run, disthooks.HookRegistry().compile):
+        model, reference = model_and_reference()
+        halves = nn.Sequential(model[:2], model[2:])
+        assert_trains_alike(wrap(halves), model, reference)
+    with pytest.raises(RuntimeError, match="a slice or a copy"), halves[0].no_sync():
+        pass
+
+
+def copies_of_a_parametrized_model():
+    def own_gradients(run, model):
+        run(torch.full((1, 4), float(dist.get_rank()))).square().sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    compile_ = disthooks.HookRegistry().compile
+    for parametrized_first in (True, False):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4)
+        reference = weight_norm(copy.deepcopy(model))
+        if parametrized_first:
+            model = disthooks.data_parallel(weight_norm(model))
+        else:
+            model = weight_norm(disthooks.data_parallel(model))
+        clone = copy.deepcopy(model)
+        mine = own_gradients(compile_(clone), clone)
+        torch.testing.assert_close(mine, own_gradients(reference, reference))
+        clone.zero_grad(), reference.zero_grad()
+        assert_trains_alike(compile_(disthooks.data_parallel(clone)), clone, reference)
+
+
+def scripted_models():
+    _, reference = model_and_reference()
+    scripted = disthooks.data_parallel(torch.jit.script(copy.deepcopy(reference)))
+    assert_trains_alike(scripted, scripted, reference)
+
+
+@pytest.mark.parametrize("case", [slices, copies_of_a_parametrized_model, scripted_models])
+def test_models_made_from_other_models(case):
+    on_ranks(case, 2)
 
 
 def traced_backward(flag):
