@@ -37,7 +37,7 @@ class Limits(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "comms":
             with self:  # A mode is off inside an op.
-                return op.direct([x.contiguous() for x in args[0]], *args[1:])
+                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
         if op.namespace == "c10d":
             # NCCL is given a pointer and a count. Its reduce-scatter does not even check.
