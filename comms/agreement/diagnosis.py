@@ -105,9 +105,12 @@ class _Job:
         stuck = {
             r: set(self._behind(w)) for r, w in self.waits.items() if w["position"] is not None
         }
-        while free := [rank for rank, awaited in stuck.items() if not awaited & stuck.keys()]:
-            for rank in free:
-                del stuck[rank]
+        while True:
+            awaited = set().union(*stuck.values())
+            cycle = {r: on for r, on in stuck.items() if r in awaited and on & stuck.keys()}
+            if cycle == stuck:
+                break
+            stuck = cycle
         if not stuck:
             return None
         rows = {
@@ -115,7 +118,9 @@ class _Job:
             for r in stuck
         }
         title = "ranks disagree on the order of their groups' collectives, and wait for each other"
-        return Verdict(True, sorted(stuck), f"{title}\n{by_rank(rows)}\n{DUMP_HINT}")
+        # Whole groups, so that a rank's error does not depend on whether it is waiting yet.
+        members = {rank for r in stuck for rank in members_of(self.waits[r]["circle"])}
+        return Verdict(True, sorted(members), f"{title}\n{by_rank(rows)}\n{DUMP_HINT}")
 
     def stalled(self, wait: Blocked) -> Verdict:
         members = members_of(wait["circle"])

@@ -241,8 +241,11 @@ def test_the_advised_pipeline_works():
     assert on_ranks(other_program, 3, broken_in_two, True, "default,-bucket") == [True] * 3
 
 
-def crossed_groups():
+def crossed_groups(late):
+    comms.init_comms(timeout=60)
     pair = dist.new_group([0, 1])
+    while late and dist.get_rank() == 2 and not comms.session.current().verdict:
+        time.sleep(0.05)
 
     def program(a, b):
         if dist.get_rank() == 0:
@@ -252,10 +255,13 @@ def crossed_groups():
     disthooks.HookRegistry("").compile(program)(*inputs())
 
 
-def test_ranks_that_wait_for_each_other_on_different_groups():
-    for outcome in outcomes(crossed_groups, 3):
+@pytest.mark.parametrize("late", [False, True])
+def test_ranks_that_wait_for_each_other_on_different_groups(late):
+    for outcome in outcomes(crossed_groups, 3, late):
         assert isinstance(outcome.error, RankMismatchError), outcome
         assert "order of their groups' collectives" in str(outcome.error)
+        rows = str(outcome.error).splitlines()[1:-1]
+        assert [row.split()[:2] for row in rows] == [["rank", "0"], ["rank", "1"]]
 
 
 def outsider():
