@@ -1,6 +1,6 @@
 """The same-host path and the codecs for code that is not compiled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,6 @@ from comms.codecs import codec_named
 from comms.lane import Pending
 from comms.spec import Spec
 from comms.transport.backend import REDUCE_OPS
-from comms.transport.base import Transport
 from comms.transport.same_host import SameHost
 
 _groups, _profiler = compat.groups, compat.profiler
@@ -53,7 +52,8 @@ class AllReduce:
             "all_reduce", name, group.size(), example.device.type, op, "same_host", codec, 0, tag
         )
         self.route = runtime.Route(spec)
-        self._quick: dict[int, tuple[Segment, Transport]] = {}  # by size, once all is settled
+        # By size, once all is settled.
+        self._quick: dict[int, tuple[Segment, Callable[[Tensor], Tensor]]] = {}
 
     def run(self, x: Tensor) -> Tensor:
         route, numel = self.route, x.numel()
@@ -61,12 +61,13 @@ class AllReduce:
         # The layers that this skips cost more than a small all-reduce through shared memory.
         if quick and not (lane.unfinished or lane.session.verdict):
             lane.position = lane.ledger.repeat(quick[0])
-            return quick[1].all_reduce([x], route.spec.op, route.spec.tag, 0)[0]  # type: ignore[index]
+            return quick[1](x)
         result = self.pending([x]).result()[0]
         transport = route.transports.get(x.dtype)
         if isinstance(transport, SameHost) and numel in self._segment.seen:
             entry = replace(self._segment.entries[0], numel=numel)
-            self._quick[numel] = (Segment([entry], route.spec.group), transport)
+            bound = transport.bind_all_reduce(x.dtype, route.spec.op, route.spec.tag)
+            self._quick[numel] = (Segment([entry], route.spec.group), bound)
         return result
 
     def pending(self, inputs: list[Tensor], overwrite: bool = False) -> Pending:

@@ -54,6 +54,18 @@ class SameHost:
             self._resume(news < 0)
         return outputs
 
+    def bind_all_reduce(self, dtype: torch.dtype, op: str, tag: int) -> Callable[[Tensor], Tensor]:
+        """`all_reduce` of one tensor into a new one, with every lookup done beforehand."""
+        run, state, reducer, idle = self._run, self._state, REDUCERS[dtype, op], self._idle
+
+        def all_reduce(x: Tensor) -> Tensor:
+            total = empty_like(x)
+            if news := run(state, _ALL_REDUCE, reducer, tag, idle, [x], [total]):
+                self._resume(news < 0)
+            return total
+
+        return all_reduce
+
     def all_gather(self, inputs: Sequence[Tensor], tag: int) -> Outcome:
         outputs = [value.new_empty(gathered_shape(value, self.size)) for value in inputs]
         return self._call(_ALL_GATHER, 0, tag, inputs, outputs)
