@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import parametrize
 
 from comms import RankMismatchError, compat
 from comms.eager import member_group
@@ -50,8 +51,7 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None) -> M:
         own = {attr: names[id(p)] for attr, p in module._parameters.items() if id(p) in names}
         if own or module is model:
             vars(module)[_STATE] = _Part(shared, own)
-            original = vars(type(module)).get(_ORIGINAL, type(module))
-            module.__class__ = _labelling(original, tuple(own), module is model)
+            module.__class__ = _class_for(module, tuple(own), module is model)
     return model
 
 
@@ -144,6 +144,15 @@ def _no_sync(model: Any) -> Iterator[None]:
         yield
     finally:
         replica.syncing = syncing
+
+
+def _class_for(module: nn.Module, attrs: tuple[str, ...], is_root: bool) -> type:
+    plain = parametrize.type_before_parametrizations(module)
+    ours = _labelling(vars(plain).get(_ORIGINAL, plain), attrs, is_root)
+    if not parametrize.is_parametrized(module):
+        return ours
+    # `remove_parametrizations` edits the topmost class and then drops it, so ours goes beneath.
+    return type(type(module).__name__, (ours,), dict(vars(type(module))))
 
 
 @functools.cache

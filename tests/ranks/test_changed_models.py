@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 
@@ -182,13 +183,41 @@ def copies_of_a_parametrized_model():
         assert_trains_alike(compile_(disthooks.data_parallel(clone)), clone, reference)
 
 
+def removed_parametrizations():
+    def build(nested):
+        torch.manual_seed(0)
+        layer = parametrize.register_parametrization(nn.Linear(4, 4), "weight", nn.Tanh())
+        return nn.Sequential(layer) if nested else layer, layer
+
+    for wrap in (lambda model: model, disthooks.HookRegistry().compile):
+        for nested in (False, True):
+            torch.compiler.reset()
+            (model, layer), (reference, its_layer) = build(nested), build(nested)
+            run = wrap(disthooks.data_parallel(model))
+            assert_trains_alike(run, model, reference)
+            parametrize.remove_parametrizations(layer, "weight")
+            parametrize.remove_parametrizations(its_layer, "weight")
+            assert_trains_alike(run, model, reference)
+
+    model = disthooks.data_parallel(weight_norm(nn.Linear(4, 4)))
+    x = batches()[0]
+    before = model(x)
+    parametrize.remove_parametrizations(model, "weight")  # This makes a new parameter.
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), before)
+    with pytest.raises(RuntimeError, match="weight joined the model after data_parallel"):
+        model(x).sum().backward()
+
+
 def scripted_models():
     _, reference = model_and_reference()
     scripted = disthooks.data_parallel(torch.jit.script(copy.deepcopy(reference)))
     assert_trains_alike(scripted, scripted, reference)
 
 
-@pytest.mark.parametrize("case", [slices, copies_of_a_parametrized_model, scripted_models])
+@pytest.mark.parametrize(
+    "case", [slices, copies_of_a_parametrized_model, removed_parametrizations, scripted_models]
+)
 def test_models_made_from_other_models(case):
     on_ranks(case, 2)
 
