@@ -133,10 +133,10 @@ class _Walk:
             self._visit_all(item.fget, item.fset)
         elif isinstance(item, functools.cached_property):
             self.visit(item.func)
-        elif kind.__module__ == "torch._ops" or kind.__module__ in ("typing", "operator"):
-            self._write(
-                getattr(item, "name", None) if kind.__name__ == "_OpNamespace" else str(item)
-            )
+        elif (name := tracing.name_in_torch_ops(item)) is not None:
+            self._write(name)
+        elif kind.__module__ in ("typing", "operator"):
+            self._write(str(item))
         elif isinstance(item, dist.ProcessGroup):
             self._write(item.group_name)
         elif isinstance(item, torch.Tensor | numpy.ndarray):

@@ -18,6 +18,7 @@ from comms.eager import member_group
 from comms.gradients import Replica, watch_all
 from comms.text import by_rank
 from comms.transport.backend import objects_from_all
+from disthooks.compat import tracing
 
 M = TypeVar("M", bound=nn.Module)
 _STATE = "_disthooks"  # None in a module that only got its class from one of ours, as a slice does
@@ -34,7 +35,7 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None) -> M:
         raise TypeError(f"data_parallel takes an nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise ValueError("data_parallel takes the place of DDP: pass the model itself")
-    if hasattr(model, "_orig_mod"):
+    if tracing.is_compiled(model):
         raise ValueError("the model is already compiled: use hooks.compile(data_parallel(model))")
     if any(vars(module).get(_STATE) for module in model.modules()):
         raise ValueError("data_parallel was already applied to this model, or to a part of it")

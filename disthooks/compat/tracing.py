@@ -1,4 +1,4 @@
-"""Fake tensors, symbolic sizes and the state of the running compilation."""
+"""Ops, fake tensors, symbolic sizes and the state of the running compilation."""
 
 import contextlib
 import functools
@@ -9,16 +9,19 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives  # registers `functional_ops`
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._guards import CompileContext, TracingContext
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, _OpNamespace
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.experimental import symbolic_shapes
 from torch.utils import _pytree
 
 leaves = _pytree.tree_leaves
+functional_ops = torch.ops._c10d_functional
+COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
 E = TypeVar("E", bound=Exception)
 
 
@@ -28,6 +31,17 @@ def is_op(target: object) -> bool:
 
 def is_higher_order(target: object) -> bool:
     return isinstance(target, HigherOrderOperator)
+
+
+def name_in_torch_ops(item: object) -> str | None:
+    """The name of an op, a packet of overloads or a namespace. None for anything else."""
+    if type(item).__module__ != "torch._ops":
+        return None
+    return item.name if isinstance(item, _OpNamespace) else str(item)
+
+
+def is_compiled(model: torch.nn.Module) -> bool:
+    return hasattr(model, "_orig_mod")
 
 
 def evaluate(node: Node, args: Any, kwargs: Any) -> Any:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives  # registers the ops below
 from torch.fx import Graph, Node
 
 import comms
@@ -22,7 +21,7 @@ from disthooks.compat import tracing
 from disthooks.graph import values
 from disthooks.graph.values import Size, arithmetic, call, value
 
-_c10d = torch.ops._c10d_functional
+_c10d = tracing.functional_ops
 STOCK_WAIT = _c10d.wait_tensor.default
 STOCK: dict[Any, str] = {
     _c10d.all_reduce.default: "all_reduce",

@@ -6,6 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from comms.gradients import ADD_ACCUMULATED, LABEL, MARK_AVERAGED
+from disthooks.compat import tracing
 from disthooks.graph.collectives import ORIGINS, STOCK_WAIT, Origin, source_of
 from disthooks.graph.values import call, value
 
@@ -63,7 +64,7 @@ def _average(total: Node, label: Node) -> Node:
         mine = call(graph, ADD_ACCUMULATED, total, parameter) if parameter else total
         if permuted:  # In memory order, as for channels_last, so that nothing is copied.
             mine = call(graph, aten.permute.default, mine, order)
-        start = call(graph, torch.ops._c10d_functional.all_reduce.default, mine, "avg", group)
+        start = call(graph, tracing.functional_ops.all_reduce.default, mine, "avg", group)
         start.meta[ORIGINS] = (Origin(names=(name,), source=source_of(label), is_gradient=True),)
         mean = call(graph, STOCK_WAIT, start)
         if permuted:

@@ -12,7 +12,7 @@ from comms import gradients
 from disthooks.compat import tracing
 from disthooks.graph.collectives import Collective
 
-_COMMUNICATING = {"_c10d_functional", "c10d", "_dtensor", "symm_mem", "comms"}
+_COMMUNICATING = {*tracing.COLLECTIVE_NAMESPACES, "comms"}
 _TORCHREC = ("torchrec.all_", "torchrec.reduce_scatter")
 _CHECKS = ("aten._assert", "aten.sym_constrain_range")
 
