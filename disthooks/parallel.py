@@ -43,17 +43,25 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None) -> M:
     _broadcast(model, group)
     shared = _Shared(Replica(model, group))
     names = {id(parameter): name for name, parameter in shared.replica.parameters.items()}
-    owned = [
-        (m, attr, p) for m in model.modules() for attr, p in m._parameters.items() if id(p) in names
-    ]
-    uses = Counter(id(parameter) for _, _, parameter in owned)
-    shared.tied = {names[id(p)]: (m, attr) for m, attr, p in owned if uses[id(p)] > 1}
-    for module in model.modules():
-        own = {attr: names[id(p)] for attr, p in module._parameters.items() if id(p) in names}
+    owners = [(module, _own_names(module, names)) for module in model.modules()]
+    uses = Counter(name for _, own in owners for name in own.values())
+    shared.tied = {
+        name: (module, attr)
+        for module, own in owners
+        for attr, name in own.items()
+        if uses[name] > 1
+    }
+    for module, own in owners:
         if own or module is model:
             vars(module)[_STATE] = _Part(shared, own)
             module.__class__ = _class_for(module, tuple(own), module is model)
     return model
+
+
+def _own_names(module: nn.Module, names: dict[int, str]) -> dict[str, str]:
+    """By attribute, the model's name for each parameter that `module` holds itself."""
+    parameters, _ = compat.tables_of(module)
+    return {attr: names[id(p)] for attr, p in parameters.items() if id(p) in names}
 
 
 class _Shared:
