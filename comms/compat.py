@@ -165,6 +165,11 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_unused(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor uses it."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
 def has_cuda_kernel(op_name: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op_name, "CUDA")
 

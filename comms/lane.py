@@ -40,8 +40,8 @@ class Lane:
         self.group = weakref.ref(group)
         self.ledger = session.ledger(group)
         self.position: int | None = None  # of the collective being started
-        # A collective whose second step is still to be issued. It is issued before the next
-        # collective is, so the backend sees one order on all ranks wherever they place waits.
+        # A collective on Gloo whose second step is still to be issued. That happens before the next
+        # collective is issued, so Gloo sees one order on all ranks wherever they place waits.
         self.unfinished: Pending | None = None
         self._name, self._device = group.group_name, device
         self._rank, self._size = group.rank(), group.size()
@@ -97,9 +97,9 @@ class Lane:
         assert isinstance(transfer, Transfer)
         if pending is self.unfinished:
             self.unfinished = None
-        if transfer.work and self.gloo:
+        if self.gloo:
             self._await(transfer.work, pending.position)
-        elif transfer.work:
+        else:
             transfer.work.wait()
         pending.outcome = transfer.finish()
         self._in_flight -= isinstance(pending.outcome, list)
@@ -108,7 +108,7 @@ class Lane:
         """Another rank may need our second step before it can do what we are waiting for."""
         if pending := self.unfinished:
             assert isinstance(pending.outcome, Transfer)
-            if not self.gloo or not pending.outcome.work or pending.outcome.work.is_completed():
+            if pending.outcome.work.is_completed():
                 self.advance(pending)
 
     def _await(self, work: dist.Work, position: int | None) -> None:

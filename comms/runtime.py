@@ -7,12 +7,12 @@ from torch import Tensor
 
 from comms import compat, session
 from comms.agreement.plan import DROPPED, Segment
-from comms.codecs import codec_named
+from comms.codecs import buffers, codec_named
 from comms.lane import Lane
 from comms.spec import Spec, parse_spec
 from comms.text import log
 from comms.transport import custom_all_reduce
-from comms.transport.base import Outcome, Transport
+from comms.transport.base import Outcome, Transport, Wire
 from comms.transport.compressed import Compressed
 from comms.transport.same_host import REDUCERS
 
@@ -30,7 +30,7 @@ def lane_for(group_name: str, device: str) -> Lane:
     current = session.current()
     if current not in _sessions_seen:
         _sessions_seen.add(current)
-        current.on_close += [_lanes.clear, _routes.clear, _plans.clear]
+        current.on_close += [_lanes.clear, _routes.clear, _plans.clear, buffers.release]
     group = compat.group_named(group_name)
     lane = _lanes.get((group_name, device))
     if lane is None or lane.group() is not group:
@@ -115,7 +115,7 @@ class Route:
             return True
         return self.spec.size > 1 and sum(value.nbytes for value in inputs) >= self.spec.min_bytes
 
-    def _wire(self) -> Transport:
+    def _wire(self) -> Wire:
         return (self.spec.route == "same_host" and self.lane.shared) or self.lane.backend
 
     def _choose(self, example: Tensor) -> Transport:

@@ -13,7 +13,10 @@ import tempfile
 from pathlib import Path
 from types import ModuleType
 
+import torch
+
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fwrapv", "-fno-trapping-math", "-shared", "-fPIC"]
+_FLAGS += ["-ffp-contract=off"]  # A fused multiply-add would give other bits on other processors.
 
 
 def compiler() -> list[str]:
@@ -21,13 +24,14 @@ def compiler() -> list[str]:
 
 
 @functools.cache
-def load(module: str) -> ModuleType:
+def load(module: str, links_torch: bool = False) -> ModuleType:
     """Raises OSError, with the reason, where the module cannot be had."""
     if sys.platform != "linux":
         raise OSError("it needs Linux")
     source = Path(__file__).with_name(f"{module}.cpp")
     features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    key = f"{source.read_text()}{_FLAGS}{sys.version}{features and features[0]}"
+    texts = [path.read_text() for path in (source, *sorted(source.parent.glob("*.h")))]
+    key = f"{texts}{_FLAGS}{sys.version}{features and features[0]}"
     name = f"{module}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "disthooks"
     if (cache / name).exists():
@@ -41,6 +45,8 @@ def load(module: str) -> ModuleType:
     with scratch:
         built = Path(scratch.name, name)
         command = [*compiler(), *_FLAGS, f"-I{sysconfig.get_path('include')}", str(source)]
+        if links_torch:  # No path is recorded: the torch that is loaded already serves it.
+            command += [f"-L{Path(torch.__file__).with_name('lib')}", "-ltorch_cpu"]
         result = subprocess.run([*command, "-o", str(built)], capture_output=True, text=True)
         if result.returncode:
             raise OSError(f"{command[0]} could not build it: {result.stderr.strip()[:300]}")

@@ -5,16 +5,17 @@
 // between the slots, so a slot is refilled only after a later round has shown that all have read it.
 // Publishing is a sequentially consistent store and waiting an acquiring load, which orders the
 // data on any processor.
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "tensors.h"
+
 #include <linux/futex.h>
 #include <sched.h>
 #include <stdint.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
+
+#include "floats.h"
 
 namespace {
 
@@ -24,7 +25,6 @@ constexpr int kSpins = 200;                // a few microseconds, for a peer tha
 constexpr int64_t kYieldNs = 3'000'000;    // waking from sleep costs 50 us and more
 constexpr long kSleepNs = 20'000'000;      // between looks at signals, faults and the deadline
 constexpr size_t kTwoShotBytes = 32 << 10; // below this, a second round costs more than it saves
-constexpr size_t kFreshMapping = 32 << 20; // glibc maps blocks of this size afresh every time
 
 enum Kind { kAllReduce, kAllGather, kReduceScatter, kAllToAll };
 enum Op { kSum, kAvg, kMin, kMax, kProduct };
@@ -43,49 +43,6 @@ struct Control {
 static_assert(sizeof(Control) <= kControlBytes, "a control block must fit its page");
 
 // ---- Reductions: always in rank order, so that every rank gets the same bits.
-
-template <class T> struct Plain {
-  using Stored = T;
-  using Wide = T;
-  static T load(T x) { return x; }
-  static T store(T x) { return x; }
-};
-
-struct BFloat16 {
-  using Stored = uint16_t;
-  using Wide = float;
-  static float load(uint16_t x) {
-    uint32_t bits = uint32_t(x) << 16;
-    float value;
-    memcpy(&value, &bits, 4);
-    return value;
-  }
-  static uint16_t store(float x) {
-    uint32_t bits;
-    memcpy(&bits, &x, 4);
-    return x != x ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-  }
-};
-
-// In integer arithmetic, which every compiler has and vectorizes.
-struct Float16 {
-  using Stored = uint16_t;
-  using Wide = float;
-  static float as_float(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
-  static uint32_t as_bits(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
-  static float load(uint16_t x) {
-    uint32_t sign = uint32_t(x & 0x8000) << 16, rest = x & 0x7FFF;
-    uint32_t normal = (rest << 13) + (rest >= 0x7C00 ? 0x70000000 : 0x38000000);
-    return as_float(sign | (rest < 0x400 ? as_bits(float(int32_t(rest)) * 0x1p-24f) : normal));
-  }
-  static uint16_t store(float x) {
-    uint32_t sign = (as_bits(x) >> 16) & 0x8000, rest = as_bits(x) & 0x7FFFFFFF;
-    uint32_t normal = (rest - 0x38000000 + 0xFFF + ((rest >> 13) & 1)) >> 13;
-    uint32_t subnormal = as_bits(as_float(rest) + 0.5f) - 0x3F000000;
-    uint32_t beyond = rest > 0x7F800000 ? 0x7E00 : 0x7C00;
-    return sign | (rest >= 0x47800000 ? beyond : rest < 0x38800000 ? subnormal : normal);
-  }
-};
 
 template <Op op, class W> inline W combine(W a, W b) {
   if (op == kMin) return (a < b || a != a) ? a : b;
@@ -133,11 +90,6 @@ const Reducer kReducers[][5] = {
     EVERY_OP(Float16),      EVERY_OP(Plain<int32_t>), EVERY_OP(Plain<int64_t>)};
 
 // ---- A list of tensors, read or written as one run of bytes.
-
-struct Span {
-  char* data;
-  size_t bytes;
-};
 
 // The `part`th of `parts` equal cuts of each span, front to back.
 class Stream {
@@ -344,52 +296,18 @@ class Collective {
 
 // ---- The Python interface.
 
-PyObject *data_ptr_name, *nbytes_name;
-
-size_t take_size(PyObject* number) {
-  if (!number) return 0;
-  const size_t value = PyLong_AsSize_t(number);
-  Py_DECREF(number);
-  return value;
+// Cuts the one tensor into a span for each rank.
+void cut(Spans& spans, PyObject* lengths, int ranks) {
+  char* at = spans.items[0].data;
+  size_t total = 0;
+  for (int r = 0; r < ranks && !PyErr_Occurred(); r++) {
+    spans.items[r] = {at + total, take_size(PySequence_GetItem(lengths, r))};
+    total += spans.items[r].bytes;
+  }
+  if (!PyErr_Occurred() && total != spans.bytes)
+    PyErr_SetString(PyExc_ValueError, "the splits do not add up to the tensor's length");
 }
-
-// The memory of a list of contiguous tensors. Check PyErr_Occurred afterwards.
-class Spans {
- public:
-  explicit Spans(PyObject* tensors) {
-    const Py_ssize_t count = PyList_Size(tensors);
-    if (count > kMaxRanks && !(items = PyMem_New(Span, count))) PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
-      PyObject* tensor = PyList_GET_ITEM(tensors, i);
-      items[i].bytes = take_size(PyObject_GetAttr(tensor, nbytes_name));
-      if (PyErr_Occurred()) return;
-      items[i].data = reinterpret_cast<char*>(take_size(PyObject_CallMethodNoArgs(tensor, data_ptr_name)));
-      bytes += items[i].bytes;
-      // Faulting in a fresh mapping page by page costs more than the copy does.
-      if (items[i].bytes >= kFreshMapping) large = items + i;
-    }
-  }
-  ~Spans() { if (items != few_) PyMem_Free(items); }
-
-  // Cuts the one tensor into a span for each rank.
-  void cut(PyObject* lengths, int ranks) {
-    char* at = items[0].data;
-    size_t total = 0;
-    for (int r = 0; r < ranks && !PyErr_Occurred(); r++) {
-      items[r] = {at + total, take_size(PySequence_GetItem(lengths, r))};
-      total += items[r].bytes;
-    }
-    if (!PyErr_Occurred() && total != bytes)
-      PyErr_SetString(PyExc_ValueError, "the splits do not add up to the tensor's length");
-  }
-
-  Span* items = few_;
-  Span* large = nullptr;
-  size_t bytes = 0;
-
- private:
-  Span few_[kMaxRanks];
-};
+static_assert(kMaxRanks <= Spans::kFew, "`cut` writes a span for each rank");
 
 // run(state, kind, reducer, signature, idle, inputs, outputs[, sent, received])
 // Returns 0, or 1 if it called `idle`, or -1 if another rank's header differs.
@@ -398,11 +316,8 @@ PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t) {
   const long kind = PyLong_AsLong(args[1]), reducer = PyLong_AsLong(args[2]);
   const uint64_t signature = PyLong_AsUnsignedLongLongMask(args[3]) * 256 + kind * 64 + reducer;
   Spans in(args[5]), out(args[6]);
-  if (out.large && !PyErr_Occurred()) {
-    const uintptr_t page = sysconf(_SC_PAGESIZE), start = uintptr_t(out.large->data) & ~(page - 1);
-    madvise(reinterpret_cast<void*>(start), out.large->bytes, MADV_HUGEPAGE);
-  }
-  if (kind == kAllToAll) in.cut(args[7], channel.size), out.cut(args[8], channel.size);
+  out.expect_writes();
+  if (kind == kAllToAll) cut(in, args[7], channel.size), cut(out, args[8], channel.size);
   if (PyErr_Occurred()) return nullptr;
   if (channel.busy)
     return PyErr_Format(PyExc_RuntimeError, "an earlier collective on this group was interrupted, "
@@ -442,8 +357,4 @@ PyModuleDef module = {PyModuleDef_HEAD_INIT, "disthooks_shm", nullptr, -1, metho
 
 }  // namespace
 
-PyMODINIT_FUNC PyInit_disthooks_shm() {
-  data_ptr_name = PyUnicode_InternFromString("data_ptr");
-  nbytes_name = PyUnicode_InternFromString("nbytes");
-  return PyModule_Create(&module);
-}
+PyMODINIT_FUNC PyInit_disthooks_shm() { return PyModule_Create(&module); }

@@ -9,16 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from comms import compat
-from comms.transport.base import (
-    Outcome,
-    Transfer,
-    carve,
-    gathered_shape,
-    row_numel,
-    scattered_shape,
-    then,
-    ungather,
-)
+from comms.shapes import carve, gathered_shape, row_numel, scattered_shape
+from comms.transport.base import Outcome, Queued, Step, Transfer, then
 
 REDUCE_OPS = ("sum", "avg", "min", "max", "product", "band", "bor", "bxor")
 _ALIGN = 16  # values, so that each result starts on the 16 bytes that Inductor assumes
@@ -38,37 +30,33 @@ class Backend:
         self.backend = backend
         self.rank, self.size = backend.rank(), backend.size()
         self._gloo = gloo
+        self._side_stream: Any = None
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
+        shapes = [value.shape for value in inputs]
+        rows, op = self._terms(inputs, 1, op, donated)
         options = dist.AllreduceOptions()
         options.reduceOp = _reduce_op(op)
-        if len(inputs) == 1:
-            result = inputs[0] if donated else inputs[0].clone()
-            return Transfer(self.backend.allreduce([_real(result, op)], options), lambda: [result])
-        flat, shapes = _pack(inputs, 1).view(-1), [value.shape for value in inputs]
-        work = self.backend.allreduce([_real(flat, op)], options)
-        return Transfer(work, lambda: carve(flat, shapes, _ALIGN))
+        work = self.backend.allreduce([_real(rows, op)], options)
+        return Transfer(work, lambda: carve(rows.view(-1), shapes, _ALIGN))
 
     def all_gather(self, inputs: Sequence[Tensor], tag: int) -> Outcome:
         shapes = [gathered_shape(value, self.size) for value in inputs]
         mine = _pack(inputs, 1).view(-1)
-        rows = mine.new_empty(self.size, len(mine))
-        work = compat.all_gather_into(self.backend, _bytes(rows), _bytes(mine))
-        if len(inputs) == 1:
-            return Transfer(work, lambda: [rows.view(shapes[0]).data])
-        return Transfer(work, lambda: ungather(rows, shapes, _ALIGN, rows.dtype))
+        gathered = self.all_gather_into(mine.new_empty(self.size, len(mine)), mine, tag)
+        return then(gathered, lambda rows: _ungather(rows[0], shapes))
 
     def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
         shapes = [scattered_shape(value, self.size) for value in inputs]
-        rows = _pack(inputs, self.size)
         if self.size == 1:  # Before 2.29.7, NCCL's average over one rank drops the last values.
-            return carve(rows[0], shapes, _ALIGN)
+            return carve(_pack(inputs, 1)[0], shapes, _ALIGN)
         if self._gloo:  # Its own reduce-scatter is an all-reduce: twice the bytes, and no deadline.
             ones = [1] * self.size
             return then(
-                self._exchange(rows, ones, ones),
+                self.all_to_all(_pack(inputs, self.size), ones, ones, tag, donated=1),
                 lambda parts: carve(_reduce_rows(parts[0], op), shapes, _ALIGN),
             )
+        rows, op = self._terms(inputs, self.size, op, donated=0)
         flat = rows.new_empty(rows.shape[1])
         output, value = _real(flat, op).view(-1), _real(rows, op).view(-1)
         work = compat.reduce_scatter_into(self.backend, output, value, _reduce_op(op))
@@ -77,15 +65,63 @@ class Backend:
     def all_to_all(
         self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int, donated: int
     ) -> Outcome:
-        return self._exchange(value if donated else value.clone(), received, sent)
+        output = value.new_empty(sum(received), *value.shape[1:])
+        return self.all_to_all_into(
+            output, value if donated else value.clone(), received, sent, tag
+        )
 
-    def _exchange(self, value: Tensor, received: Sequence[int], sent: Sequence[int]) -> Outcome:
-        result = value.new_empty(sum(received), *value.shape[1:])
+    def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:
+        work = compat.all_gather_into(self.backend, _bytes(output), _bytes(value))
+        return Transfer(work, lambda: [output])
+
+    def all_to_all_into(
+        self, output: Tensor, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
+    ) -> Outcome:
         row = row_numel(value) * value.itemsize
         sizes = [[count * row for count in counts] for counts in (received, sent)]
         options = dist.AllToAllOptions()
-        work = self.backend.alltoall_base(_bytes(result), _bytes(value), *sizes, options)
-        return Transfer(work, lambda: [result])
+        work = self.backend.alltoall_base(_bytes(output), _bytes(value), *sizes, options)
+        return Transfer(work, lambda: [output])
+
+    def chain(self, first: Outcome, second: Step, device: torch.device) -> Outcome:
+        """Waiting for Gloo blocks the host, so there the lane issues the second step later.
+
+        Waiting for NCCL only orders two streams. So both steps are queued now, and a stream of
+        their own does the waiting in between.
+        """
+        both = then(first, second)
+        assert isinstance(both, Transfer)
+        if self._gloo:
+            return Transfer(both.work, both.finish, continues=True)
+        streams = torch.get_device_module(device)
+        with torch.accelerator.device_index(device.index):
+            # It has priority, or the link would idle while its kernels wait behind the model's.
+            self._side_stream = self._side_stream or streams.Stream(priority=-1)
+            self._side_stream.wait_stream(streams.current_stream())
+            with streams.stream(self._side_stream):
+                both.work.wait()
+                last = both.finish()
+                assert isinstance(last, Transfer)
+                last.work.wait()
+                (done := streams.Event()).record()
+        return Transfer(Queued(done, buffers=both), last.finish)
+
+    def _terms(
+        self, inputs: Sequence[Tensor], rows: int, op: str, donated: int
+    ) -> tuple[Tensor, str]:
+        """A buffer for the backend to reduce, and the op to reduce it with.
+
+        An average is divided here and then summed, since NCCL's own cannot use NVLink SHARP.
+        """
+        first = inputs[0]
+        divides = op == "avg" and (first.is_floating_point() or first.is_complex())
+        if len(inputs) == 1 and (donated or divides):
+            terms = first.view(rows, first.numel() // rows)
+            if not donated:  # Dividing makes the copy.
+                return terms / self.size, "sum"
+        else:
+            terms = _pack(inputs, rows)
+        return (terms.div_(self.size), "sum") if divides else (terms, op)
 
 
 def objects_from_all(item: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
@@ -125,6 +161,20 @@ def _pack(inputs: Sequence[Tensor], rows: int) -> Tensor:
         if width % _ALIGN:
             pieces.append(padding[:, : -width % _ALIGN])
     return torch.cat(pieces, dim=1)
+
+
+def _ungather(rows: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """The all-gather results of these shapes, from one row of packed inputs for each rank."""
+    if len(shapes) == 1:
+        return [rows.view(shapes[0]).data]
+    results, offset = [], 0
+    for shape in shapes:
+        result = rows.new_empty(shape)
+        numel = result.numel() // len(rows)
+        result.view(len(rows), numel).copy_(rows[:, offset : offset + numel])
+        results.append(result)
+        offset += numel + -numel % _ALIGN
+    return results
 
 
 def _reduce_rows(rows: Tensor, op: str) -> Tensor:

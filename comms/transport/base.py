@@ -1,35 +1,44 @@
 """What all transports have in common."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+
+
+@dataclass(slots=True)
+class Queued:
+    """Work on another stream, which ends with `event`."""
+
+    event: Any
+    buffers: object  # Memory that it uses must not go back to this stream's allocator before then.
+
+    def wait(self) -> None:
+        self.event.wait()
+        self.buffers = None
 
 
 @dataclass(slots=True)
 class Transfer:
     """A collective in flight. Once `work` is done, `finish` gives the results."""
 
-    work: dist.Work | None
+    work: Any  # a `dist.Work`, or `Queued`
     finish: "Callable[[], Outcome]"
     continues: bool = False  # `finish` communicates again, and may give another Transfer
 
 
 Outcome = list[Tensor] | Transfer
+Step = Callable[[list[Tensor]], Outcome]
 
 
-def then(
-    outcome: Outcome, step: Callable[[list[Tensor]], Outcome], continues: bool = False
-) -> Outcome:
+def then(outcome: Outcome, step: Step) -> Outcome:
     """Apply `step` to the results of a one-part transfer, now or when they arrive."""
     if isinstance(outcome, list):
         return step(outcome)
     finish = outcome.finish
-    return Transfer(outcome.work, lambda: step(finish()), continues)  # type: ignore[arg-type]
+    return Transfer(outcome.work, lambda: step(finish()))  # type: ignore[arg-type]
 
 
 class Transport(Protocol):
@@ -49,38 +58,18 @@ class Transport(Protocol):
     ) -> Outcome: ...
 
 
-def gathered_shape(value: Tensor, size: int) -> tuple[int, ...]:
-    return (value.shape[0] * size, *value.shape[1:]) if value.dim() else (size,)
+class Wire(Transport, Protocol):
+    """A transport that can carry another's bytes, between buffers that the caller provides.
 
+    Both buffers belong to the collective until it is done. Its one result is `output`.
+    """
 
-def scattered_shape(value: Tensor, size: int) -> tuple[int, ...]:
-    return (value.shape[0] // size, *value.shape[1:])
+    def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:
+        """`value` may be this rank's own cut of `output`."""
 
+    def all_to_all_into(
+        self, output: Tensor, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
+    ) -> Outcome: ...
 
-def row_numel(value: Tensor) -> int:
-    return math.prod(value.shape[1:])
-
-
-def carve(flat: Tensor, shapes: Sequence[Sequence[int]], multiple: int) -> list[Tensor]:
-    """Tensors of these shapes, from a buffer in which each is padded to a `multiple` of values."""
-    pieces, offset = [], 0
-    for shape in shapes:
-        numel = math.prod(shape)
-        # `.data` gives each piece its own version counter, as separate results have.
-        pieces.append(flat[offset : offset + numel].view(shape).data)
-        offset += numel + -numel % multiple
-    return pieces
-
-
-def ungather(
-    rows: Tensor, shapes: Sequence[Sequence[int]], multiple: int, dtype: torch.dtype
-) -> list[Tensor]:
-    """The all-gather results of these shapes, from one row of padded inputs for each rank."""
-    results, offset = [], 0
-    for shape in shapes:
-        numel = math.prod(shape) // len(rows)
-        result = rows.new_empty(shape, dtype=dtype)
-        result.view(len(rows), numel).copy_(rows[:, offset : offset + numel])
-        results.append(result)
-        offset += numel + -numel % multiple
-    return results
+    def chain(self, first: Outcome, second: Step, device: torch.device) -> Outcome:
+        """`then`, for a step that communicates again. All ranks issue it in the same order."""

@@ -6,120 +6,138 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from comms.codecs import ROW, Codec, rows_for
-from comms.transport.base import (
-    Outcome,
-    Transport,
-    carve,
-    gathered_shape,
-    row_numel,
-    scattered_shape,
-    then,
-    ungather,
-)
+from comms.codecs import Codec, Kernels, kernels_for
+from comms.shapes import gathered_shape, row_numel, scattered_shape
+from comms.text import warn_once
+from comms.transport.base import Outcome, Wire, then
 
 
 class Compressed:
-    def __init__(self, wire: Transport, codec: Codec, min_bytes: int) -> None:
+    """Inputs are encoded when a collective starts, and results decoded when it is waited for.
+
+    Both happen on the caller's stream, so no input or result ever belongs to another.
+    """
+
+    def __init__(self, wire: Wire, codec: Codec, min_bytes: int) -> None:
         self.rank, self.size = wire.rank, wire.size
         self._wire, self._codec, self._min_bytes = wire, codec, min_bytes
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         """Every rank decodes the same bytes in the same way, and so ends with the same bits."""
-        codec, wire = self._codec, self._wire
+        kernels, wire = kernels_for(self._codec, inputs[0]), self._wire
         shapes, dtype = [value.shape for value in inputs], inputs[0].dtype
-        # On a CPU, fresh memory costs more in page faults than the decoding does.
-        reusable = inputs if inputs[0].is_cpu and donated + 1 == 1 << len(inputs) else None
+        decode = functools.partial(kernels.decode, shapes=shapes, dtype=dtype)
+        if donated and inputs[0].is_cpu:  # Fresh memory costs more in page faults than decoding.
+            outputs = [x if donated >> i & 1 else torch.empty_like(x) for i, x in enumerate(inputs)]
+            decode = functools.partial(_decode_over, kernels, outputs)
 
-        def decode_sum(terms: list[Tensor]) -> list[Tensor]:
-            if reusable:
-                codec.sum_into(reusable, terms)
-                return reusable
-            return _results(functools.reduce(Tensor.add_, map(codec.decode, terms)), shapes, dtype)
-
-        if self.size == 2:  # One swap moves as many bytes as the two steps below, and rounds once.
-            mine = codec.encode(inputs, self._factor(op))
+        if self.size == 2:  # One swap moves as many bytes as the two hops below, and rounds once.
+            mine = kernels.encode(inputs, self._factor(op))
+            theirs = kernels.new_rows(len(mine), mine)
             counts = [0 if rank == self.rank else len(mine) for rank in range(2)]
-            return then(
-                wire.all_to_all(mine, counts, counts, tag, donated=1),
-                lambda theirs: decode_sum([mine, *theirs] if self.rank == 0 else [*theirs, mine]),
-            )
+            terms = [mine, theirs] if self.rank == 0 else [theirs, mine]
+            swap = wire.all_to_all_into(theirs, mine, counts, counts, tag)
+            return then(swap, lambda _: decode(terms))
 
-        def share(parts: list[Tensor]) -> Outcome:
-            return then(wire.all_gather([codec.encode([self._sum(parts[0])])], tag), decode_sum)
+        rows = kernels.encode(inputs, self._factor(op), multiple=self.size)
 
-        encoded = codec.encode(inputs, self._factor(op), multiple=self.size)
-        return then(self._scatter(encoded, tag), share, continues=True)
+        def share(received: list[Tensor]) -> Outcome:
+            """The rows have been sent, so the sums can take their place."""
+            total = kernels.recode(self._cuts(received[0]), spare=self._cuts(rows)[self.rank])
+            return then(wire.all_gather_into(rows, total, tag), decode)
+
+        return wire.chain(self._scatter(kernels, rows, tag), share, rows.device)
 
     def all_gather(self, inputs: Sequence[Tensor], tag: int) -> Outcome:
-        shapes, dtype = [gathered_shape(value, self.size) for value in inputs], inputs[0].dtype
-        return then(
-            self._wire.all_gather([self._codec.encode(inputs)], tag),
-            lambda parts: ungather(self._by_rank(parts[0]), shapes, ROW, dtype),
-        )
+        if self._codec.name == "int4":
+            warn_once(
+                "int4 is applied to an all-gather. If that gathers weights, expect training to "
+                "suffer: use int8, or keep int4 to gradients with phase=backward"
+            )
+        kernels, dtype = kernels_for(self._codec, inputs[0]), inputs[0].dtype
+        shapes = [gathered_shape(value, self.size) for value in inputs]
+        mine = kernels.encode(inputs)
+
+        def decode(rows: list[Tensor]) -> Outcome:
+            outputs = [rows[0].new_empty(shape, dtype=dtype) for shape in shapes]
+            return _decode_over(kernels, outputs, rows, parts=self.size)
+
+        everyone = kernels.new_rows(self.size * len(mine), mine)
+        return then(self._wire.all_gather_into(everyone, mine, tag), decode)
 
     def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
-        shapes, dtype = [scattered_shape(value, self.size) for value in inputs], inputs[0].dtype
-        cuts = [value.view(self.size, value.numel() // self.size) for value in inputs]
-        pieces = [cut[rank] for rank in range(self.size) for cut in cuts]
+        kernels, dtype = kernels_for(self._codec, inputs[0]), inputs[0].dtype
+        shapes = [scattered_shape(value, self.size) for value in inputs]
         return then(
-            self._scatter(self._codec.encode(pieces, self._factor(op)), tag),
-            lambda parts: _results(self._sum(parts[0]), shapes, dtype),
+            self._scatter(kernels, kernels.encode(inputs, self._factor(op), parts=self.size), tag),
+            lambda received: kernels.decode(self._cuts(received[0]), shapes, dtype),
         )
 
     def all_to_all(
         self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int, donated: int
     ) -> Outcome:
         """Both ends of a message know its length, so they agree on whether it is encoded."""
-        width, itemsize = row_numel(value), value.itemsize
+        kernels, width = kernels_for(self._codec, value), row_numel(value)
         result = value.new_empty(sum(received), *value.shape[1:])
-        outgoing = value.view(-1).split([count * width for count in sent])
-        incoming = result.view(-1).split([count * width for count in received])
+        outgoing = list(value.view(-1).split([count * width for count in sent]))
+        incoming = list(result.view(-1).split([count * width for count in received]))
         incoming[self.rank].copy_(outgoing[self.rank])
+        outgoing[self.rank] = incoming[self.rank] = value.new_empty(0)
+        out_bytes, in_bytes = (list(map(self._wire_bytes, each)) for each in (outgoing, incoming))
+        packet = self._pack(kernels, outgoing)
+        rows = kernels.new_rows(-(-sum(in_bytes) // self._codec.row_bytes), value)
+        arriving = rows.view(-1)[: sum(in_bytes)]
 
-        def encodes(piece: Tensor) -> bool:
-            return len(piece) * itemsize * self.size >= max(self._min_bytes, 1)
-
-        def words(rank: int, piece: Tensor) -> int:
-            """The length on the wire, in units of 4 bytes so that each message is aligned."""
-            if rank == self.rank:
-                return 0
-            encoded = rows_for(len(piece)) * self._codec.row_bytes
-            return -(-(encoded if encodes(piece) else len(piece) * itemsize) // 4)
-
-        out_words = [words(rank, piece) for rank, piece in enumerate(outgoing)]
-        in_words = [words(rank, piece) for rank, piece in enumerate(incoming)]
-        packet = value.new_zeros(sum(out_words), 4, dtype=torch.uint8)
-        for piece, message in zip(outgoing, packet.split(out_words), strict=True):
-            if len(message) and encodes(piece):
-                message.view(-1).copy_(self._codec.encode([piece]).view(-1))
-            elif len(message):
-                message.view(-1).view(piece.dtype)[: len(piece)].copy_(piece)
-
-        def unpack(packets: list[Tensor]) -> Outcome:
-            for piece, message in zip(incoming, packets[0].split(in_words), strict=True):
-                if len(message) and encodes(piece):
-                    rows = self._codec.decode(message.view(-1, self._codec.row_bytes))
-                    piece.copy_(rows.view(-1)[: len(piece)])
-                elif len(message):
-                    piece.copy_(message.view(-1).view(piece.dtype)[: len(piece)])
+        def unpack(_: list[Tensor]) -> Outcome:
+            self._unpack(kernels, arriving, incoming)
             return [result]
 
-        return then(self._wire.all_to_all(packet, in_words, out_words, tag, donated=1), unpack)
+        return then(self._wire.all_to_all_into(arriving, packet, in_bytes, out_bytes, tag), unpack)
+
+    def _is_raw(self, message: Tensor) -> bool:
+        return 0 < message.nbytes * self.size < self._min_bytes
+
+    def _wire_bytes(self, message: Tensor) -> int:
+        return (
+            message.nbytes if self._is_raw(message) else self._codec.encoded_bytes([len(message)])
+        )
+
+    def _pack(self, kernels: Kernels, messages: list[Tensor]) -> Tensor:
+        coded = [message for message in messages if not self._is_raw(message)]
+        packet = kernels.encode(coded).view(-1)
+        if len(coded) == len(messages):
+            return packet
+        encoded = iter(packet.split(list(map(self._wire_bytes, coded))))
+        return torch.cat(
+            [m.view(torch.uint8) if self._is_raw(m) else next(encoded) for m in messages]
+        )
+
+    def _unpack(self, kernels: Kernels, packet: Tensor, messages: list[Tensor]) -> None:
+        coded = [message for message in messages if not self._is_raw(message)]
+        if len(coded) < len(messages):
+            encoded = []
+            pieces = packet.split(list(map(self._wire_bytes, messages)))
+            for message, piece in zip(messages, pieces, strict=True):
+                if self._is_raw(message):
+                    message.view(torch.uint8).copy_(piece)
+                else:
+                    encoded.append(piece)
+            packet = torch.cat(encoded)
+        kernels.decode_into(coded, [packet.view(-1, self._codec.row_bytes)])
 
     def _factor(self, op: str) -> float:
         return 1 / self.size if op == "avg" else 1.0
 
-    def _scatter(self, encoded: Tensor, tag: int) -> Outcome:
-        counts = [len(encoded) // self.size] * self.size
-        return self._wire.all_to_all(encoded, counts, counts, tag, donated=1)
+    def _cuts(self, rows: Tensor) -> Sequence[Tensor]:
+        return rows.view(self.size, len(rows) // self.size, rows.shape[1]).unbind()
 
-    def _by_rank(self, encoded: Tensor) -> Tensor:
-        return self._codec.decode(encoded).view(self.size, len(encoded) // self.size * ROW)
-
-    def _sum(self, encoded: Tensor) -> Tensor:
-        return self._by_rank(encoded).sum(0)
+    def _scatter(self, kernels: Kernels, rows: Tensor, tag: int) -> Outcome:
+        counts, received = [len(rows) // self.size] * self.size, kernels.new_rows(len(rows), rows)
+        return self._wire.all_to_all_into(received, rows, counts, counts, tag)
 
 
-def _results(rows: Tensor, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> list[Tensor]:
-    return carve(rows.view(-1).to(dtype), shapes, ROW)
+def _decode_over(
+    kernels: Kernels, outputs: list[Tensor], terms: Sequence[Tensor], parts: int = 1
+) -> list[Tensor]:
+    kernels.decode_into(outputs, terms, parts)
+    return outputs

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, empty_like
 
 from comms import native
+from comms.shapes import gathered_shape, row_numel, scattered_shape
 from comms.spec import KINDS
 from comms.text import warn_once
 from comms.transport import segment
-from comms.transport.base import Outcome, gathered_shape, row_numel, scattered_shape
+from comms.transport.base import Outcome, Step, then
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int32, torch.int64)
 _OPS = ("sum", "avg", "min", "max", "product")
@@ -78,9 +79,20 @@ class SameHost:
         self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int, donated: int
     ) -> Outcome:
         output = value.new_empty(sum(received), *value.shape[1:])
+        return self.all_to_all_into(output, value, received, sent, tag)
+
+    def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:
+        return self._call(_ALL_GATHER, 0, tag, [value], [output])
+
+    def all_to_all_into(
+        self, output: Tensor, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
+    ) -> Outcome:
         row = row_numel(value) * value.itemsize
         lengths = ([count * row for count in counts] for counts in (sent, received))
         return self._call(_ALL_TO_ALL, 0, tag, [value], [output], *lengths)
+
+    def chain(self, first: Outcome, second: Step, device: torch.device) -> Outcome:
+        return then(first, second)
 
     def _call(
         self,

@@ -1,0 +1,29 @@
+"""The shapes of collectives' results, and tensors of such shapes within one buffer."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+
+def gathered_shape(value: Tensor, size: int) -> tuple[int, ...]:
+    return (value.shape[0] * size, *value.shape[1:]) if value.dim() else (size,)
+
+
+def scattered_shape(value: Tensor, size: int) -> tuple[int, ...]:
+    return (value.shape[0] // size, *value.shape[1:])
+
+
+def row_numel(value: Tensor) -> int:
+    return math.prod(value.shape[1:])
+
+
+def carve(flat: Tensor, shapes: Sequence[Sequence[int]], multiple: int) -> list[Tensor]:
+    """Tensors of these shapes, from a buffer in which each is padded to a `multiple` of values."""
+    pieces, offset = [], 0
+    for shape in shapes:
+        numel = math.prod(shape)
+        # `.data` gives each piece its own version counter, as separate results have.
+        pieces.append(flat[offset : offset + numel].view(shape).data)
+        offset += numel + -numel % multiple
+    return pieces
