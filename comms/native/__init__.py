@@ -16,6 +16,7 @@ from types import ModuleType
 import torch
 
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fwrapv", "-fno-trapping-math", "-shared", "-fPIC"]
+_FLAGS += ["-fopenmp-simd"]  # only the pragma that vectorizes a loop; no threads
 _FLAGS += ["-ffp-contract=off"]  # A fused multiply-add would give other bits on other processors.
 
 

@@ -24,7 +24,9 @@ constexpr size_t kControlBytes = 4096;
 constexpr int kSpins = 200;                // a few microseconds, for a peer that is about to arrive
 constexpr int64_t kYieldNs = 3'000'000;    // waking from sleep costs 50 us and more
 constexpr long kSleepNs = 20'000'000;      // between looks at signals, faults and the deadline
-constexpr size_t kTwoShotBytes = 32 << 10; // below this, a second round costs more than it saves
+constexpr size_t kSharesBytes = 32 << 10;  // below this, a second round costs more than it saves
+
+inline size_t min(size_t a, size_t b) { return a < b ? a : b; }
 
 enum Kind { kAllReduce, kAllGather, kReduceScatter, kAllToAll };
 enum Op { kSum, kAvg, kMin, kMax, kProduct };
@@ -50,38 +52,41 @@ template <Op op, class W> inline W combine(W a, W b) {
   return op == kProduct ? a * b : a + b;
 }
 
+// Writes the reduction of `from` to both `into` and `also`. Each may be the other, or one of `from`.
 template <class Type, Op op>
-void reduce(char* into, const char* const* from, int ranks, size_t bytes) {
+void reduce(char* into, char* also, char* const* from, int ranks, size_t bytes) {
   using S = typename Type::Stored;
   using W = typename Type::Wide;
   constexpr size_t kBlock = 1024;
   const size_t count = bytes / sizeof(S);
-  S* __restrict out = reinterpret_cast<S*>(into);
+  S *out = reinterpret_cast<S*>(into), *copy = reinterpret_cast<S*>(also);
   const S* first = reinterpret_cast<const S*>(from[0]);
   const S* last = reinterpret_cast<const S*>(from[ranks - 1]);
   if (ranks == 2) {
+#pragma omp simd
     for (size_t i = 0; i < count; i++) {
       W total = combine<op>(Type::load(first[i]), Type::load(last[i]));
-      out[i] = Type::store(op == kAvg ? total / 2 : total);
+      out[i] = copy[i] = Type::store(op == kAvg ? total / 2 : total);
     }
     return;
   }
   W partial[kBlock];
   for (size_t at = 0; at < count; at += kBlock) {
-    const size_t n = count - at < kBlock ? count - at : kBlock;
+    const size_t n = min(count - at, kBlock);
     for (size_t i = 0; i < n; i++) partial[i] = Type::load(first[at + i]);
     for (int rank = 1; rank < ranks - 1; rank++) {
       const S* next = reinterpret_cast<const S*>(from[rank]) + at;
       for (size_t i = 0; i < n; i++) partial[i] = combine<op>(partial[i], Type::load(next[i]));
     }
+#pragma omp simd
     for (size_t i = 0; i < n; i++) {
       W total = combine<op>(partial[i], Type::load(last[at + i]));
-      out[at + i] = Type::store(op == kAvg ? total / W(ranks) : total);
+      out[at + i] = copy[at + i] = Type::store(op == kAvg ? total / W(ranks) : total);
     }
   }
 }
 
-using Reducer = void (*)(char*, const char* const*, int, size_t);
+using Reducer = void (*)(char*, char*, char* const*, int, size_t);
 #define EVERY_OP(T) \
   {reduce<T, kSum>, reduce<T, kAvg>, reduce<T, kMin>, reduce<T, kMax>, reduce<T, kProduct>}
 // In the order of `_DTYPES` and `_OPS` in same_host.py.
@@ -97,28 +102,48 @@ class Stream {
   Stream() = default;
   Stream(const Span* spans, int part, int parts) : span_(spans), part_(part), parts_(parts) {}
 
+  // The next bytes that lie side by side. There must be some left.
+  Span peek() {
+    while (offset_ == span_->bytes / parts_) span_++, offset_ = 0;
+    const size_t cut = span_->bytes / parts_;
+    return {span_->data + part_ * cut + offset_, cut - offset_};
+  }
   // Calls visit(address, bytes done so far, length) over the next `bytes`.
   template <class Visit> void advance(size_t bytes, Visit visit) {
     for (size_t done = 0; done < bytes;) {
-      const size_t cut = span_->bytes / parts_, length = min(cut - offset_, bytes - done);
-      if (length) visit(span_->data + part_ * cut + offset_, done, length);
-      done += length;
-      if ((offset_ += length) == cut) span_++, offset_ = 0;
+      const Span next = peek();
+      const size_t length = min(next.bytes, bytes - done);
+      visit(next.data, done, length);
+      done += length, offset_ += length;
     }
   }
+  void skip(size_t bytes) { advance(bytes, [](char*, size_t, size_t) {}); }
   void read(char* to, size_t bytes) {
     advance(bytes, [&](char* at, size_t done, size_t n) { memcpy(to + done, at, n); });
   }
   void write(const char* from, size_t bytes) {
     advance(bytes, [&](char* at, size_t done, size_t n) { memcpy(at, from + done, n); });
   }
-  static size_t min(size_t a, size_t b) { return a < b ? a : b; }
 
  private:
   const Span* span_ = nullptr;
   size_t offset_ = 0;
   int part_ = 0, parts_ = 1;
 };
+
+// Empties `lane` into `out` and refills it from `in`, in one pass.
+void turn_over(char* __restrict lane, Stream& out, Stream& in, size_t bytes) {
+  out.advance(bytes, [&](char* to, size_t done, size_t n) {
+    in.advance(n, [&](char* from, size_t more, size_t length) {
+      char *const at = lane + done + more, *const target = to + more;
+#pragma omp simd
+      for (size_t i = 0; i < length; i++) {
+        const char result = at[i];
+        at[i] = from[i], target[i] = result;
+      }
+    });
+  });
+}
 
 // ---- The collectives.
 
@@ -147,21 +172,11 @@ class Collective {
   ~Collective() { PyEval_RestoreThread(thread_); }
 
   Result all_reduce(const Span* inputs, const Span* outputs, size_t bytes) {
+    if (bytes >= kSharesBytes) return all_reduce_in_shares(inputs, outputs, bytes);
     Stream in(inputs, 0, 1), out(outputs, 0, 1);
-    const bool split = c_.size > 2 && bytes >= kTwoShotBytes;
-    return chunks(bytes, c_.slot_bytes, [&](size_t n) {
-      in.read(next_slot(), n);
-      if (Result result = meet(bytes)) return result;
-      if (!split) return reduce_into(out, 0, n), kDone;
-      // Each rank reduces its share of the chunk, and then all collect the shares.
-      const size_t share = ((n + c_.size - 1) / c_.size + 63) & ~size_t(63);
-      const Span mine{next_slot(), part(n, c_.rank * share, share)};
-      Stream reduced(&mine, 0, 1);
-      reduce_into(reduced, c_.rank * share, mine.bytes);
-      if (Result result = meet(bytes)) return result;
-      for (int r = 0; r < c_.size; r++) out.write(slot(r), part(n, r * share, share));
-      return kDone;
-    });
+    in.read(next_slot(), bytes);
+    if (Result result = meet(bytes)) return result;
+    return reduce_into(out, 0, bytes), kDone;
   }
 
   Result all_gather(const Span* inputs, const Span* outputs, size_t bytes) {
@@ -214,9 +229,46 @@ class Collective {
   }
 
  private:
+  // Each rank reduces one share of the values. The others lay theirs in its lane of their slots, and
+  // find the result in the same place. Moving a cache line between cores is what costs, and this
+  // way each move carries data: a line that was only read would have to come back empty.
+  Result all_reduce_in_shares(const Span* inputs, const Span* outputs, size_t bytes) {
+    const size_t lane = lane_bytes(), share = ((bytes + c_.size - 1) / c_.size + 63) & ~size_t(63);
+    const int me = c_.rank, neighbour = (me + 1) % c_.size;
+    const uint32_t parity = c_.round + 1;  // Two rounds a chunk, so it stays in the same slots.
+    char* const mine = slot_at(me, parity);
+    auto length = [&](int r, size_t at) { return part(part(bytes, r * share, share), at, lane); };
+    Stream in[kMaxRanks], out[kMaxRanks];
+    for (int r = 0; r < c_.size; r++) {
+      in[r] = Stream(inputs, 0, 1), out[r] = Stream(outputs, 0, 1);
+      in[r].skip(min(r * share, bytes)), out[r].skip(min(r * share, bytes));
+      if (r != me) in[r].read(mine + r * lane, length(r, 0));
+    }
+    for (size_t at = 0; at < share; at += lane) {
+      if (Result result = meet(bytes)) return result;
+      out[me].advance(length(me, at), [&](char* to, size_t done, size_t n) {
+        char* from[kMaxRanks];
+        for (int r = 0; r < c_.size; r++) from[r] = slot_at(r, parity) + me * lane + done;
+        from[me] = in[me].peek().data;  // Inputs and outputs are cut alike.
+        in[me].skip(n);
+        reducer_(to, from[neighbour], from, c_.size, n);
+        for (int r = 0; r < c_.size; r++)
+          if (r != me && r != neighbour) memcpy(from[r], to, n);
+      });
+      if (Result result = meet(bytes)) return result;
+      for (int r = 0; r < c_.size; r++) {
+        if (r == me) continue;
+        const size_t next = length(r, at + lane);
+        turn_over(mine + r * lane, out[r], in[r], next);
+        out[r].write(mine + r * lane + next, length(r, at) - next);
+      }
+    }
+    return kDone;
+  }
+
   // How much of `total` lies in [start, start + length).
   static size_t part(size_t total, size_t start, size_t length) {
-    return start >= total ? 0 : Stream::min(total - start, length);
+    return start >= total ? 0 : min(total - start, length);
   }
 
   // An empty message still takes a round, so that its header is compared.
@@ -236,9 +288,9 @@ class Collective {
 
   void reduce_into(Stream& out, size_t offset, size_t bytes) {
     out.advance(bytes, [&](char* at, size_t done, size_t n) {
-      const char* from[kMaxRanks];
+      char* from[kMaxRanks];
       for (int r = 0; r < c_.size; r++) from[r] = slot(r) + offset + done;
-      reducer_(at, from, c_.size, n);
+      reducer_(at, at, from, c_.size, n);
     });
   }
 
@@ -344,7 +396,8 @@ PyObject* open_channel(PyObject*, PyObject* args) {
   int rank, size;
   if (!PyArg_ParseTuple(args, "w*nii", &segment, &slot_bytes, &rank, &size)) return nullptr;
   const Channel channel{static_cast<char*>(segment.buf), size_t(slot_bytes), rank, size, 0, false};
-  const bool fits = size <= kMaxRanks && size * (kControlBytes + 2 * slot_bytes) <= size_t(segment.len);
+  const bool fits = size <= kMaxRanks && size_t(slot_bytes) >= kSharesBytes &&
+                    size * (kControlBytes + 2 * slot_bytes) <= size_t(segment.len);
   PyBuffer_Release(&segment);
   if (!fits) return PyErr_Format(PyExc_ValueError, "the segment does not fit %d ranks", size);
   return PyByteArray_FromStringAndSize(reinterpret_cast<const char*>(&channel), sizeof channel);
