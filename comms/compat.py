@@ -61,7 +61,9 @@ def gloo_beside(
     """A new Gloo backend with the members and network interfaces of `group`."""
     options = _native.ProcessGroupGloo._Options()
     theirs = backend_of(group, device_type).options
-    options._devices, options._threads = theirs._devices, theirs._threads
+    # A collective tells its peers that it is ready only once it has a thread. With Gloo's two, the
+    # link stands idle between buckets while that word travels. Eight cover `overlap`'s default cap.
+    options._devices, options._threads = theirs._devices, max(theirs._threads, 8)
     options._timeout = timedelta(seconds=timeout)
     options.group_name = OWN_GROUP
     return _native.ProcessGroupGloo(store, group.rank(), group.size(), options)
@@ -152,8 +154,9 @@ def release_cuda_graphs() -> None:
         torch.compiler.reset()
 
 
-def abort_all_groups() -> None:
-    _c10d._abort_process_group()
+def abort_group(group: dist.ProcessGroup | None = None) -> None:
+    """Like `destroy_process_group`, without waiting for other ranks or for collectives."""
+    _c10d._abort_process_group(group)
 
 
 def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
@@ -165,9 +168,8 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def is_unused(storage: torch.UntypedStorage) -> bool:
-    """Whether no tensor uses it."""
-    return torch._C._storage_Use_Count(storage._cdata) == 1
+def tensors_using(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def has_cuda_kernel(op_name: str) -> bool:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from comms import compat, runtime
 from comms.lane import Pending
-from comms.spec import KINDS, Spec, parse_spec
 from comms.shapes import gathered_shape, scattered_shape
+from comms.spec import KINDS, Spec, parse_spec
 
 library = torch.library.Library("comms", "DEF")
 _profiler = compat.profiler

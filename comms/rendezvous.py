@@ -44,8 +44,12 @@ def connect(place: Placement, timeout: float) -> dist.Store:
     return _stores[place]
 
 
-def meet(store: dist.Store, rank: int, size: int, request: str, timeout: float) -> dist.Store:
+def meet(
+    store: dist.Store, rank: int, size: int, request: str, claim: str, timeout: float
+) -> tuple[dist.Store, str]:
     """Wait for all ranks, check that they make one `request`, and return a fresh key space.
+
+    A rank may `claim` something as its own. If two claim the same, the second result names them.
 
     The store may hold the keys of an earlier attempt. Each rank opens a new round as it arrives
     and then follows the latest, so the round in which all meet is newer than all of them.
@@ -63,6 +67,8 @@ def meet(store: dist.Store, rank: int, size: int, request: str, timeout: float) 
             space.set(f"request/{rank}", request)
             if space.compare_set("request", "", request).decode() != request:
                 space.set("differ", "")
+            if claim and (first := int(space.compare_set(f"claim/{claim}", "", str(rank)))) != rank:
+                space.set("shared", name_ranks([first, rank]))
             if space.add("arrived", 1) == size:
                 break
     else:
@@ -74,7 +80,9 @@ def meet(store: dist.Store, rank: int, size: int, request: str, timeout: float) 
         _leave_together(space, rank, size)
         table = by_rank({peer: text.decode() for peer, text in enumerate(requests)})
         raise RankMismatchError(f"ranks called init_comms with different meshes\n{table}")
-    return dist.PrefixStore(space.compare_set("name", "", secrets.token_hex(8)).decode(), store)
+    shared = space.get("shared").decode() if claim and space.check(["shared"]) else ""
+    name = space.compare_set("name", "", secrets.token_hex(8)).decode()
+    return dist.PrefixStore(name, store), shared
 
 
 def _leave_together(space: dist.Store, rank: int, count: int) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import math
 import os
+import sys
 from collections.abc import Mapping
 from datetime import timedelta
 from types import TracebackType
@@ -11,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from comms import compat, rendezvous, session
+from comms import compat, devices, rendezvous, session
 from comms.errors import PeerError
 from comms.launcher import local_rank_in, read_placement
-from comms.text import warn_once
+from comms.text import log
 from comms.transport import custom_all_reduce
 
 
@@ -55,18 +56,18 @@ class World:
         self._default = None
         failed = session.has_verdict()
         unreported = session.close(cause)
-        on_gpu = self.device.type == "cuda"
-        if on_gpu and (self._owner or self._made):
-            compat.release_cuda_graphs()
-        if self._owner and on_gpu and failed:
-            compat.abort_all_groups()  # Destroying would wait for collectives that cannot finish.
-        elif self._owner:
-            dist.destroy_process_group()
-        else:
-            for group in self._made:
-                if group in compat.groups():
-                    dist.destroy_process_group(group)
+        ours = [None] if self._owner else [each for each in self._made if each in compat.groups()]
         self._made = []
+        end = dist.destroy_process_group
+        if ours and self.device.type != "cpu":
+            # Destroying a group of GPUs waits for its other ranks, and they may never come.
+            if _is_failure(error := cause or sys.exception()):
+                log.error("disthooks: rank %d aborts its groups after %r", self.rank, error)
+                failed = True
+            end = compat.abort_group if failed else end
+            compat.release_cuda_graphs()
+        for group in ours:
+            end(group)
         if unreported and not cause:
             raise unreported
 
@@ -86,6 +87,10 @@ class World:
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, {self.device}, mesh={self._shape})"
+
+
+def _is_failure(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
 _world: World | None = None
@@ -118,27 +123,31 @@ def init_comms(
             )
         return _world
 
+    may_share_gpus = backend is None
     if adopting:
         rank, size, local_rank = dist.get_rank(), dist.get_world_size(), local_rank_in(os.environ)
         backend, store = str(dist.get_backend()), compat.default_store()
     else:
         place = read_placement(os.environ)
         rank, size, local_rank = place.rank, place.size, place.local_rank
-        backend = _available(backend)
+        backend = devices.available_backend(backend)
     shape = _fit({"dp": -1} if mesh is None else mesh, size)
     if local_rank is None:
-        local_rank = rank % torch.cuda.device_count() if torch.cuda.is_available() else rank
-    device = _select_device(backend, local_rank, adopting)
+        local_rank = devices.guess_local_rank(backend, rank)
+    device = devices.select(backend, local_rank, adopting)
     if not adopting:
         store = rendezvous.connect(place, seconds)
     custom = os.environ.get(custom_all_reduce.SWITCH) == "1"
     request = f"{shape} with {custom_all_reduce.SWITCH}=1" if custom else str(shape)
     if backend != "fake":
         try:
-            store = rendezvous.meet(store, rank, size, request, seconds)
+            gpu = "" if adopting else devices.identity(backend, device)
+            store, shared = rendezvous.meet(store, rank, size, request, gpu, seconds)
         except dist.DistNetworkError as error:
             message = "rank 0 hosts the store, and left before all ranks had joined"
             raise PeerError(message, [0]) from error
+        if shared:
+            backend = devices.backend_for_shared_gpus(shared, may_share_gpus, rank)
     if not adopting:
         limit = timedelta(seconds=seconds)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
@@ -169,40 +178,6 @@ def _fit(mesh: Mapping[str, int], size: int) -> dict[str, int]:
         needs = f"a multiple of {fixed}" if free else fixed
         raise ValueError(f"the mesh {dict(mesh)} needs {needs} ranks, but the world has {size}")
     return {name: size // fixed if extent == -1 else extent for name, extent in mesh.items()}
-
-
-def _available(backend: str | None) -> str:
-    if backend is None:
-        return "nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-    for name in (part.split(":")[-1] for part in backend.lower().split(",")):
-        if name not in dist.Backend.backend_list or not dist.is_backend_available(name):
-            raise ValueError(f"torch {torch.__version__} has no backend {name!r}; try 'gloo'")
-        if name == "nccl" and not torch.cuda.is_available():
-            raise ValueError("the backend 'nccl' needs a GPU, and none is visible; try 'gloo'")
-    return backend.lower()
-
-
-def _select_device(backend: str, local_rank: int, adopting: bool) -> torch.device:
-    if backend == "gloo" or backend == "fake" or not torch.cuda.is_available():
-        return torch.device("cpu")
-    count = torch.cuda.device_count()
-    if adopting and (bound := getattr(dist.group.WORLD, "bound_device_id", None)):
-        index = bound.index
-    elif adopting and torch.cuda.is_initialized():
-        index = torch.cuda.current_device()
-        if index == 0 and 0 < local_rank < count:
-            warn_once(
-                f"local rank {local_rank} stays on cuda:0, its current device. If that is not "
-                "meant, call torch.cuda.set_device before init_comms"
-            )
-    elif count == 1:  # A scheduler may show each rank only its own GPU.
-        index = 0
-    elif local_rank < count:
-        index = local_rank
-    else:
-        raise RuntimeError(f"local rank {local_rank} needs its own GPU, but the host has {count}")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
 
 
 @atexit.register

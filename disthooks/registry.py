@@ -111,7 +111,7 @@ class HookRegistry:
         return inductor.compile_with(self._snapshot(), model_or_function, torch_compile_kwargs)
 
     def install(self) -> "Installation":
-        """Hook all that this thread compiles from now on. Code that is already compiled stays."""
+        """Hook all that this thread, or a backward pass, compiles from now on."""
         return Installation(self._snapshot())
 
     def export(

@@ -80,6 +80,7 @@ class Run:
     def seal(self) -> None:
         """Put what run time needs into the graph, whatever the pipeline was."""
         graph, started = self._graph, time.perf_counter()
+        gradients.scale_then_sum(graph)
         if self._settings.check_ranks:
             totals = {"before": self._before, "after": _totals(find_collectives(graph))}
             seal.add_checks(graph, self._lineage, self._text, {"phase": self._phase, **totals})

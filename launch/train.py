@@ -6,6 +6,7 @@ torchrun --nproc-per-node 2 launch/train.py --model distilbert/distilgpt2 --step
 
 import argparse
 import logging
+import statistics
 import time
 from collections.abc import Callable
 from pydoc_data.topics import topics
@@ -80,19 +81,19 @@ def main() -> None:
             return float(comms.all_reduce(loss, "avg"))
 
         say(
-            f"{world.size} ranks on {world.device.type}, pipeline {str(hooks)!r}. Compiling...",
+            f"{world.size} ranks on {world.device.type}, pipeline {str(hooks)!r}\n"
+            "Compiling. The first run can take 1 to 3 minutes; later ones use the cache.",
             flush=True,
         )
-        losses, started = [], time.perf_counter()
+        losses, seconds, told = [], [], 0
         for number in range(1, args.steps + 1):
+            started = time.perf_counter()
             losses.append(step())
+            seconds.append(time.perf_counter() - started)
             if number == 1 or number % max(args.steps // 10, 1) == 0:
-                mean, seconds = (
-                    sum(losses) / len(losses),
-                    (time.perf_counter() - started) / len(losses),
-                )
-                say(f"step {number:4}  loss {mean:.4f}  {seconds * 1e3:6.0f} ms a step", flush=True)
-                losses, started = [], time.perf_counter()
+                loss, each = (statistics.mean(values[told:]) for values in (losses, seconds))
+                say(f"step {number:4}  loss {loss:.4f}  {each * 1e3:6.0f} ms a step", flush=True)
+                told = number
         for side, total in traffic.totals.items() if world.size > 1 else ():
             say(
                 f"{side:6} the passes: {total['collectives']:3} collectives, "
@@ -106,6 +107,11 @@ def main() -> None:
                     say(
                         f"{event.key:50} {event.count:4} calls {event.cpu_time_total / 1e3:8.1f} ms"
                     )
+        if later := seconds[1:]:
+            say(
+                f"step time: {statistics.median(later) * 1e3:.0f} ms, the median after a first "
+                f"step of {seconds[0]:.0f} s"
+            )
 
 
 if __name__ == "__main__":

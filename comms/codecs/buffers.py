@@ -12,8 +12,7 @@ from comms import compat
 
 _MOST_BYTES = 128 << 20
 _FEWEST_BYTES = 64 << 10  # Below this, malloc has memory at hand.
-_MOST_BUFFERS = 64  # bounds the search
-_kept: list[UntypedStorage] = []  # the most recently taken last
+_kept: dict[tuple[int, int], list[tuple[Tensor, UntypedStorage]]] = {}  # by shape
 _lock = threading.Lock()
 
 
@@ -21,20 +20,18 @@ def take(rows: int, width: int) -> Tensor:
     """Bytes that are the caller's for as long as this tensor or a view of it lives."""
     if not _FEWEST_BYTES <= rows * width <= _MOST_BYTES // 2:
         return torch.empty(rows, width, dtype=torch.uint8, device="cpu")
+    # Up to an eighth more, so that sizes that vary from step to step still find a buffer.
+    shape = (rows + -rows % (1 << rows.bit_length() - 4), width)
     with _lock:
-        tensor = torch.empty(0, dtype=torch.uint8, device="cpu")
-        return tensor.set_(_unused(rows * width), 0, (rows, width))
-
-
-def _unused(nbytes: int) -> UntypedStorage:
-    for index in reversed(range(len(_kept))):
-        if nbytes <= _kept[index].nbytes() <= 2 * nbytes and compat.is_unused(_kept[index]):
-            _kept.append(_kept.pop(index))
-            return _kept[-1]
-    _kept.append(UntypedStorage(nbytes, device="cpu"))
-    while len(_kept) > _MOST_BUFFERS or sum(each.nbytes() for each in _kept) > _MOST_BYTES:
-        del _kept[0]
-    return _kept[-1]
+        for buffer, storage in _kept.get(shape, ()):
+            if compat.tensors_using(storage) == 1:
+                return buffer[:rows]
+        with torch.inference_mode(False):  # Its next user may be training.
+            buffer = torch.empty(shape, dtype=torch.uint8, device="cpu")
+        if sum(r * w * len(each) for (r, w), each in _kept.items()) + buffer.nbytes > _MOST_BYTES:
+            _kept.clear()
+        _kept.setdefault(shape, []).append((buffer, buffer.untyped_storage()))
+        return buffer[:rows]
 
 
 def release() -> None:

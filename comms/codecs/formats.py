@@ -14,6 +14,7 @@ An int4 row has 8 spare columns to plant in, whose codes the step then replaces.
 none, so it lends its first two.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,7 +30,7 @@ def rows_for(numel: int) -> int:
     return -(-numel // ROW)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Codec:
     """One format of row."""
 
@@ -45,7 +46,7 @@ class Codec:
     def levels(self) -> int:
         return 1 << (self.bits - 1)
 
-    @property
+    @functools.cached_property
     def row_bytes(self) -> int:
         return ROW * self.bits // 8 + 8 * self.quantizes
 

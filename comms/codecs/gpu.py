@@ -1,6 +1,6 @@
 """The codecs on a GPU: FBGEMM's kernels, between those of `triton_kernels.py`.
 
-Encoding is four launches: one stages the rows, two are FBGEMM's, and one finishes the rows in place.
+Encoding is four launches: one stages the rows, two are FBGEMM's, and one finishes them in place.
 """
 
 from collections.abc import Iterator, Sequence

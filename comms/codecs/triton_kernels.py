@@ -38,7 +38,7 @@ def opaque(number: int) -> int:
 
 
 @triton.jit
-def _revealed(word):
+def _revealed(word: tl.tensor) -> tl.tensor:
     return (word >> 1) & ((1 << 61) - 1)
 
 
@@ -47,8 +47,13 @@ def _revealed(word):
 
 @triton.jit
 def _locate(
-    table, first_row, part_rows, ENTRIES: tl.constexpr, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
-):
+    table: tuple,
+    first_row: tl.tensor,
+    part_rows: tl.tensor,
+    ENTRIES: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tuple:
     """This program's values in their tensor and which of those exist; likewise its encoded rows.
 
     `table` has the address of each tensor, and the length and rows of one of its pieces.
@@ -75,7 +80,7 @@ def _locate(
 
 
 @triton.jit
-def _widened(stored, DTYPE: tl.constexpr):
+def _widened(stored: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if DTYPE == "float16":
         stored = stored.to(tl.float16, bitcast=True).to(tl.float32)
     if DTYPE == "bfloat16":
@@ -84,7 +89,7 @@ def _widened(stored, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _narrowed(values, DTYPE: tl.constexpr):
+def _narrowed(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if DTYPE == "float16":
         values = values.to(tl.float16).to(tl.int16, bitcast=True)
     if DTYPE == "bfloat16":
@@ -98,7 +103,7 @@ def _narrowed(values, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _decoded(words, rows, live, BITS: tl.constexpr):
+def _decoded(words: tl.tensor, rows: tl.tensor, live: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """One term's rows as floats. They are read in words, as a row is aligned to no more."""
     CODE_WORDS: tl.constexpr = _ROW * BITS // 32
     starts = words + rows * (CODE_WORDS + (0 if BITS == 16 else 2))
@@ -117,7 +122,14 @@ def _decoded(words, rows, live, BITS: tl.constexpr):
 
 
 @triton.jit
-def _sum(terms, words_apart, rows, live, TERMS: tl.constexpr, BITS: tl.constexpr):
+def _sum(
+    terms: tl.tensor,
+    words_apart: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    TERMS: tl.constexpr,
+    BITS: tl.constexpr,
+) -> tl.tensor:
     words = terms.to(tl.pointer_type(tl.int32))
     total = _decoded(words, rows, live, BITS)
     for _ in range(1, TERMS):
@@ -127,7 +139,15 @@ def _sum(terms, words_apart, rows, live, TERMS: tl.constexpr, BITS: tl.constexpr
 
 
 @triton.jit
-def _stage(values, factor, staged, notes, rows, live, BITS: tl.constexpr):
+def _stage(
+    values: tl.tensor,
+    factor: tl.tensor,
+    staged: tl.tensor,
+    notes: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    BITS: tl.constexpr,
+) -> None:
     """Writes what FBGEMM is to quantize, and the notes for `finish_rows`. bf16 is then complete."""
     columns = tl.arange(0, _ROW)[None, :]
     starts = staged + rows[:, None] * (_ROW + (8 if BITS == 4 else 0))
@@ -170,17 +190,17 @@ def _stage(values, factor, staged, notes, rows, live, BITS: tl.constexpr):
 
 @triton.jit(do_not_specialize=_VARYING)
 def stage_tensors(
-    staged,
-    notes,
-    factor,
-    table,
+    staged: tl.tensor,
+    notes: tl.tensor,
+    factor: tl.tensor,
+    table: tuple,
     first_row: tl.int64,
     part_rows: tl.int64,
     ENTRIES: tl.constexpr,
     DTYPE: tl.constexpr,
     ALIGNED: tl.constexpr,
     BITS: tl.constexpr,
-):
+) -> None:
     places, present, rows, live = _locate(table, first_row, part_rows, ENTRIES, DTYPE, ALIGNED)
     values = _widened(tl.load(places, present, other=0), DTYPE)
     _stage(values, factor, staged, notes, rows, live, BITS)
@@ -188,21 +208,21 @@ def stage_tensors(
 
 @triton.jit(do_not_specialize=_VARYING)
 def stage_sum(
-    staged,
-    notes,
+    staged: tl.tensor,
+    notes: tl.tensor,
     count: tl.int64,
-    terms,
+    terms: tl.tensor,
     words_apart: tl.int64,
     TERMS: tl.constexpr,
     BITS: tl.constexpr,
-):
+) -> None:
     rows = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)
     total = _sum(terms, words_apart, rows, rows < count, TERMS, BITS)
     _stage(total, 1.0, staged, notes, rows, rows < count, BITS)
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def finish_rows(encoded, notes, count: tl.int64, BITS: tl.constexpr):
+def finish_rows(encoded: tl.tensor, notes: tl.tensor, count: tl.int64, BITS: tl.constexpr) -> None:
     """Writes each row's step into FBGEMM's output, and gives back the two codes that int8 lent."""
     rows = tl.program_id(0).to(tl.int64) * _FINISH + tl.arange(0, _FINISH)
     live, starts = rows < count, encoded + rows * (_ROW * BITS // 8 + 8)
@@ -220,9 +240,9 @@ def finish_rows(encoded, notes, count: tl.int64, BITS: tl.constexpr):
 
 @triton.jit(do_not_specialize=_VARYING)
 def scatter_sum(
-    terms,
+    terms: tl.tensor,
     words_apart: tl.int64,
-    table,
+    table: tuple,
     first_row: tl.int64,
     part_rows: tl.int64,
     TERMS: tl.constexpr,
@@ -230,23 +250,23 @@ def scatter_sum(
     DTYPE: tl.constexpr,
     ALIGNED: tl.constexpr,
     BITS: tl.constexpr,
-):
+) -> None:
     places, present, rows, live = _locate(table, first_row, part_rows, ENTRIES, DTYPE, ALIGNED)
     tl.store(places, _narrowed(_sum(terms, words_apart, rows, live, TERMS, BITS), DTYPE), present)
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def scatter_decoded(
-    decoded,
-    encoded,
-    table,
+    decoded: tl.tensor,
+    encoded: tl.tensor,
+    table: tuple,
     first_row: tl.int64,
     part_rows: tl.int64,
     ENTRIES: tl.constexpr,
     DTYPE: tl.constexpr,
     ALIGNED: tl.constexpr,
     BITS: tl.constexpr,
-):
+) -> None:
     """Moves the output of FBGEMM's decoder to the tensors. For int4, that applies the step."""
     places, present, rows, live = _locate(table, first_row, part_rows, ENTRIES, DTYPE, ALIGNED)
     columns = tl.arange(0, _ROW)[None, :]

@@ -4,6 +4,9 @@
 
 #include <float.h>
 #include <math.h>
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
 
 #include <algorithm>
 #include <memory>
@@ -16,6 +19,7 @@ namespace {
 constexpr size_t kRow = 256;
 // Two blocks of floats fit a core's second-level cache, and one drowns the cost of calling an op.
 constexpr size_t kBlockRows = 128;
+constexpr size_t kUncachedBytes = 1 << 20;  // Larger results would not stay in that cache anyway.
 
 struct Scratch {
   alignas(64) float rows[kBlockRows * (kRow + 8)];
@@ -25,6 +29,25 @@ struct Scratch {
 Scratch& scratch() {
   thread_local const auto mine = std::make_unique<Scratch>();
   return *mine;
+}
+
+// ---- Memory. Waiting for it takes longer than the arithmetic does.
+
+// The processor's own prefetching stops at each page's end, and whenever FBGEMM works on a block.
+inline void prefetch(const void* start, size_t ahead, size_t bytes) {
+  for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(start) + ahead + i), 0, 2);
+}
+
+// A copy that does not first read what it overwrites, and leaves nothing in the cache.
+inline void write_through(void* to, const void* from, size_t bytes) {
+#if defined(__SSE2__)
+  if (uintptr_t(to) % 16 == 0) {
+    for (size_t i = 0; i < bytes / 16; i++)
+      _mm_stream_si128(static_cast<__m128i*>(to) + i, static_cast<const __m128i*>(from)[i]);
+    return;
+  }
+#endif
+  memcpy(to, from, bytes);
 }
 
 // ---- Tensors, as a run of rows.
@@ -44,6 +67,7 @@ template <class Type> class Rows {
   // The next row, padded with zeros. Past the end there are only zeros.
   const float* read() {
     const auto [values, length] = next();
+    prefetch(values, 4096, length * sizeof(Stored));
     if constexpr (sizeof(Stored) == sizeof(float))
       if (length == kRow) return values;
     for (size_t i = 0; i < length; i++) widened_[i] = Type::load(values[i]);
@@ -52,12 +76,11 @@ template <class Type> class Rows {
   }
 
   template <class Value> void write(Value value_at) {
-    const auto row = next();
-    Stored* __restrict out = row.first;
-    if (row.second == kRow)  // A known length is unrolled.
-      for (size_t i = 0; i < kRow; i++) out[i] = Type::store(value_at(i));
-    else
-      for (size_t i = 0; i < row.second; i++) out[i] = Type::store(value_at(i));
+    alignas(64) Stored row[kRow];
+    for (size_t i = 0; i < kRow; i++) row[i] = Type::store(value_at(i));
+    const auto [out, length] = next();
+    if (length == kRow && tensors_.bytes >= kUncachedBytes) write_through(out, row, sizeof row);
+    else memcpy(out, row, length * sizeof(Stored));
   }
 
  private:
@@ -187,10 +210,15 @@ template <class Format, class Type> void decode(const Spans& terms, Rows<Type> o
     float* last = scratch().rows;
     Format::decode(terms.items[terms.count - 1].data + first * Format::kBytes, rows, last);
     for (size_t r = 0; r < rows; r++, total += Format::kColumns, last += Format::kColumns) {
+      for (Py_ssize_t t = 0; t < terms.count; t++)
+        prefetch(terms.items[t].data, (first + rows + r) * Format::kBytes, Format::kBytes);
       if (terms.count == 1) outputs.write([&](size_t i) { return last[i]; });
       else outputs.write([&](size_t i) { return total[i] + last[i]; });
     }
   });
+#if defined(__SSE2__)
+  _mm_sfence();  // Only this orders `write_through` before what other threads see next.
+#endif
 }
 
 // ---- The Python interface.

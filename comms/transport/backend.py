@@ -14,6 +14,7 @@ from comms.transport.base import Outcome, Queued, Step, Transfer, then
 
 REDUCE_OPS = ("sum", "avg", "min", "max", "product", "band", "bor", "bxor")
 _ALIGN = 16  # values, so that each result starts on the 16 bytes that Inductor assumes
+_ALL_TO_ALL_OPTIONS = dist.AllToAllOptions()
 _LOCAL_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "min": torch.minimum,
@@ -66,8 +67,11 @@ class Backend:
         self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int, donated: int
     ) -> Outcome:
         output = value.new_empty(sum(received), *value.shape[1:])
-        return self.all_to_all_into(
-            output, value if donated else value.clone(), received, sent, tag
+        row = row_numel(value) * value.itemsize
+        arriving, leaving = ([count * row for count in counts] for counts in (received, sent))
+        mine = _bytes(value if donated else value.clone())
+        return then(
+            self.all_to_all_into(_bytes(output), mine, arriving, leaving, tag), lambda _: [output]
         )
 
     def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:
@@ -77,10 +81,7 @@ class Backend:
     def all_to_all_into(
         self, output: Tensor, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
     ) -> Outcome:
-        row = row_numel(value) * value.itemsize
-        sizes = [[count * row for count in counts] for counts in (received, sent)]
-        options = dist.AllToAllOptions()
-        work = self.backend.alltoall_base(_bytes(output), _bytes(value), *sizes, options)
+        work = self.backend.alltoall_base(output, value, received, sent, _ALL_TO_ALL_OPTIONS)
         return Transfer(work, lambda: [output])
 
     def chain(self, first: Outcome, second: Step, device: torch.device) -> Outcome:

@@ -69,7 +69,8 @@ class Wire(Transport, Protocol):
 
     def all_to_all_into(
         self, output: Tensor, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
-    ) -> Outcome: ...
+    ) -> Outcome:
+        """Both are uint8, and the counts are of their rows."""
 
     def chain(self, first: Outcome, second: Step, device: torch.device) -> Outcome:
         """`then`, for a step that communicates again. All ranks issue it in the same order."""

@@ -25,17 +25,19 @@ class Compressed:
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         """Every rank decodes the same bytes in the same way, and so ends with the same bits."""
         kernels, wire = kernels_for(self._codec, inputs[0]), self._wire
-        shapes, dtype = [value.shape for value in inputs], inputs[0].dtype
-        decode = functools.partial(kernels.decode, shapes=shapes, dtype=dtype)
         if donated and inputs[0].is_cpu:  # Fresh memory costs more in page faults than decoding.
             outputs = [x if donated >> i & 1 else torch.empty_like(x) for i, x in enumerate(inputs)]
             decode = functools.partial(_decode_over, kernels, outputs)
+        else:
+            shapes = [value.shape for value in inputs]
+            decode = functools.partial(kernels.decode, shapes=shapes, dtype=inputs[0].dtype)
 
         if self.size == 2:  # One swap moves as many bytes as the two hops below, and rounds once.
             mine = kernels.encode(inputs, self._factor(op))
-            theirs = kernels.new_rows(len(mine), mine)
-            counts = [0 if rank == self.rank else len(mine) for rank in range(2)]
-            terms = [mine, theirs] if self.rank == 0 else [theirs, mine]
+            theirs = kernels.new_rows(count := mine.shape[0], mine)
+            counts, terms = (
+                ([count, 0], [theirs, mine]) if self.rank else ([0, count], [mine, theirs])
+            )
             swap = wire.all_to_all_into(theirs, mine, counts, counts, tag)
             return then(swap, lambda _: decode(terms))
 

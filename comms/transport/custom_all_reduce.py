@@ -13,7 +13,7 @@ from comms.transport.base import Outcome
 
 SWITCH = "DISTHOOKS_FBGEMM_ALL_REDUCE"
 _MAX_NUMEL = 50 * 1024 * 1024  # the size of its buffer
-_WARP = 256  # values that one warp of the one-shot kernel takes
+_THREAD_NUMEL = 8  # values that one thread takes
 _ONE_SHOT_NUMEL = 256 * 1024  # beyond this, reading every peer's whole buffer costs more
 _UNRECORDABLE = "a CUDA graph would replay its barrier's flag unchanged"
 
@@ -23,15 +23,17 @@ def why_not(dtype: torch.dtype, op: str, numel: int, ranks: int) -> str | None:
         return "it takes only bfloat16 sums"
     if ranks not in (2, 4, 8):
         return "it takes only 2, 4 or 8 ranks"
-    if not 0 < numel < _MAX_NUMEL or numel % (8 * ranks):
-        return f"it takes only multiples of {8 * ranks} values, below {_MAX_NUMEL}"
+    if not 0 < numel < _MAX_NUMEL or numel % (_THREAD_NUMEL * ranks):
+        return f"it takes only multiples of {_THREAD_NUMEL * ranks} values, below {_MAX_NUMEL}"
     return None
 
 
 class _Buffers:
     """The memory that this rank's peers read. All ranks make theirs together."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        # The one-shot kernel takes whole warps: 32 threads on NVIDIA's GPUs, 64 on most of AMD's.
+        self._warp = _THREAD_NUMEL * torch.cuda.get_device_properties(device).warp_size
         self._kernels = kernels = fbgemm.custom_all_reduce_kernels()
         self._ranks = dist.get_world_size()
         self._values, self._flags = kernels.car_tensor().zero_(), kernels.car_tensor().zero_()
@@ -48,20 +50,22 @@ class _Buffers:
             self._stream = stream
         numel, result = value.numel(), torch.empty_like(value)
         # Above two ranks, one-shot sums in an order that depends on the rank.
-        if self._ranks == 2 and numel % _WARP == 0 and numel <= _ONE_SHOT_NUMEL:
+        if self._ranks == 2 and numel % self._warp == 0 and numel <= _ONE_SHOT_NUMEL:
             # It lets peers read before all its blocks have copied the input, so copy that first.
             self._kernels.one_shot_car_allreduce(result, self._values[:numel].copy_(value.view(-1)))
             return result
         self._kernels.two_shot_car_allreduce(result, value)
         # Two-shot ends without a barrier, so the next call could overwrite what a peer still
         # reads. One-shot has one, and changes nothing when its input is the buffer itself.
-        self._kernels.one_shot_car_allreduce(value.new_empty(_WARP), self._values[:_WARP])
+        self._kernels.one_shot_car_allreduce(
+            value.new_empty(self._warp), self._values[: self._warp]
+        )
         return result
 
     def match_nccl(self) -> bool:
         """On every rank, through each kernel that may be used."""
         matches = []
-        for numel in (4 * _WARP, 4 * _WARP + 8 * self._ranks):
+        for numel in (4 * self._warp, 4 * self._warp + _THREAD_NUMEL * self._ranks):
             # Small whole numbers, whose sums bfloat16 holds exactly in any order.
             value = torch.arange(numel, device=self._values.device) + 3 * dist.get_rank()
             ours = self.sum(theirs := (value % 17).bfloat16())
@@ -106,7 +110,7 @@ def set_up(device: torch.device) -> None:
     global _buffers, _served
     if reason := _why_not_here(device):
         return _decline(reason)
-    _buffers = _Buffers()
+    _buffers = _Buffers(device)
     if not _buffers.match_nccl():
         return _decline("its result differs from NCCL's")
     _served = dist.group.WORLD
@@ -124,7 +128,7 @@ def _why_not_here(device: torch.device) -> str | None:
     reachable = near and all(torch.cuda.can_device_access_peer(device.index, p) for p in peers)
     if not all(objects_from_all(reachable)):
         return "it needs one host whose GPUs can reach each other's memory"
-    return why_not(torch.bfloat16, "sum", _WARP, size)
+    return why_not(torch.bfloat16, "sum", _THREAD_NUMEL * size, size)
 
 
 def _decline(reason: str) -> None:

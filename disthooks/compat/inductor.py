@@ -12,7 +12,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as autograd_config
 from torch._inductor import config, custom_graph_pass
 from torch.fx import Graph, GraphModule
+from torch.utils._config_module import _UNSET_SENTINEL
 
+from comms import compat
 from comms.text import warn_once
 from disthooks.compat import lowering, tracing  # noqa: F401
 from disthooks.errors import PassError
@@ -28,42 +30,41 @@ _hooked: weakref.WeakSet[Any] = weakref.WeakSet()  # compilations whose forward 
 
 
 class _Slot(custom_graph_pass.CustomGraphPass):
-    """Runs the other libraries' passes that wanted the slot, and then ours."""
+    """Runs the other libraries' passes that wanted the slot, and then ours.
 
-    def __init__(
-        self, hooks: "Hooks", stage: str, others: Sequence[Any], thread: int | None = None
-    ) -> None:
-        self.hooks, self.stage, self.others = hooks, stage, tuple(others)
-        self._thread = thread  # In torch 2.11, all threads share one config.
+    With no hooks of its own, it runs those that are installed for the thread that compiles.
+    """
+
+    def __init__(self, hooks: "Hooks | None", stage: str, others: Sequence[Any]) -> None:
+        self._hooks, self.stage, self.others = hooks, stage, tuple(others)
 
     def __call__(self, graph: Graph) -> None:
-        if not self._applies():
+        if not (hooks := self._hooks_to_run()):
             return self._run_others(graph)
         _keep_saved_tensors()
         others = self._run_others if self.others else None
         post = getattr(config, _SLOTS["post"])
         if self.stage == "pre" and not any(isinstance(each, _Slot) for each in _as_list(post)):
             # Someone assigned to the other slot after `install`. Keep both their pass and ours.
-            setattr(config, _SLOTS["post"], _Slot(self.hooks, "post", _as_list(post)))
-        self.hooks.run(graph, self.stage, others)
+            setattr(config, _SLOTS["post"], _Slot(self._hooks, "post", _as_list(post)))
+        hooks.run(graph, self.stage, others)
 
     def uuid(self) -> Any:
-        if not config.use_post_grad_passes and self._applies():
+        hooks = self._hooks_to_run()
+        if hooks and not config.use_post_grad_passes:
             warn_once(_NO_PASSES)
         keyed = all(isinstance(other, custom_graph_pass.CustomGraphPass) for other in self.others)
         parts = [other.uuid() for other in self.others] if keyed else [None]
-        parts.append(self.hooks.cache_key() if self._applies() else "unhooked")
+        parts.append(hooks.cache_key() if hooks else "unhooked")
         parts.append(f"eager backward: {_keep_saved_tensors()}")
         return tuple(parts) if all(parts) else None
 
-    def _applies(self) -> bool:
-        """Not to the late backward of a forward that compiled without us: it has that one's key."""
-        if self._thread not in (None, threading.get_ident()):
-            return False
-        compilation = tracing.compilation()
-        if compilation is not None and tracing.phase() != "backward":
+    def _hooks_to_run(self) -> "Hooks | None":
+        """None for the late backward of a forward that compiled without us, whose key it has."""
+        hooks, compilation = self._hooks or _installed_here(), tracing.compilation()
+        if hooks and compilation is not None and tracing.phase() != "backward":
             _hooked.add(compilation)
-        return compilation is None or compilation in _hooked
+        return hooks if compilation is None or compilation in _hooked else None
 
     def _run_others(self, graph: Graph) -> None:
         for other in self.others:
@@ -112,7 +113,7 @@ class _Backend:
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
         from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-        hooks = self._hooks.inside(_thread.combined())
+        hooks = self._hooks.inside(_installed_here())
         patches = dict(self._inductor.config)  # Unlike the config, these reach a lazy backward.
         if not patches.get("use_post_grad_passes", config.use_post_grad_passes):
             raise ValueError(_NO_PASSES)
@@ -171,25 +172,25 @@ class _Installed(threading.local):
         self.stack: list[Hooks] = []
         self._saved: list[tuple[Any, str, Any]] = []
 
-    def combined(self) -> "Hooks | None":
-        outer = None
-        for hooks in self.stack:
-            outer = hooks.inside(outer)
-        return outer
-
     def apply(self) -> None:
         for module, name, value in self._saved:
             setattr(module, name, value)
         self._saved = []
-        hooks = self.combined()
+        hooks = None
+        for inner in self.stack:
+            hooks = inner.inside(hooks)
+        _by_thread.pop(threading.get_ident(), None)
+        if hooks:
+            _by_thread[threading.get_ident()] = hooks
         for stage, name in _SLOTS.items():
             others = _foreign(getattr(config, name))
             alone = others[0] if len(others) == 1 else others or None
-            setattr(
-                config, name, _Slot(hooks, stage, others, threading.get_ident()) if hooks else alone
-            )
+            setattr(config, name, _Slot(None, stage, others) if hooks else alone)
+            # Each thread has a config of its own. This default is what autograd's threads see.
+            entry = config._config[name]  # type: ignore[attr-defined]
+            entry.env_value_default = _Slot(None, stage, ()) if _by_thread else _UNSET_SENTINEL
         if hooks:
-            # A lazy backward may compile after `remove`, or on autograd's thread: unhooked.
+            # A lazy backward may compile after `remove`, and so unhooked.
             self._set(autograd_config, force_non_lazy_backward_lowering=True)
             self._set(dynamo_config, **(_CAPTURE if hooks.capture_data_dependent else {}))
 
@@ -200,6 +201,18 @@ class _Installed(threading.local):
 
 
 _thread = _Installed()
+_by_thread: "dict[int, Hooks]" = {}  # each thread's stack as one, the latest to change last
+
+
+def _installed_here() -> "Hooks | None":
+    """On a GPU, autograd runs backward passes on threads of its own, which install nothing.
+
+    What compiles there, as under reentrant checkpointing, gets the hooks that were installed last.
+    """
+    if _thread.stack:
+        return _by_thread[threading.get_ident()]
+    everyones = list(_by_thread.values())
+    return everyones[-1] if everyones and compat.backward_id() >= 0 else None
 
 
 def install(hooks: "Hooks") -> Callable[[], None]:

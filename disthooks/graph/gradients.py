@@ -1,13 +1,22 @@
 """Turns the labels that `data_parallel` leaves in a backward graph into all-reduces."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from comms.gradients import ADD_ACCUMULATED, LABEL, MARK_AVERAGED
+from comms.spec import Spec
 from disthooks.compat import tracing
-from disthooks.graph.collectives import ORIGINS, STOCK_WAIT, Origin, source_of
+from disthooks.graph.collectives import (
+    ORIGINS,
+    STOCK,
+    STOCK_WAIT,
+    Origin,
+    find_collectives,
+    source_of,
+)
 from disthooks.graph.values import call, value
 
 aten = torch.ops.aten
@@ -70,6 +79,27 @@ def _average(total: Node, label: Node) -> Node:
         if permuted:
             mean = call(graph, aten.permute.default, mean, [order.index(d) for d in sorted(order)])
     return mean
+
+
+def scale_then_sum(graph: Graph) -> None:
+    """Turns the exact averages of a GPU's gradients into sums, which NVLink SHARP can take.
+
+    In the graph, the scaling fuses with a cast or a reduction that ends a gradient. The backend
+    would take a pass of its own for it. Shared memory and the codecs scale at no cost.
+    """
+    for each in find_collectives(graph):
+        spec, node = each._spec, each.node
+        if spec.op == "avg" and each._origin.is_gradient and not _scales_freely(spec):
+            with graph.inserting_before(node):
+                shares = [call(graph, aten.mul.Tensor, x, 1 / spec.size) for x in each.inputs]
+            if node.target in STOCK:
+                node.args = (shares[0], "sum", *node.args[2:])
+            else:
+                node.args = (shares, str(replace(spec, op="sum")), *node.args[2:])
+
+
+def _scales_freely(spec: Spec) -> bool:
+    return spec.device == "cpu" or bool(spec.codec) or spec.size == 1
 
 
 def mark_averaged(graph: Graph, positions: list[int]) -> None:

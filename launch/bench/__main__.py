@@ -23,11 +23,13 @@ class Row(NamedTuple):
     workload: str
     ranks: int = 2
     slow: bool = False  # over the 1 Gbit/s link, with int8
+    width: int | None = None  # in place of the workload's own
 
 
 ROWS = {
     "decode": Row("Tensor-parallel decode", "decode"),
     "dp": Row("Data parallel", "data_parallel"),
+    "dp-wide": Row("Data parallel, width 640", "data_parallel", width=640),
     "dp-slow": Row("Data parallel, 1 Gbit/s", "data_parallel", slow=True),
     "llama": Row("Llama, data parallel", "llama"),
     "sharded": Row("Sharded weights", "sharded"),
@@ -138,7 +140,7 @@ def main() -> None:
     data: dict[str, Any] = {"machine": f"{platform.machine()}, {os.cpu_count()} cores", "rows": {}}
     for row in (ROWS[name] for name in args.rows or (on_gpus if args.cuda else ROWS)):
         try:
-            measured = run_row(row, args.rounds, args.width, args.cuda)
+            measured = run_row(row, args.rounds, args.width or row.width, args.cuda)
         except link.NoLink as reason:
             print(f"\n{row.title}: NOT RUN, {reason}", flush=True)
             continue
