@@ -15,18 +15,26 @@ import torch
 from comms import session, text
 from disthooks import ranks
 from disthooks.compat.tracing import fake_world
+from tests.helpers import ROOT, what_gpu_tests_lack
 
 ranks._PRELOAD.append("tests.warmup")
 gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-gpu", action="store_true", help="fail where there is no GPU")
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail without CUDA, FBGEMM or Triton"
+    )
 
 
 def pytest_configure(config):
-    if config.getoption("--require-gpu") and not torch.cuda.is_available():
-        raise pytest.UsageError(f"--require-gpu: torch {torch.__version__} sees no GPU")
+    if config.getoption("--require-gpu") and (lacking := what_gpu_tests_lack()):
+        raise pytest.UsageError(f"--require-gpu: {lacking}")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The GPU tier fails rather than skips. So it runs only when it is asked for, as by name."""
+    return (collection_path == ROOT / "tests/gpu" and not config.getoption("--require-gpu")) or None
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from comms import session
+from comms import fbgemm, session
 from disthooks import ranks
 from disthooks.graph.collectives import find_collectives
 from disthooks.testing import run_ranks
@@ -20,6 +21,16 @@ needs_fbgemm = pytest.mark.skipif(
     not importlib.util.find_spec("fbgemm_gpu"), reason="no FBGEMM pairs with this torch"
 )
 cpu_only = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="it is about Gloo on a CPU")
+
+
+def what_gpu_tests_lack():
+    lacking = [] if torch.cuda.is_available() else [f"torch {torch.__version__} sees no GPU"]
+    for load in (lambda: fbgemm.kernels(gpu=True), lambda: importlib.import_module("triton")):
+        try:
+            load()
+        except ImportError as error:
+            lacking.append(str(error))
+    return "\n".join(lacking)
 
 
 def device():
@@ -63,6 +74,10 @@ def graphs_compiled():
 def started():
     """How many collectives this rank has run through `comms`."""
     return sum(ledger.cursor for ledger in session.current().reporter.ledgers.values())
+
+
+def megabytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
 
 
 def relative_error(value, exact):

@@ -50,7 +50,8 @@ class PlainKernels(Kernels):
 
     def _rows(self, values: Tensor, factor: float) -> Tensor:
         if not self.codec.quantizes:
-            return (values * factor).bfloat16().view(torch.uint8)
+            halves = (values * factor).bfloat16()  # The cast's NaN differs from device to device.
+            return halves.view(torch.int16).masked_fill(halves.isnan(), 0x7FC0).view(torch.uint8)
         levels = self.codec.levels
         peak = values.abs().amax(1, keepdim=True)
         finite = peak.isfinite()

@@ -47,13 +47,13 @@ def _revealed(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _locate(
-    table: tuple,
+    table: tl.tuple,
     first_row: tl.tensor,
     part_rows: tl.tensor,
     ENTRIES: tl.constexpr,
     DTYPE: tl.constexpr,
     ALIGNED: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """This program's values in their tensor and which of those exist; likewise its encoded rows.
 
     `table` has the address of each tensor, and the length and rows of one of its pieces.
@@ -193,7 +193,7 @@ def stage_tensors(
     staged: tl.tensor,
     notes: tl.tensor,
     factor: tl.tensor,
-    table: tuple,
+    table: tl.tuple,
     first_row: tl.int64,
     part_rows: tl.int64,
     ENTRIES: tl.constexpr,
@@ -242,7 +242,7 @@ def finish_rows(encoded: tl.tensor, notes: tl.tensor, count: tl.int64, BITS: tl.
 def scatter_sum(
     terms: tl.tensor,
     words_apart: tl.int64,
-    table: tuple,
+    table: tl.tuple,
     first_row: tl.int64,
     part_rows: tl.int64,
     TERMS: tl.constexpr,
@@ -259,7 +259,7 @@ def scatter_sum(
 def scatter_decoded(
     decoded: tl.tensor,
     encoded: tl.tensor,
-    table: tuple,
+    table: tl.tuple,
     first_row: tl.int64,
     part_rows: tl.int64,
     ENTRIES: tl.constexpr,

@@ -1,12 +1,18 @@
 import itertools
+import resource
+import sys
+from unittest import mock
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from comms import codecs, fbgemm
-from comms.codecs import CODECS
+from comms import codecs, fbgemm, native
+from comms.codecs import CODECS, buffers, choice, kernels_for
+from comms.codecs.cpu import CpuKernels
+from comms.codecs.plain import PlainKernels
 from comms.transport.compressed import Compressed
+from tests.codec_cases import FakeWire, assert_same_bits
 from tests.helpers import cpu_only, device, needs_fbgemm, relative_error
 
 pytestmark = needs_fbgemm
@@ -14,7 +20,9 @@ BOUNDS = {"int8": 0.0075, "int4": 0.135, "bf16": 0.002}
 
 
 def round_trip(name, x):
-    return CODECS[name].decode(CODECS[name].encode([x.to(device())])).view(-1)[: x.numel()].cpu()
+    kernels = kernels_for(CODECS[name], x := x.to(device()))
+    assert not isinstance(kernels, PlainKernels)
+    return kernels.decode([kernels.encode([x])], [x.shape], torch.float32)[0].cpu()
 
 
 @pytest.mark.parametrize("name", CODECS)
@@ -38,24 +46,96 @@ def test_zeros_stay_zero_and_poison_stays_poison(name, dtype):
     assert relative_error(decoded[768:], x[768:]) < 1.3 * BOUNDS[name]
 
 
+@pytest.mark.parametrize("name", CODECS)
+def test_the_cpu_kernels_give_the_bits_of_the_plain_ones(name, monkeypatch):
+    CODECS[name].require()
+    monkeypatch.setattr(codecs.plain, "_BLOCK_ROWS", 100)
+    # Long enough for many blocks, and for results that bypass the cache.
+    assert_same_bits(CpuKernels(CODECS[name]), PlainKernels(CODECS[name]), longest=600_000)
+
+
+def test_the_rows_are_fbgemms():
+    x, ops = torch.randn(80, 256, generator=torch.Generator().manual_seed(0)), fbgemm.kernels()
+    rows = {name: kernels_for(CODECS[name], x).encode([x]) for name in ("int8", "int4")}
+    assert relative_error(ops.Fused8BitRowwiseQuantizedToFloat(rows["int8"]), x) < BOUNDS["int8"]
+    steps = ops.FusedNBitRowwiseQuantizedSBHalfToFloat(rows["int4"], 4)[:, :256]
+    assert relative_error(steps * rows["int4"].view(torch.float32)[:, -2:-1], x) < BOUNDS["int4"]
+
+
 @pytest.mark.parametrize("name", ["int8", "int4"])
-def test_the_cpu_kernels_give_the_bits_of_the_portable_code(name, monkeypatch):
-    monkeypatch.setattr(codecs, "_BLOCK_ROWS", 3)
-    pieces = [torch.randn(1000) * 1e-20, torch.zeros(3), torch.zeros(0), torch.randn(512) * 1e20]
+def test_fbgemm_works_on_blocks_and_python_on_the_whole(name):
+    def calls(numel):
+        x, events = torch.randn(numel), []
+        kernels = kernels_for(CODECS[name], x)
+        kernels.encode([x])
+        with torch.profiler.profile() as profile:
+            sys.setprofile(lambda frame, event, argument: events.append(event))
+            kernels.decode_into([x], [kernels.encode([x])])
+            sys.setprofile(None)
+        return len(events), sum(event.name.startswith("fbgemm::") for event in profile.events())
 
-    def bits():
-        terms = [CODECS[name].encode(pieces, factor, multiple=4) for factor in (1 / 3, 2 / 3)]
-        sums = [torch.full((len(piece) + 1,), 7.0) for piece in pieces]
-        CODECS[name].sum_into([each[:-1] for each in sums], terms)
-        assert terms[0].shape == (8, CODECS[name].row_bytes)
-        assert [each[-1] for each in sums] == [7] * 4
-        assert relative_error(sums[0][:-1], pieces[0]) < BOUNDS[name] * 1.1
-        return *terms, *sums
+    buffers.release()
+    (python, ops), (more_python, more_ops) = calls(1 << 18), calls(1 << 22)
+    assert (more_python, more_ops) == (python, 16 * ops)
+    assert ops > 2
 
-    assert codecs._cpu_kernels()
-    quick = bits()
-    monkeypatch.setattr(codecs, "_cpu_kernels", lambda: None)
-    torch.testing.assert_close(quick, bits(), rtol=0, atol=0)
+
+def test_a_step_takes_no_fresh_memory():
+    x = torch.randn(40 << 20)  # Its rows are too large for malloc to keep.
+    kernels = kernels_for(CODECS["int8"], x)
+    kernels.encode([x])
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    kernels.decode_into([x], [kernels.encode([x])])
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < 10
+
+
+def test_a_buffer_is_lent_again_only_when_nothing_uses_it():
+    buffers.release()
+    with torch.inference_mode():
+        view = buffers.take(1000, 264)[5:]
+    first = view.untyped_storage().data_ptr()
+    other = buffers.take(1000, 264)
+    assert other.data_ptr() != first
+    del view
+    assert buffers.take(990, 264).zero_().data_ptr() == first
+    held = [buffers.take(1 << 16, 512) for _ in range(9)]
+    kept = sum(buffer.nbytes for each in buffers._kept.values() for buffer, _ in each)
+    assert 0 < kept <= 128 << 20 < sum(each.nbytes for each in held)
+
+
+def no_compiler(*args, **kwargs):
+    raise OSError("g++ could not build it")
+
+
+def off_by_one_code(kernels, terms, spare):
+    rows = PlainKernels(kernels.codec).recode(terms, spare)
+    rows[0, 9] ^= 1
+    return rows
+
+
+def launch_fails(*args):
+    raise RuntimeError("CUDA error: no kernel image is available for execution on the device\n...")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "cause"),
+    [
+        (native, "load", no_compiler, "OSError: g++ could not build it"),
+        (CpuKernels, "recode", off_by_one_code, "gave other values in a trial"),
+        (CpuKernels, "_encode", launch_fails, "this build of FBGEMM has no code for the Tesla T4"),
+    ],
+)
+def test_kernels_that_fail_their_trial_give_way_to_the_plain_ones(
+    owner, name, fault, cause, monkeypatch, caplog
+):
+    x = torch.randn(1000)
+    expected = kernels_for(CODECS["int8"], x).encode([x])
+    monkeypatch.setattr(choice, "_chosen", {})
+    monkeypatch.setattr(owner, name, fault)
+    with mock.patch("torch.cuda.get_device_name", return_value="Tesla T4"):
+        for _ in range(2):
+            assert torch.equal(kernels_for(CODECS["int8"], x).encode([x]), expected)
+    assert caplog.text.count("falls back to plain PyTorch ops") == caplog.text.count(cause) == 1
 
 
 class WithoutDeviceGuards(torch.overrides.TorchFunctionMode):
@@ -72,28 +152,11 @@ class WithoutDeviceGuards(torch.overrides.TorchFunctionMode):
         for dim, part in reversed(list(enumerate(index if isinstance(index, tuple) else [index]))):
             is_slice = isinstance(part, slice)
             tensor = (
-                torch.ops.aten.slice(tensor, dim, part.start, part.stop)
+                torch.ops.aten.slice(tensor, dim, part.start, part.stop, part.step or 1)
                 if is_slice
                 else tensor.select(dim, part)
             )
         return tensor
-
-
-class FakeWire:
-    """Gives results of the right shape. Nothing can carry fake tensors."""
-
-    rank = 1
-
-    def __init__(self, size):
-        self.size = size
-
-    def all_gather(self, inputs, tag):
-        return [inputs[0].new_empty(self.size * len(inputs[0]), *inputs[0].shape[1:])]
-
-    def all_to_all(self, value, received, sent, tag, donated):
-        assert value.dtype == torch.uint8
-        assert value.is_contiguous()
-        return [value.new_empty(sum(received), *value.shape[1:])]
 
 
 @pytest.mark.parametrize("name", CODECS)
@@ -116,15 +179,14 @@ def test_no_value_is_read_on_the_host(name, dtype, size):
     assert {(result.device.type, result.dtype) for result in results} == {("cuda", dtype)}
 
 
-@pytest.mark.parametrize("name", ["int8", "int4"])
-def test_a_tensor_beyond_32_bit_indices_goes_in_blocks(name, monkeypatch):
-    assert 2**31 - 1000 < codecs._MAX_ROWS * CODECS["int8"].row_bytes < 2**31
-    x = torch.randn(2000)
-    at_once = round_trip(name, x)
-    monkeypatch.setattr(codecs, "_MAX_ROWS", 3)
-    with torch.profiler.profile() as profile:
-        assert torch.equal(round_trip(name, x), at_once)
-    assert len([event for event in profile.events() if "Rowwise" in event.name]) == 6
+def test_int4_on_an_all_gather_warns_once(caplog):
+    x = torch.ones(512)
+    Compressed(FakeWire(2), CODECS["int4"], 0).all_reduce([x], "sum", 0, 0)
+    Compressed(FakeWire(2), CODECS["int8"], 0).all_gather([x], 0)
+    assert not caplog.text
+    for _ in range(2):
+        Compressed(FakeWire(2), CODECS["int4"], 0).all_gather([x], 0)
+    assert caplog.text.count("int4 is applied to an all-gather") == 1
 
 
 @cpu_only

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import comms
-from comms import fbgemm
+from comms import devices, fbgemm
 from comms.launcher import Placement, first_host, read_placement
 from tests.helpers import cpu_only, free_port, python
 
@@ -130,6 +130,15 @@ def test_the_gpu_of_local_rank_2(adopting, bound, current, index, warns, caplog)
         mock.patch.multiple(torch.cuda, current_device=lambda: current, **cuda),
         mock.patch.object(torch.distributed, "group", group),
     ):
-        assert comms.world._select_device("nccl", 2, adopting) == torch.device("cuda", index)
+        assert devices.select("nccl", 2, adopting) == torch.device("cuda", index)
     cuda["set_device"].assert_called_once_with(index)
     assert ("set_device before init_comms" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("backend", ["xccl", "cpu:gloo,xpu:xccl"])
+def test_xccl_selects_its_own_kind_of_gpu(backend):
+    answers = {"is_available": True, "device_count": 4, "set_device": None}
+    xpu = {name: mock.Mock(return_value=answer) for name, answer in answers.items()}
+    with mock.patch.multiple(torch.xpu, **xpu):
+        assert devices.select(backend, 2, adopting=False) == torch.device("xpu", 2)
+    xpu["set_device"].assert_called_once_with(2)

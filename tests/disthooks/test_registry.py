@@ -3,11 +3,13 @@
 import copy
 import operator
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.utils.checkpoint import checkpoint
 
 from disthooks import HookRegistry, PassError
 from tests.helpers import graphs_compiled
@@ -86,6 +88,27 @@ def test_install_leaves_compiled_code_and_other_threads_alone(caplog):
     installed.remove()
     assert not seen
     assert "the installed hooks never ran" in caplog.text
+
+
+def test_install_reaches_what_compiles_on_autograds_thread(tmp_path):
+    hooks, seen = recording()
+
+    def backward_on_a_thread(function):
+        """As on a GPU. Reentrant checkpointing compiles the training graphs only in backward."""
+        x = torch.ones(2, 2, requires_grad=True)
+        loss = checkpoint(torch.compile(function), x, use_reentrant=True).sum()
+        autograd.submit(loss.backward).result()
+        assert x.grad is not None
+
+    with ThreadPoolExecutor(1) as autograd:
+        for _ in range(2):  # The thread outlives an installation, and must not hold on to it.
+            with hooks.install():
+                torch._dynamo.reset()
+                backward_on_a_thread(square)
+            backward_on_a_thread(lambda x: x @ x.T)
+            assert seen == ["inference pre", "inference post", *TRAINING]
+            hooks, seen = recording(dump_dir=tmp_path)
+        assert autograd.submit(lambda: config.post_grad_custom_post_pass).result() is None
 
 
 def test_a_mode_that_runs_no_passes_is_named(caplog):

@@ -1,11 +1,12 @@
 """Each codec beside a copy and Inductor, on a GPU if any: `python -m tests.measure.codecs`."""
 
+import functools
 import statistics
 import time
 
 import torch
 
-from comms.codecs import CODECS, ROW
+from comms.codecs import CODECS, ROW, kernels_for
 from tests.helpers import relative_error
 
 
@@ -30,15 +31,18 @@ def main():
     gpu = torch.cuda.is_available()
     x = torch.randn((25 if gpu else 4) << 18, device="cuda" if gpu else "cpu")  # a default bucket
     encode, decode = torch.compile(encode_in_torch), torch.compile(decode_in_torch)
-    steps = {"copy": x.clone}
+    out = torch.empty_like(x)
+    steps = {"copy": lambda: out.copy_(x)}
     for name, codec in CODECS.items():
-        ours, theirs = codec.encode([x]), encode(x, name)
-        error = relative_error(codec.decode(ours).flatten(), x)
+        kernels = kernels_for(codec, x)
+        ours, theirs = kernels.encode([x]), encode(x, name)
+        restore = functools.partial(kernels.decode, [ours], [x.shape], x.dtype)
+        error = relative_error(restore()[0], x)
         assert relative_error(decode(*theirs, name).flatten(), x) < 1.1 * error
         print(f"{name}: {ours.nbytes / len(x):.3f} bytes a value, error {error:.2%}")
-        steps[f"{name} encode"] = lambda codec=codec: codec.encode([x])
+        steps[f"{name} encode"] = functools.partial(kernels.encode, [x])
         steps[f"{name} encode, Inductor"] = lambda name=name: encode(x, name)
-        steps[f"{name} decode"] = lambda codec=codec, ours=ours: codec.decode(ours)
+        steps[f"{name} decode"] = restore
         steps[f"{name} decode, Inductor"] = lambda name=name, theirs=theirs: decode(*theirs, name)
     rates = {name: [] for name in steps}
     for _ in range(20):

@@ -1,7 +1,6 @@
 """Peak memory, leaks, and a soak of the same-host path: `python -m tests.measure.endurance`."""
 
 import random
-import re
 import sys
 from pathlib import Path
 
@@ -11,12 +10,8 @@ from torch import nn
 
 import disthooks
 from disthooks.testing import run_ranks
-from tests.helpers import ROOT
-from tests.ranks.test_transports import run
-
-
-def megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+from tests.helpers import ROOT, megabytes
+from tests.ranks.test_transports import extra_peak_memory, run
 
 
 def training_memory(style, width, steps):
@@ -68,6 +63,9 @@ def main():
         print(
             f"{style}: peak {run_ranks(training_memory, 2, style, 384, 20)[0][0]} MiB", flush=True
         )
+    for size in (2, 3):
+        extra = max(run_ranks(extra_peak_memory, size, "0"))
+        print(f"an int8 all-reduce on {size} ranks: {extra:.2f} times the tensor", flush=True)
     resident = run_ranks(training_memory, 2, "default", 64, 10_000, timeout=3000)[0][1]
     print(f"resident every 2,000 of 10,000 steps: {resident} MiB", flush=True)
     for size, count in ((2, 1_000_000), (3, 100_000)):

@@ -56,8 +56,8 @@ def test_its_limits(dtype, op, numel, ranks, taken):
 class Kernels:
     """Stands in for the CUDA kernels, over Gloo. It refuses the calls in which they could race."""
 
-    def __init__(self, error):
-        self.error, self.calls = error, []
+    def __init__(self, error, warp):
+        self.error, self.warp, self.calls = error, warp, []
 
     def car_tensor(self):
         return torch.ones(4096, dtype=torch.bfloat16)
@@ -73,7 +73,7 @@ class Kernels:
         self.buffer = buffer
 
     def one_shot_car_allreduce(self, result, value):
-        assert (value.data_ptr(), value.numel() % 256) == (self.buffer.data_ptr(), 0)
+        assert (value.data_ptr(), value.numel() % (8 * self.warp)) == (self.buffer.data_ptr(), 0)
         self._sum("one", result, value)
 
     def two_shot_car_allreduce(self, result, value):
@@ -86,20 +86,21 @@ class Kernels:
         result += self.error
 
 
-def with_stand_ins(wrong_rank):
+def with_stand_ins(wrong_rank, warp):
     rank, size = dist.get_rank(), dist.get_world_size()
-    kernels = Kernels(error=int(rank == wrong_rank))
+    kernels = Kernels(error=int(rank == wrong_rank), warp=warp)
     fbgemm.custom_all_reduce_kernels = lambda: kernels
     dist.get_backend_config = lambda: "cuda:nccl"
     cuda = {
         name: mock.Mock() for name in ("current_stream", "synchronize", "can_device_access_peer")
     }
+    cuda["get_device_properties"] = lambda device: mock.Mock(warp_size=warp)
     with mock.patch.multiple(torch.cuda, is_current_stream_capturing=lambda: False, **cuda):
         custom_all_reduce.set_up(torch.device("cuda", rank))
         first, other = torch.cuda.current_stream(), mock.Mock()
         cuda["current_stream"].return_value = other
         used = []
-        for shape, recorded in (((2, 256), 0), ((3, 32), 0), ((7,), 0), ((2, 256), 1)):
+        for shape, recorded in (((3, 256), 0), ((3, 32), 0), ((7,), 0), ((2, 256), 1)):
             spec = Spec("all_reduce", "0", size, "cuda", recorded=recorded)
             transport = custom_all_reduce.wrap(Backend(dist.group.WORLD, gloo=False), spec)
             kernels.calls.clear()
@@ -113,13 +114,14 @@ def with_stand_ins(wrong_rank):
 
 @cpu_only
 @pytest.mark.parametrize(
-    ("size", "wrong_rank", "used"),
+    ("size", "wrong_rank", "warp", "used"),
     [
-        (2, None, ["one", "two one", "", ""]),
-        (4, None, ["two one", "two one", "", ""]),  # One-shot would differ between the ranks.
-        (3, None, [""] * 4),
-        (2, 1, [""] * 4),
+        (2, None, 32, ["one", "two one", "", ""]),
+        (2, None, 64, ["two one", "two one", "", ""]),  # 768 values are not whole warps.
+        (4, None, 32, ["two one", "two one", "", ""]),  # One-shot would differ between the ranks.
+        (3, None, 32, [""] * 4),
+        (2, 1, 32, [""] * 4),
     ],
 )
-def test_set_up_and_the_choice_of_kernel(size, wrong_rank, used):
-    assert on_ranks(with_stand_ins, size, wrong_rank) == [used] * size
+def test_set_up_and_the_choice_of_kernel(size, wrong_rank, warp, used):
+    assert on_ranks(with_stand_ins, size, wrong_rank, warp) == [used] * size

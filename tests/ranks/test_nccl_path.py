@@ -4,20 +4,26 @@ Gloo carries them here, through the same `ProcessGroup` methods that reach NCCL.
 """
 
 import contextlib
-import importlib
 import os
+import re
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch._inductor.utils import run_and_get_code
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import comms
-from comms import codecs, compat
-from tests.helpers import cpu_only, needs_fbgemm, on_ranks
+import disthooks
+from comms import compat, eager, runtime
+from comms.codecs import CODECS, kernels_for
+from comms.transport.backend import Backend
+from disthooks.graph import gradients
+from tests.codec_cases import assert_fit_for_fbgemm
+from tests.helpers import cpu_only, needs_fbgemm, on_ranks, relative_error
 from tests.ranks.test_stack import assert_trains, mlp
 from tests.ranks.test_transports import compressed_collectives, exact_collectives, run
 
@@ -44,19 +50,19 @@ class Limits(TorchDispatchMode):
             assert all(tensor.is_contiguous() for tensor in tensors), op
             assert len({tensor.dtype for tensor in tensors}) == 1, op
             assert tensors[0].dtype in NCCL_DTYPES, op
+            # NVLink SHARP refuses NCCL's own average.
+            ops = (
+                arg for arg in args if isinstance(arg, torch.ScriptObject) and arg._has_method("op")
+            )
+            assert all(each.op() != int(dist.ReduceOp.AVG) for each in ops), op
         if op.namespace == "fbgemm":
-            (rows,) = tensors
-            assert rows.is_contiguous(), op
-            assert 0 < len(rows) <= codecs._MAX_ROWS, op
-            assert (rows.dim(), rows.shape[1] % 4, rows.data_ptr() % 4) == (2, 0, 0), op
-            assert rows.dtype in (torch.float32, torch.uint8), op
+            assert_fit_for_fbgemm(op, *tensors)
         self.seen.add(op.__name__.split(".")[0])
         return op(*args, **(kwargs or {}))
 
 
 def as_on_nccl(program):
     compat.is_gloo = lambda group, device: False
-    codecs._MAX_ROWS = 100
     with Limits() as limits:
         program(["backend"])
     return limits.seen
@@ -98,6 +104,83 @@ def test_a_reduce_scatter_over_one_rank_stays_away_from_nccl():
     assert on_ranks(as_on_nccl, 1, average_alone)[0].isdisjoint(COLLECTIVES)
 
 
+class Streams:
+    """Stands in for `torch.cuda`, and notes what is queued on which stream."""
+
+    def __init__(self):
+        self.log, self.current = [], "compute"
+
+    def note(self, what):
+        self.log.append(f"{self.current}: {what}")
+
+    def current_stream(self):
+        return self.current
+
+    def Stream(self, priority):
+        return mock.Mock(wait_stream=lambda other: self.log.append(f"side: follow {other}"))
+
+    def Event(self):
+        return mock.Mock(record=lambda: self.note("record"), wait=lambda: self.note("wait event"))
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        self.current = "side"
+        yield
+        self.current = "compute"
+
+    def watch(self, owner, name):
+        real = getattr(owner, name)
+
+        def noted(*args, **kwargs):
+            self.note(name)
+            return real(*args, **kwargs)
+
+        setattr(owner, name, noted)
+
+
+def what_is_queued():
+    compat.is_gloo = lambda group, device: False
+    os.environ["DISTHOOKS_SAME_HOST"] = "0"
+    x, streams = torch.randn(5000, generator=torch.Generator().manual_seed(0)), Streams()
+    kernels = kernels_for(CODECS["int8"], x)
+    for owner, names in (
+        (kernels, ["encode", "recode", "decode"]),
+        (Backend, ["all_to_all_into", "all_gather_into"]),
+        (dist.Work, ["wait"]),
+    ):
+        for name in names:
+            streams.watch(owner, name)
+    with mock.patch("torch.get_device_module", return_value=streams):
+        pending = eager.call_for(x, "avg", None, "int8").pending([x])
+        at_start, streams.log = streams.log, []
+        assert runtime.lane_for("0", "cpu").unfinished is None
+        assert relative_error(pending.result()[0], x) < 0.015
+    return at_start, streams.log
+
+
+@needs_fbgemm
+def test_both_hops_are_queued_at_the_start_and_the_wait_is_one_event():
+    hops = ["follow compute", "wait", "recode", "all_gather_into", "wait", "record"]
+    at_start = ["compute: encode", "compute: all_to_all_into", *(f"side: {each}" for each in hops)]
+    at_wait = ["compute: wait event", "compute: decode"]
+    assert on_ranks(what_is_queued, 3) == [(at_start, at_wait)] * 3
+
+
+def scaled_in_the_graph(passes, check_ranks):
+    compat.is_gloo = lambda group, device: False
+    gradients._scales_freely = lambda spec: False  # as on a GPU
+    os.environ["DISTHOOKS_SAME_HOST"] = "0"
+    model = disthooks.data_parallel(mlp())
+    compiled = disthooks.HookRegistry(passes, check_ranks=check_ranks).compile(model)
+    _, code = run_and_get_code(assert_trains, model, lambda x: compiled(x).backward(x), 1e-5)
+    return set(re.findall(r"(?:op=|all_reduce_?\.default\(.*')(sum|avg)", "".join(code)))
+
+
+@pytest.mark.parametrize(("passes", "check_ranks"), [("default", True), ("", False)])
+def test_a_gpus_gradients_are_scaled_and_then_summed(passes, check_ranks):
+    assert on_ranks(scaled_in_the_graph, 3, passes, check_ranks) == [{"sum"}] * 3
+
+
 def ddp_hook_on_a_stream():
     compat.is_gloo = lambda group, device: False
     os.environ["DISTHOOKS_SAME_HOST"] = "0"
@@ -115,24 +198,3 @@ def ddp_hook_on_a_stream():
 
 def test_the_ddp_hook_queues_all_its_steps_at_once():
     on_ranks(ddp_hook_on_a_stream, 3)
-
-
-def close_as_on_a_gpu(op):
-    importlib.import_module("torch._inductor.cudagraph_trees")
-    dist.destroy_process_group()
-    world = comms.init_comms()
-    world.device = torch.device("cuda")
-    with contextlib.suppress(comms.RankMismatchError):
-        comms.all_reduce(torch.ones(1), op if world.rank else "sum")
-    calls = mock.Mock()
-    calls.reset.side_effect = torch.compiler.reset
-    calls.abort.side_effect = compat.abort_all_groups
-    torch.compiler.reset, compat.abort_all_groups = calls.reset, calls.abort
-    world.close()
-    assert not dist.is_initialized()
-    return [name for name, _, _ in calls.mock_calls]
-
-
-@pytest.mark.parametrize(("op", "calls"), [("sum", ["reset"]), ("max", ["reset", "abort"])])
-def test_closing_frees_cuda_graphs_first_and_waits_for_no_lost_collective(op, calls):
-    assert on_ranks(close_as_on_a_gpu, 2, op) == [calls] * 2

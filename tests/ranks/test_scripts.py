@@ -97,12 +97,15 @@ def test_the_recommender_is_captured_without_a_break():
 
 @needs_fbgemm
 def test_the_demo_learns_with_fewer_bytes(capfd):
-    on_ranks(example, 2, "train.py", "--steps", "10", "--batch", "2")
+    on_ranks(example, 2, "train.py", "--steps", "10", "--batch", "2", "--profile")
     output = capfd.readouterr().out
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
     before, after = (int(count.replace(",", "")) for count in re.findall(r"([\d,]+) bytes", output))
     assert losses[-1] < 0.75 * losses[0]
     assert before / after >= 3.7
+    assert "The first run can take" in output
+    assert re.search(r"fbgemm::Float.*ToFused8Bit", output)
+    assert re.match(r"step time: \d+ ms", output.splitlines()[-1])
 
 
 @cpu_only

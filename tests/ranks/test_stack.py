@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 
 import pytest
 import torch
@@ -121,8 +122,8 @@ def tools(folder):
     assert {
         "comms::check",
         "comms::all_reduce",
-        "fbgemm::FloatOrHalfToFused8BitRowwiseQuantized",
     } <= names
+    assert any(re.match("fbgemm::Float.*ToFused8BitRowwiseQuantized", name) for name in names)
     assert not torch.equal(model[0].weight, before["0.weight"])
 
     dcp.save(model.state_dict(), checkpoint_id=folder)

@@ -1,7 +1,10 @@
 """Shared memory, the backend and the codecs, against torch.distributed."""
 
+import functools
 import itertools
 import os
+import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +19,7 @@ from tests.helpers import (
     all_to_all,
     assert_same_on_all_ranks,
     cpu_only,
+    megabytes,
     needs_fbgemm,
     on_ranks,
     reduce_scatter,
@@ -107,12 +111,35 @@ def half_precision():
         torch.testing.assert_close(
             comms.all_reduce(terms[dist.get_rank()]), exact, rtol=0, atol=0, equal_nan=True
         )
+    for route in ROUTES:
+        assert run("all_reduce", [torch.tensor(48000.0).half()], "avg", route=route) == [48000]
     assert comms.all_reduce(torch.tensor(40000.0).half(), "avg") == 40000
 
 
 @cpu_only
 def test_shared_memory_adds_16_bit_floats_in_fp32():
     on_ranks(half_precision, 3)
+
+
+def random_buckets():
+    """Shares and chunks that end anywhere among the tensors, some of them reduced in place."""
+    rank, size, chance = dist.get_rank(), dist.get_world_size(), random.Random(0)
+    for number in range(150):
+        dtype = chance.choice([torch.float32, torch.bfloat16, torch.float64])
+        lengths = [int(2 ** chance.uniform(0, 17.5)) - 1 for _ in range(chance.randint(1, 6))]
+        torch.manual_seed(number)
+        everyone = [torch.randn(size, length).to(dtype) for length in lengths]
+        inputs, donated = [x[rank].clone() for x in everyone], chance.getrandbits(len(lengths))
+        results = run("all_reduce", inputs, "sum", route="same_host", donated=donated)
+        wide = torch.promote_types(dtype, torch.float32)
+        for x, result in zip(everyone, results, strict=True):
+            assert torch.equal(result, functools.reduce(torch.add, x.to(wide)).to(dtype))
+
+
+@cpu_only
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_shared_memory_adds_any_bucket_in_rank_order(size):
+    on_ranks(random_buckets, size)
 
 
 def route_taken(change):
@@ -214,6 +241,24 @@ def test_int8_sends_fewer_bytes_as_the_kernel_counts_them(size):
     for exact, compressed in on_ranks(bytes_written, size):
         assert exact / compressed >= 3.7
         assert compressed <= 2 * (1 << 20) // 256 * 264
+
+
+def extra_peak_memory(route):
+    os.environ["DISTHOOKS_SAME_HOST"] = route
+    x = torch.randn(32 << 20)  # large enough that malloc gives all of its buffers back
+    comms.all_reduce(x[:9999], codec="int8")
+    before = megabytes("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")
+    for _ in range(2):
+        comms.all_reduce(x, codec="int8")
+    return (megabytes("VmHWM") - before) / (x.nbytes >> 20)
+
+
+@cpu_only
+@needs_fbgemm
+@pytest.mark.parametrize(("size", "route"), [(2, "0"), (3, "0"), (3, "1")])
+def test_an_int8_all_reduce_takes_little_more_memory_than_its_result(size, route):
+    assert 1 < max(on_ranks(extra_peak_memory, size, route)) <= 1.6
 
 
 def eager_all_reduce():
