@@ -9,9 +9,9 @@ from disthooks.graph import order
 from disthooks.graph.collectives import Collective, emit
 from disthooks.passes.base import Pass, require_size
 
-# The last bucket's journey cannot hide behind any work, so buckets should be no larger than it
-# takes to drown a collective's fixed cost. On Gloo that is about 0.5 ms, in which a fast link
-# moves 0.5 MB. NCCL needs tens of megabytes to reach its bandwidth; 25 is what DDP uses.
+# A bucket leaves only when its last member is ready, so it should be no larger than it takes to
+# drown a collective's fixed cost. On Gloo that is about 0.5 ms, in which a fast link moves 0.5 MB.
+# NCCL needs tens of megabytes to reach its bandwidth; 25 is what DDP uses.
 _DEFAULT_MB = {"cpu": 4.0}
 _GPU_MB = 25.0
 
@@ -57,24 +57,37 @@ class Bucket(Pass):
                     ctx.skip(bucket[0], "a dependency or an effect parts it from its like")
         order.sort(graph, chains)
 
-    def _fill(self, collectives: Sequence[Collective]) -> Iterator[list[Collective]]:
+    def _fill(self, collectives: Sequence[Collective]) -> list[list[Collective]]:
         spec = collectives[0]._spec
         megabytes = _DEFAULT_MB.get(spec.device, _GPU_MB) if self.max_mb is None else self.max_mb
         room = megabytes * 2**20 / (spec.size if spec.kind == "all_gather" else 1)
-        bucket: list[Collective] = []
-        used = 0
-        for collective in collectives:
-            size = collective.nbytes or 0
-            if size > room:  # It goes alone, and need not part the small ones around it.
-                yield [collective]
-                continue
-            if bucket and used + size > room:
-                yield bucket
-                bucket, used = [], 0
-            bucket.append(collective)
-            used += size
-        if bucket:
+        gradients = all(collective._origin.is_gradient for collective in collectives)
+        if gradients and sum(collective.nbytes or 0 for collective in collectives) > room:
+            # The step waits for all of its last bucket, and for much of the one before. So buckets
+            # are filled from the end, where they are small.
+            return [each[::-1] for each in _buckets(collectives[::-1], room / 8, room)][::-1]
+        return list(_buckets(collectives, room, room))
+
+
+def _buckets(
+    collectives: Sequence[Collective], aim: float, room: float
+) -> Iterator[list[Collective]]:
+    """None is larger than `room`. The first aims at `aim` bytes, and the aim then doubles."""
+    bucket: list[Collective] = []
+    used = 0
+    for collective in collectives:
+        size = collective.nbytes or 0
+        if size > room:  # It goes alone, and need not part the small ones around it.
+            yield [collective]
+            continue
+        worth_sending = used >= aim / 8
+        if bucket and used + size > (aim if worth_sending else room):
             yield bucket
+            bucket, used, aim = [], 0, min(2 * aim, room)
+        bucket.append(collective)
+        used += size
+    if bucket:
+        yield bucket
 
 
 def _why_not(collective: Collective) -> str | None:

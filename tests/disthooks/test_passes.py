@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
 
-from disthooks import HookRegistry, PassError
+from disthooks import HookRegistry, PassError, data_parallel
 from disthooks.testing import apply_passes
 from tests.helpers import (
     all_gather,
@@ -94,6 +94,40 @@ def test_bucket_size():
     inputs = [torch.ones(n << 8) for n in (400, 400, 400, 2000, 10)]
     buckets = sizes("bucket:max_mb=1", lambda *xs: [all_reduce(x) for x in xs], *inputs)
     assert buckets == [2, 1, 2]  # The last joins the third, past the one that fits no bucket.
+
+
+class Sums(torch.nn.Module):
+    """Its gradients have these sizes, in the order in which backward gives them."""
+
+    def __init__(self, kib):
+        super().__init__()
+        self.weights = torch.nn.ParameterList(torch.ones(n << 8) for n in reversed(kib))
+
+    def forward(self, x):
+        for weight in self.weights:
+            x = (x * weight).sum()
+        return x
+
+
+@pytest.mark.parametrize(
+    ("kib", "expected"),
+    [
+        ([128] * 23, [8, 8, 4, 2, 1]),
+        ([128] * 8, [8]),  # All fit one bucket.
+        ([512, 512, 512, 1, 1], [1, 1, 3]),  # A few small ones do not make a bucket.
+    ],
+)
+def test_buckets_of_gradients_get_smaller_towards_the_end(kib, expected):
+    found = []
+
+    def record(graph, ctx):
+        found.extend(len(each.inputs) for each in ctx.collectives())
+
+    hooks = HookRegistry("bucket:max_mb=1")
+    hooks.register(record, after="bucket")
+    model = data_parallel(Sums(kib))
+    hooks.compile(model)(torch.ones(())).backward()
+    assert found == expected
 
 
 @pytest.mark.parametrize(
