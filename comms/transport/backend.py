@@ -105,7 +105,7 @@ class Backend:
                 assert isinstance(last, Transfer)
                 last.work.wait()
                 (done := streams.Event()).record()
-        return Transfer(Queued(done, buffers=both), last.finish)
+        return Transfer(Queued(done, device, buffers=both), last.finish)
 
     def _terms(
         self, inputs: Sequence[Tensor], rows: int, op: str, donated: int

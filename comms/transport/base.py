@@ -13,10 +13,11 @@ class Queued:
     """Work on another stream, which ends with `event`."""
 
     event: Any
+    device: torch.device  # It need not be the current one.
     buffers: object  # Memory that it uses must not go back to this stream's allocator before then.
 
     def wait(self) -> None:
-        self.event.wait()
+        self.event.wait(torch.get_device_module(self.device).current_stream(self.device))
         self.buffers = None
 
 

@@ -113,14 +113,17 @@ class Streams:
     def note(self, what):
         self.log.append(f"{self.current}: {what}")
 
-    def current_stream(self):
+    def current_stream(self, device=None):
         return self.current
 
     def Stream(self, priority):
         return mock.Mock(wait_stream=lambda other: self.log.append(f"side: follow {other}"))
 
     def Event(self):
-        return mock.Mock(record=lambda: self.note("record"), wait=lambda: self.note("wait event"))
+        return mock.Mock(
+            record=lambda: self.note("record"),
+            wait=lambda stream: self.log.append(f"{stream}: wait event"),
+        )
 
     @contextlib.contextmanager
     def stream(self, stream):
