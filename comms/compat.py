@@ -18,6 +18,7 @@ OWN_GROUP = "disthooks"
 profiler: Any = _profiler  # its `_is_profiler_enabled` is read on the hot path
 profiled: Any = torch._C._profiler._RecordFunctionFast  # shows as an op, with its inputs' shapes
 without_dynamo = torch._disable_dynamo
+without_dispatch_modes: Any = torch._C._DisableTorchDispatch
 
 
 def groups() -> dict[dist.ProcessGroup, str]:
@@ -46,6 +47,10 @@ def backend_of(group: dist.ProcessGroup, device_type: str) -> Any:
 
 def is_gloo(group: dist.ProcessGroup, device_type: str) -> bool:
     return isinstance(backend_of(group, device_type), _native.ProcessGroupGloo)
+
+
+def is_nccl(group: dist.ProcessGroup, device_type: str) -> bool:
+    return isinstance(backend_of(group, device_type), getattr(_native, "ProcessGroupNCCL", ()))
 
 
 def timeout_of(group: dist.ProcessGroup) -> float:

@@ -113,7 +113,7 @@ def all_reduce(
     """
     if is_dynamo_compiling():
         return _all_reduce_outside_graph(x, op, group, codec=codec)
-    if type(x) is not Tensor or x.requires_grad:
+    if type(x) is not Tensor or x.requires_grad or x.is_neg() or x.is_conj():
         x = _plain(x)
     call = call_for(x, op, group, codec)
     if _profiler._is_profiler_enabled:
@@ -130,4 +130,4 @@ def _plain(x: Any) -> Tensor:
         x = x.wait()
     if type(x) not in (Tensor, torch.nn.Parameter):
         raise TypeError(f"all_reduce takes a plain tensor, not {type(x).__name__}")
-    return x.detach()
+    return x.detach().resolve_conj().resolve_neg()

@@ -56,7 +56,9 @@ class Lane:
     def backend(self) -> Backend:
         group = compat.group_named(self._name)
         if not self.gloo:
-            return Backend(weakref.proxy(group), gloo=False)
+            return Backend(
+                weakref.proxy(group), gloo=False, nccl=compat.is_nccl(group, self._device)
+            )
         # A Gloo group of our own: a rank that has fallen back to eager then cannot pair its
         # collectives with rewritten ones, which would give garbage or abort the process.
         topic = f"gloo/{self._device}"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -16,6 +17,11 @@ def scattered_shape(value: Tensor, size: int) -> tuple[int, ...]:
 
 def row_numel(value: Tensor) -> int:
     return math.prod(value.shape[1:])
+
+
+def as_bytes(value: Tensor) -> Tensor:
+    """A flat view of a contiguous tensor. One of a single value may have any stride."""
+    return value.as_strided((value.numel(),), (1,)).view(torch.uint8)
 
 
 def carve(flat: Tensor, shapes: Sequence[Sequence[int]], multiple: int) -> list[Tensor]:

@@ -90,7 +90,9 @@ class World:
 
 
 def _is_failure(error: BaseException | None) -> bool:
-    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return error is not None and not isinstance(error, StopIteration | GeneratorExit)
 
 
 _world: World | None = None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from comms import native
+from comms import compat, native
 from comms.codecs import buffers
 from comms.codecs.formats import DTYPES, Codec
 from comms.codecs.kernels import Kernels
@@ -18,18 +18,26 @@ class CpuKernels(Kernels):
 
     def _encode(self, tensors: Sequence[Tensor], factor: float, parts: int, count: int) -> Tensor:
         encoded, dtype = self.new_rows(count, tensors[0]), DTYPES.index(tensors[0].dtype)
-        self._native.encode(self.codec.bits, list(tensors), dtype, parts, [encoded], factor)
+        self._call("encode", list(tensors), dtype, parts, [encoded], factor)
         return encoded
 
     def recode(self, terms: Sequence[Tensor], spare: Tensor) -> Tensor:
-        self._native.recode(self.codec.bits, list(terms), [spare])
+        self._call("recode", list(terms), [spare])
         return spare
 
     def decode_into(
         self, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
     ) -> None:
         dtype = DTYPES.index(outputs[0].dtype)
-        self._native.decode(self.codec.bits, list(outputs), dtype, parts, list(terms))
+        self._call("decode", list(outputs), dtype, parts, list(terms))
 
     def new_rows(self, count: int, like: Tensor) -> Tensor:
         return buffers.take(count, self.codec.row_bytes)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        """FBGEMM's ops get scratch memory, which a mode must not keep.
+
+        Some also write to an argument without declaring it, which torch.compile's own mode refuses.
+        """
+        with compat.without_dispatch_modes():
+            getattr(self._native, name)(self.codec.bits, *arguments)

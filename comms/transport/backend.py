@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from comms import compat
-from comms.shapes import carve, gathered_shape, row_numel, scattered_shape
+from comms.shapes import as_bytes, carve, gathered_shape, row_numel, scattered_shape
 from comms.transport.base import Outcome, Queued, Step, Transfer, then
 
 REDUCE_OPS = ("sum", "avg", "min", "max", "product", "band", "bor", "bxor")
@@ -27,10 +27,10 @@ _LOCAL_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class Backend:
-    def __init__(self, backend: Any, gloo: bool) -> None:
+    def __init__(self, backend: Any, gloo: bool, nccl: bool = False) -> None:
         self.backend = backend
         self.rank, self.size = backend.rank(), backend.size()
-        self._gloo = gloo
+        self._gloo, self._nccl = gloo, nccl
         self._side_stream: Any = None
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
@@ -69,13 +69,13 @@ class Backend:
         output = value.new_empty(sum(received), *value.shape[1:])
         row = row_numel(value) * value.itemsize
         arriving, leaving = ([count * row for count in counts] for counts in (received, sent))
-        mine = _bytes(value if donated else value.clone())
+        mine = as_bytes(value if donated else value.clone())
         return then(
-            self.all_to_all_into(_bytes(output), mine, arriving, leaving, tag), lambda _: [output]
+            self.all_to_all_into(as_bytes(output), mine, arriving, leaving, tag), lambda _: [output]
         )
 
     def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:
-        work = compat.all_gather_into(self.backend, _bytes(output), _bytes(value))
+        work = compat.all_gather_into(self.backend, as_bytes(output), as_bytes(value))
         return Transfer(work, lambda: [output])
 
     def all_to_all_into(
@@ -112,10 +112,10 @@ class Backend:
     ) -> tuple[Tensor, str]:
         """A buffer for the backend to reduce, and the op to reduce it with.
 
-        An average is divided here and then summed, since NCCL's own cannot use NVLink SHARP.
+        For NCCL, an average is divided here and then summed, since its own cannot use NVLink SHARP.
         """
         first = inputs[0]
-        divides = op == "avg" and (first.is_floating_point() or first.is_complex())
+        divides = self._nccl and op == "avg" and first.is_floating_point()
         if len(inputs) == 1 and (donated or divides):
             terms = first.view(rows, first.numel() // rows)
             if not donated:  # Dividing makes the copy.
@@ -133,15 +133,6 @@ def objects_from_all(item: Any, group: dist.ProcessGroup | None = None) -> list[
 
 def _reduce_op(op: str) -> Any:
     return getattr(dist.ReduceOp, op.upper())
-
-
-def _bytes(value: Tensor) -> Tensor:
-    flat = value.view(-1)
-    return (
-        flat.view(torch.uint8)
-        if len(flat) > 1
-        else flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-    )
 
 
 def _real(value: Tensor, op: str) -> Tensor:

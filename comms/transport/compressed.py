@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from comms.codecs import Codec, Kernels, kernels_for
-from comms.shapes import gathered_shape, row_numel, scattered_shape
+from comms.shapes import as_bytes, gathered_shape, row_numel, scattered_shape
 from comms.text import warn_once
 from comms.transport.base import Outcome, Wire, then
 
@@ -110,9 +110,7 @@ class Compressed:
         if len(coded) == len(messages):
             return packet
         encoded = iter(packet.split(list(map(self._wire_bytes, coded))))
-        return torch.cat(
-            [m.view(torch.uint8) if self._is_raw(m) else next(encoded) for m in messages]
-        )
+        return torch.cat([as_bytes(m) if self._is_raw(m) else next(encoded) for m in messages])
 
     def _unpack(self, kernels: Kernels, packet: Tensor, messages: list[Tensor]) -> None:
         coded = [message for message in messages if not self._is_raw(message)]
@@ -121,7 +119,7 @@ class Compressed:
             pieces = packet.split(list(map(self._wire_bytes, messages)))
             for message, piece in zip(messages, pieces, strict=True):
                 if self._is_raw(message):
-                    message.view(torch.uint8).copy_(piece)
+                    as_bytes(message).copy_(piece)
                 else:
                     encoded.append(piece)
             packet = torch.cat(encoded)

@@ -1,6 +1,7 @@
 """Puts a pipeline into Inductor's two post-grad slots, for one callable or for a thread."""
 
 import contextlib
+import contextvars
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -122,7 +123,10 @@ class _Backend:
             others += [other for other in _foreign(patches.get(name)) if other not in others]
             patches[name] = _Slot(hooks, stage, others)
         inner = unwrapping(PassError)(compile_fx_inner)
-        return compile_fx(module, inputs, inner_compile=inner, config_patches=patches)
+        # Undoing a patch would pin the slots' old values on this thread, and hide `install`'s.
+        return contextvars.copy_context().run(
+            compile_fx, module, inputs, inner_compile=inner, config_patches=patches
+        )
 
     def __eq__(self, other: object) -> bool:
         return self is other or (

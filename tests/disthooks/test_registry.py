@@ -93,14 +93,15 @@ def test_install_leaves_compiled_code_and_other_threads_alone(caplog):
 def test_install_reaches_what_compiles_on_autograds_thread(tmp_path):
     hooks, seen = recording()
 
-    def backward_on_a_thread(function):
+    def backward_on_a_thread(function, compile=torch.compile):
         """As on a GPU. Reentrant checkpointing compiles the training graphs only in backward."""
         x = torch.ones(2, 2, requires_grad=True)
-        loss = checkpoint(torch.compile(function), x, use_reentrant=True).sum()
+        loss = checkpoint(compile(function), x, use_reentrant=True).sum()
         autograd.submit(loss.backward).result()
         assert x.grad is not None
 
     with ThreadPoolExecutor(1) as autograd:
+        backward_on_a_thread(lambda x: x.T @ x, HookRegistry().compile)
         for _ in range(2):  # The thread outlives an installation, and must not hold on to it.
             with hooks.install():
                 torch._dynamo.reset()

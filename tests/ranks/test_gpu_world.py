@@ -52,8 +52,11 @@ def leave_as_on_a_gpu(error, adopt, in_finally):
 
 
 def ways_of_leaving():
-    ways = [(SystemExit(0), True, False), (SystemExit(3), True, False)]
-    ways += [
+    ways = [
+        (SystemExit(0), True, False),
+        (GeneratorExit(), True, False),
+        (StopIteration(), True, True),
+        (SystemExit(3), True, False),
         (MemoryError(), True, False),
         (MemoryError(), True, True),
         (MemoryError(), False, False),
@@ -62,7 +65,7 @@ def ways_of_leaving():
 
 
 def test_a_rank_that_fails_waits_for_no_other_on_its_way_out():
-    assert on_ranks(ways_of_leaving, 2) == [[{"destroy"}, *[{"abort"}] * 4]] * 2
+    assert on_ranks(ways_of_leaving, 2) == [[{"destroy"}] * 3 + [{"abort"}] * 4] * 2
 
 
 def join_with_gpus(uuids, backend):

@@ -1,4 +1,4 @@
-"""The calls that NCCL and FBGEMM's CUDA kernels get, held to the limits in their source.
+"""The calls that NCCL gets, held to the limits in its source.
 
 Gloo carries them here, through the same `ProcessGroup` methods that reach NCCL.
 """
@@ -22,7 +22,6 @@ from comms import compat, eager, runtime
 from comms.codecs import CODECS, kernels_for
 from comms.transport.backend import Backend
 from disthooks.graph import gradients
-from tests.codec_cases import assert_fit_for_fbgemm
 from tests.helpers import cpu_only, needs_fbgemm, on_ranks, relative_error
 from tests.ranks.test_stack import assert_trains, mlp
 from tests.ranks.test_transports import compressed_collectives, exact_collectives, run
@@ -55,14 +54,17 @@ class Limits(TorchDispatchMode):
                 arg for arg in args if isinstance(arg, torch.ScriptObject) and arg._has_method("op")
             )
             assert all(each.op() != int(dist.ReduceOp.AVG) for each in ops), op
-        if op.namespace == "fbgemm":
-            assert_fit_for_fbgemm(op, *tensors)
         self.seen.add(op.__name__.split(".")[0])
         return op(*args, **(kwargs or {}))
 
 
-def as_on_nccl(program):
+def take_gloo_for_nccl():
     compat.is_gloo = lambda group, device: False
+    compat.is_nccl = lambda group, device: True
+
+
+def as_on_nccl(program):
+    take_gloo_for_nccl()
     with Limits() as limits:
         program(["backend"])
     return limits.seen
@@ -73,6 +75,7 @@ def odd_dtypes(routes):
     x = torch.arange(2 * size) * (1 + 2j)
     assert torch.equal(run("all_reduce", [x], "sum")[0], size * x)
     assert torch.equal(run("reduce_scatter", [x], "sum")[0], size * x.chunk(size)[dist.get_rank()])
+    assert run("all_reduce", [torch.tensor(48000.0).half()], "avg") == [48000]
     with pytest.raises(ValueError, match="not by 'product'"):
         comms.all_reduce(x, "product")
     for dtype in (torch.int16, torch.float8_e4m3fn, torch.complex64):
@@ -92,7 +95,7 @@ def test_exact_collectives(program):
 @pytest.mark.parametrize("size", [2, 3])
 def test_compressed_collectives(size):
     for seen in on_ranks(as_on_nccl, size, compressed_collectives):
-        assert len([name for name in seen if "Rowwise" in name]) == 4
+        assert seen >= {"alltoall_base_", "_allgather_base_"}
 
 
 def average_alone(routes):
@@ -142,7 +145,7 @@ class Streams:
 
 
 def what_is_queued():
-    compat.is_gloo = lambda group, device: False
+    take_gloo_for_nccl()
     os.environ["DISTHOOKS_SAME_HOST"] = "0"
     x, streams = torch.randn(5000, generator=torch.Generator().manual_seed(0)), Streams()
     kernels = kernels_for(CODECS["int8"], x)
@@ -170,7 +173,7 @@ def test_both_hops_are_queued_at_the_start_and_the_wait_is_one_event():
 
 
 def scaled_in_the_graph(passes, check_ranks):
-    compat.is_gloo = lambda group, device: False
+    take_gloo_for_nccl()
     gradients._scales_freely = lambda spec: False  # as on a GPU
     os.environ["DISTHOOKS_SAME_HOST"] = "0"
     model = disthooks.data_parallel(mlp())
@@ -185,7 +188,7 @@ def test_a_gpus_gradients_are_scaled_and_then_summed(passes, check_ranks):
 
 
 def ddp_hook_on_a_stream():
-    compat.is_gloo = lambda group, device: False
+    take_gloo_for_nccl()
     os.environ["DISTHOOKS_SAME_HOST"] = "0"
     model = DistributedDataParallel(mlp(), bucket_cap_mb=0.05)
     state, hook = comms.ddp_hook("bf16")

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import comms
+import disthooks
 from comms import runtime
 from comms.spec import Spec
 from tests.helpers import (
@@ -111,8 +112,9 @@ def half_precision():
         torch.testing.assert_close(
             comms.all_reduce(terms[dist.get_rank()]), exact, rtol=0, atol=0, equal_nan=True
         )
+    tiny = torch.arange(1, 50, dtype=torch.int16).view(torch.float16)
     for route in ROUTES:
-        assert run("all_reduce", [torch.tensor(48000.0).half()], "avg", route=route) == [48000]
+        assert torch.equal(run("all_reduce", [tiny], "avg", route=route)[0], tiny)
     assert comms.all_reduce(torch.tensor(40000.0).half(), "avg") == 40000
 
 
@@ -201,6 +203,9 @@ def compressed_collectives(routes=ROUTES):
                 if (scale < 2 and min_bytes) or not len(exact)
                 else relative_error(result, exact) < bound
             )
+        lone = torch.arange(5.0).view(1, 5)[:, 2]  # It counts as contiguous, with a stride of 5.
+        to_next, from_last = ([int(r == (rank + by) % size) for r in range(size)] for by in (1, -1))
+        assert run("all_to_all", [lone], splits=from_last + to_next, min_bytes=99, **options) == [2]
         for poison in (float("nan"), float("inf"), -float("inf")):
             x = torch.randn(2000)
             x[700] = poison if rank == size - 1 else 0
@@ -213,6 +218,18 @@ def compressed_collectives(routes=ROUTES):
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_compressed_collectives(size):
     on_ranks(compressed_collectives, size)
+
+
+def compressed_forward():
+    x, hooks = torch.randn(1 << 16), disthooks.HookRegistry("compress:codec=int8")
+    comms.all_reduce(x, codec="int8")
+    with torch._functorch.config.patch(error_on_custom_op_aliasing=True):
+        assert 0 < relative_error(hooks.compile(lambda x: all_reduce(x))(x), all_reduce(x)) < 0.015
+
+
+@needs_fbgemm
+def test_int8_passes_torchs_check_of_a_graphs_first_run():
+    on_ranks(compressed_forward, 2)
 
 
 def bytes_written():
@@ -269,6 +286,9 @@ def eager_all_reduce():
     assert torch.equal(alone, x)
     assert alone.data_ptr() != x.data_ptr()
     assert comms.all_reduce(torch.tensor([2**40 + 1]), codec="bf16") == 2**41 + 2
+    conjugate = torch.tensor(1 + 2j).conj()
+    assert comms.all_reduce(conjugate) == 2 - 4j
+    assert comms.all_reduce(conjugate.imag) == comms.all_reduce(conjugate.imag, codec="bf16") == -4
     assert torch.compile(lambda x: comms.all_reduce(x), backend="eager")(x).tolist() == [[3, 3]] * 3
     for error, arguments in {
         "no reduce op 'mean'": {"op": "mean"},
