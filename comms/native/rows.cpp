@@ -19,7 +19,9 @@ namespace {
 constexpr size_t kRow = 256;
 // Two blocks of floats fit a core's second-level cache, and one drowns the cost of calling an op.
 constexpr size_t kBlockRows = 128;
-constexpr size_t kUncachedBytes = 1 << 20;  // Larger results would not stay in that cache anyway.
+// Results from these sizes on are written past the cache. That gains a fifth on cold memory, and
+// halves the speed on warm. Sums are mostly gradients, which nothing reads until the optimizer does.
+constexpr size_t kUncachedBytes = 16 << 20, kUncachedSumBytes = 1 << 20;
 
 struct Scratch {
   alignas(64) float rows[kBlockRows * (kRow + 8)];
@@ -75,11 +77,11 @@ template <class Type> class Rows {
     return widened_;
   }
 
-  template <class Value> void write(Value value_at) {
+  template <class Value> void write(Value value_at, size_t uncached_bytes) {
     alignas(64) Stored row[kRow];
     for (size_t i = 0; i < kRow; i++) row[i] = Type::store(value_at(i));
     const auto [out, length] = next();
-    if (length == kRow && tensors_.bytes >= kUncachedBytes) write_through(out, row, sizeof row);
+    if (length == kRow && tensors_.bytes >= uncached_bytes) write_through(out, row, sizeof row);
     else memcpy(out, row, length * sizeof(Stored));
   }
 
@@ -212,8 +214,8 @@ template <class Format, class Type> void decode(const Spans& terms, Rows<Type> o
     for (size_t r = 0; r < rows; r++, total += Format::kColumns, last += Format::kColumns) {
       for (Py_ssize_t t = 0; t < terms.count; t++)
         prefetch(terms.items[t].data, (first + rows + r) * Format::kBytes, Format::kBytes);
-      if (terms.count == 1) outputs.write([&](size_t i) { return last[i]; });
-      else outputs.write([&](size_t i) { return total[i] + last[i]; });
+      if (terms.count == 1) outputs.write([&](size_t i) { return last[i]; }, kUncachedBytes);
+      else outputs.write([&](size_t i) { return total[i] + last[i]; }, kUncachedSumBytes);
     }
   });
 #if defined(__SSE2__)
