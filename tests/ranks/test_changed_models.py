@@ -215,11 +215,14 @@ def scripted_models():
     assert_trains_alike(scripted, scripted, reference)
 
 
-@pytest.mark.parametrize(
-    "case", [slices, copies_of_a_parametrized_model, removed_parametrizations, scripted_models]
-)
+@pytest.mark.parametrize("case", [slices, copies_of_a_parametrized_model, removed_parametrizations])
 def test_models_made_from_other_models(case):
     on_ranks(case, 2)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
+def test_a_scripted_model():
+    on_ranks(scripted_models, 2)
 
 
 def traced_backward(flag):
