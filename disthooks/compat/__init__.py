@@ -1,3 +1,6 @@
-"""Every use that `disthooks` makes of PyTorch's private interfaces."""
+"""Every use that `disthooks` makes of PyTorch's private interfaces.
+
+Only `private` and `private_inductor` import them. The other modules here build on those two.
+"""
 
 COMPILER_MODULE = "torch._inductor.compile_fx"

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch._inductor import config, utils
 from torch.fx import Node
 
 from disthooks.compat import tracing
+from disthooks.compat.private import OpOverload
+from disthooks.compat.private_inductor import config, utils
 
 CUT_SETTING = "torch._inductor.config.graph_partition"
 
@@ -46,6 +47,6 @@ def leaves_out(node: Node) -> bool:
     return not all(records(tensor.device) for tensor in tensors)
 
 
-def _is_excluded(op: torch._ops.OpOverload) -> bool:
+def _is_excluded(op: OpOverload) -> bool:
     named = not set(utils.get_op_names(op)).isdisjoint(config.custom_should_partition_ops)
     return named or torch.Tag.cudagraph_unsafe in op.tags

@@ -8,16 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._dynamo import config as dynamo_config
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import config as autograd_config
-from torch._inductor import config, custom_graph_pass
 from torch.fx import Graph, GraphModule
-from torch.utils._config_module import _UNSET_SENTINEL
 
 from comms import compat
 from comms.text import warn_once
 from disthooks.compat import lowering, tracing  # noqa: F401
+from disthooks.compat.private import (
+    UNSET,
+    BackendCompilerFailed,
+    InductorWrapper,
+    aot_autograd,
+    autograd_config,
+    dynamo,
+    dynamo_config,
+)
+from disthooks.compat.private_inductor import compiler, config, custom_graph_pass
 from disthooks.errors import PassError
 
 if TYPE_CHECKING:
@@ -112,8 +117,6 @@ class _Backend:
             self.backend_ctx_ctor = _Capturing
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
-        from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-
         hooks = self._hooks.inside(_installed_here())
         patches = dict(self._inductor.config)  # Unlike the config, these reach a lazy backward.
         if not patches.get("use_post_grad_passes", config.use_post_grad_passes):
@@ -122,10 +125,10 @@ class _Backend:
             others = _foreign(getattr(config, name))
             others += [other for other in _foreign(patches.get(name)) if other not in others]
             patches[name] = _Slot(hooks, stage, others)
-        inner = unwrapping(PassError)(compile_fx_inner)
+        inner = unwrapping(PassError)(compiler().compile_fx_inner)
         # Undoing a patch would pin the slots' old values on this thread, and hide `install`'s.
         return contextvars.copy_context().run(
-            compile_fx, module, inputs, inner_compile=inner, config_patches=patches
+            compiler().compile_fx, module, inputs, inner_compile=inner, config_patches=patches
         )
 
     def __eq__(self, other: object) -> bool:
@@ -164,9 +167,9 @@ def compile_with(hooks: "Hooks", target: Any, arguments: dict[str, Any]) -> Any:
     if guard_filter := options.pop("guard_filter_fn", None):
         rest["guard_filter_fn"] = guard_filter
     rest.pop("name", None)
-    inductor = torch._TorchCompileInductorWrapper(mode, options, rest.get("dynamic"))
+    inductor = InductorWrapper(mode, options, rest.get("dynamic"))
     fullgraph = rest.pop("fullgraph", False)
-    return torch._dynamo.optimize(_Backend(hooks, inductor), nopython=fullgraph, **rest)(target)
+    return dynamo.optimize(_Backend(hooks, inductor), nopython=fullgraph, **rest)(target)
 
 
 class _Installed(threading.local):
@@ -192,7 +195,7 @@ class _Installed(threading.local):
             setattr(config, name, _Slot(None, stage, others) if hooks else alone)
             # Each thread has a config of its own. This default is what autograd's threads see.
             entry = config._config[name]  # type: ignore[attr-defined]
-            entry.env_value_default = _Slot(None, stage, ()) if _by_thread else _UNSET_SENTINEL
+            entry.env_value_default = _Slot(None, stage, ()) if _by_thread else UNSET
         if hooks:
             # A lazy backward may compile after `remove`, and so unhooked.
             self._set(autograd_config, force_non_lazy_backward_lowering=True)
@@ -236,7 +239,7 @@ def install(hooks: "Hooks") -> Callable[[], None]:
 
 def is_compiling() -> bool:
     """Whether any thread is inside the compiler."""
-    lock = torch._dynamo.convert_frame.compile_lock
+    lock = dynamo.convert_frame.compile_lock
     if free := lock.acquire(blocking=False):
         lock.release()
     return not free
@@ -247,7 +250,7 @@ def unwrapping(kind: type[BaseException]) -> Iterator[None]:
     """Dynamo wraps whatever a backend raises. Let `kind` out as itself."""
     try:
         yield
-    except torch._dynamo.exc.BackendCompilerFailed as error:
+    except BackendCompilerFailed as error:
         if not isinstance(error, kind) and isinstance(error.inner_exception, kind):
             raise error.inner_exception from error.inner_exception.__cause__
         raise

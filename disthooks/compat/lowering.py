@@ -6,13 +6,11 @@ from typing import Any
 from urllib.parse import quote
 
 import torch
-from torch._inductor import config, ir
-from torch._inductor.lowering import register_lowering
-from torch._inductor.virtualized import V
 from torch.fx import Node
-from torch.utils import _pytree
 
 from comms import gradients, ops
+from disthooks.compat.private import pytree
+from disthooks.compat.private_inductor import V, config, ir, register_lowering
 
 aten = torch.ops.aten
 _VIEWS = {
@@ -62,7 +60,7 @@ def _lower(op: Any, pinned: bool) -> None:
             V.graph.never_reuse_buffers.add(result.get_name())
         if pinned:
             _pin(kernel)
-        return _pytree.tree_map_only(ir.IRNode, ir.TensorBox.create, result)
+        return pytree.tree_map_only(ir.IRNode, ir.TensorBox.create, result)
 
     register_lowering(op, type_promotion_kind=None)(lowering)
 

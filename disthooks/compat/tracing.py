@@ -9,18 +9,24 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives  # registers `functional_ops`
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.exc import BackendCompilerFailed
-from torch._guards import CompileContext, TracingContext
-from torch._ops import HigherOrderOperator, OpOverload, _OpNamespace
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.experimental import symbolic_shapes
-from torch.utils import _pytree
 
-leaves = _pytree.tree_leaves
-functional_ops = torch.ops._c10d_functional
+from disthooks.compat import private
+from disthooks.compat.private import (
+    BackendCompilerFailed,
+    CompileContext,
+    FakeTensor,
+    FakeTensorMode,
+    HigherOrderOperator,
+    OpNamespace,
+    OpOverload,
+    TracingContext,
+    enable_python_dispatcher,
+)
+
+leaves = private.pytree.tree_leaves
+functional_ops = private.functional_ops
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
 E = TypeVar("E", bound=Exception)
 
@@ -37,7 +43,7 @@ def name_in_torch_ops(item: object) -> str | None:
     """The name of an op, a packet of overloads or a namespace. None for anything else."""
     if type(item).__module__ != "torch._ops":
         return None
-    return item.name if isinstance(item, _OpNamespace) else str(item)
+    return item.name if isinstance(item, OpNamespace) else str(item)
 
 
 def is_compiled(model: torch.nn.Module) -> bool:
@@ -64,7 +70,7 @@ def new_symbol(mode: FakeTensorMode) -> torch.SymInt:
     shapes: Any = mode.shape_env
     with shapes.ignore_fresh_unbacked_symbols():
         symbol: torch.SymInt = shapes.create_unbacked_symint()
-    torch._check(symbol >= 0)
+    private.check(symbol >= 0)
     return symbol
 
 
@@ -123,17 +129,17 @@ def torch_trace_is_on() -> bool:
 
 def torch_trace(name: str, encoding: str, payload: Callable[[], str]) -> None:
     metadata = {"name": name, "encoding": encoding}
-    torch._logging.trace_structured("artifact", metadata_fn=lambda: metadata, payload_fn=payload)
+    private.torch_logging.trace_structured(
+        "artifact", metadata_fn=lambda: metadata, payload_fn=payload
+    )
 
 
 @contextlib.contextmanager
 def fake_world(rank: int, size: int, groups: dict[str, list[int]]) -> Iterator[None]:
     """Process groups with these names and members, which carry nothing."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
     state: Any = dist.distributed_c10d._world
     excepthook = sys.excepthook  # A process group puts its rank before every traceback, for good.
-    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+    dist.init_process_group("fake", rank=rank, world_size=size, store=private.fake_store())
     sys.excepthook = excepthook
     try:
         for name, members in groups.items():
@@ -142,7 +148,7 @@ def fake_world(rank: int, size: int, groups: dict[str, list[int]]) -> Iterator[N
                 group = dist.new_group(members)
                 group._set_group_name(name)
                 state.pg_names[group] = name
-                torch._C._distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type]
+                private.native_c10d._register_process_group(name, group)  # type: ignore[arg-type]
         yield
     finally:
         dist.destroy_process_group()
@@ -150,7 +156,7 @@ def fake_world(rank: int, size: int, groups: dict[str, list[int]]) -> Iterator[N
 
 def real_values(tensor: torch.Tensor) -> Any:
     """A real tensor's values, even while the compiler has a fake mode on."""
-    with torch.utils._python_dispatch._disable_current_modes():
+    with private.without_modes():
         return tensor.tolist()
 
 

@@ -1,0 +1,32 @@
+"""PyTorch's private modules that `disthooks` uses, except Inductor's."""
+
+# ruff: noqa: F401
+
+import torch
+import torch.distributed._functional_collectives  # registers `functional_ops`
+from torch import _check as check
+from torch import _dynamo as dynamo
+from torch import _logging as torch_logging
+from torch import _TorchCompileInductorWrapper as InductorWrapper
+from torch._C import _distributed_c10d as native_c10d
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._functorch import config as autograd_config
+from torch._guards import CompileContext, TracingContext
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import _OpNamespace as OpNamespace
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._config_module import _UNSET_SENTINEL as UNSET
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
+
+functional_ops = torch.ops._c10d_functional
+
+
+def fake_store() -> torch.distributed.Store:
+    """Its module also registers the `fake` backend, so it loads only when that is wanted."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    return FakeStore()
