@@ -3,7 +3,7 @@
 Importing this package registers `torch.ops.comms`, which is all that an exported program needs.
 """
 
-from comms import gradients, ops  # noqa: F401
+from comms import ops, retired  # noqa: F401
 from comms.ddp import ddp_hook
 from comms.eager import all_reduce
 from comms.errors import PeerError, RankMismatchError

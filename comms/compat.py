@@ -3,6 +3,7 @@
 import ctypes
 import json
 import sys
+import threading
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -42,22 +43,42 @@ def default_store() -> Any:
 
 
 def backend_of(group: dist.ProcessGroup, device_type: str) -> Any:
+    """None for a group that does its own work, or that has nothing for this device."""
+    if is_written_in_python(group) or torch.device(device_type) not in group._device_types:
+        return None
     return group._get_backend(torch.device(device_type))
 
 
+def is_written_in_python(group: dist.ProcessGroup) -> bool:
+    return type(group) is not dist.ProcessGroup
+
+
 def is_gloo(group: dist.ProcessGroup, device_type: str) -> bool:
-    return isinstance(backend_of(group, device_type), _native.ProcessGroupGloo)
+    return type(backend_of(group, device_type)) is _native.ProcessGroupGloo
 
 
 def is_nccl(group: dist.ProcessGroup, device_type: str) -> bool:
     return isinstance(backend_of(group, device_type), getattr(_native, "ProcessGroupNCCL", ()))
 
 
-def timeout_of(group: dist.ProcessGroup) -> float:
+def has_fixed_members(group: dist.ProcessGroup) -> bool:
+    """Fault-tolerant groups register as a group of one, and find their peers by themselves."""
+    listed = len(dist.get_process_group_ranks(group))
+    return not is_written_in_python(group) or 1 < listed == group.size()
+
+
+def timeout_of(group: dist.ProcessGroup) -> float | None:
     try:
         return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
     except (AttributeError, IndexError, RuntimeError):
-        return 600.0
+        return None
+
+
+def chosen_timeout(group: dist.ProcessGroup) -> float | None:
+    """None unless the group's owner set one."""
+    seconds = timeout_of(group)
+    usual = seconds and _c10d._get_default_timeout(dist.get_backend(group)).total_seconds()
+    return None if seconds == usual else seconds
 
 
 def gloo_beside(
@@ -80,6 +101,10 @@ def abandon(backend: Any) -> None:
 
 
 def all_gather_into(backend: Any, output: torch.Tensor, value: torch.Tensor) -> dist.Work:
+    if _is_overridden(backend):
+        return backend.allgather_into_tensor_coalesced(
+            [output], [value], _native.AllgatherOptions()
+        )
     return backend._allgather_base(output, value, _native.AllgatherOptions())
 
 
@@ -88,7 +113,14 @@ def reduce_scatter_into(
 ) -> dist.Work:
     options = dist.ReduceScatterOptions()
     options.reduceOp = op
+    if _is_overridden(backend):
+        return backend.reduce_scatter_tensor_coalesced([output], [value], options)
     return backend._reduce_scatter_base(output, value, options)
+
+
+def _is_overridden(backend: Any) -> bool:
+    """A group written in Python gets the calls that PyTorch's functional collectives make."""
+    return isinstance(backend, dist.ProcessGroup) and backend.__class__ is not dist.ProcessGroup
 
 
 def gloo_counters() -> dict[str, Any]:
@@ -115,37 +147,46 @@ def backward_id() -> int:
     return torch._C._current_graph_task_id()
 
 
-def inside_torch_func() -> bool:
-    return torch._C._are_functorch_transforms_active()
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def keep_hook(parameter: torch.Tensor, hook: Callable[..., Any]) -> None:
-    """See that `hook` is on the parameter once, and fires even after a `swap_tensors`."""
-    if hook not in (parameter._backward_hooks or {}).values():
+def keep_hook_first(parameter: torch.Tensor, hook: Callable[..., Any]) -> None:
+    """See that `hook` leads the parameter's tensor hooks, and fires even after a `swap_tensors`."""
+    if hook not in tensor_hooks(parameter).values():
         trains = parameter.requires_grad  # A frozen one may thaw later.
         parameter.requires_grad_().register_hook(torch.utils.hooks.unserializable_hook(hook))
         parameter.requires_grad_(trains)
+        _last_to_front(tensor_hooks(parameter))
     parameter._backward_hooks = parameter._backward_hooks  # Its setter is what tells autograd.
 
 
-def only_accumulates(parameter: torch.Tensor) -> bool:
-    """Whether this backward pass adds into `.grad`, with no hook on the way but our own."""
-    return len(parameter._backward_hooks or ()) <= 1 and _accumulates(parameter)
+def keep_accumulation_hook_first(parameter: torch.Tensor, hook: Callable[..., Any]) -> None:
+    if hook not in (parameter._post_accumulate_grad_hooks or {}).values():
+        parameter.register_post_accumulate_grad_hook(hook)
+        _last_to_front(parameter._post_accumulate_grad_hooks)  # type: ignore[arg-type]
+
+
+def _last_to_front(hooks: dict[int, Any]) -> None:
+    """Autograd goes by the order of insertion, which `move_to_end` does not change."""
+    for key in list(hooks)[:-1]:
+        hooks[key] = hooks.pop(key)
+
+
+def tensor_hooks(parameter: torch.Tensor) -> dict[int, Any]:
+    return parameter._backward_hooks or {}
 
 
 def gradient_is_read_at_once(parameter: torch.Tensor) -> bool:
-    """Whether a hook or an optimizer sees `.grad` before this backward pass ends."""
-    readers = parameter._post_accumulate_grad_hooks or hasattr(parameter, "_in_backward_optimizers")
-    return bool(readers) and _accumulates(parameter)
+    """Whether a hook or an optimizer sees `.grad` before the backward pass ends."""
+    readers = parameter._post_accumulate_grad_hooks
+    return bool(readers) or hasattr(parameter, "_in_backward_optimizers")
 
 
-def _accumulates(parameter: torch.Tensor) -> bool:
-    if not parameter.requires_grad:
-        return False
+def accumulates_into(parameter: torch.Tensor) -> bool:
+    """Whether the running backward pass adds into `.grad`, which `autograd.grad` does not."""
+    if torch.autograd._is_checkpoint_valid():  # It is a plain `backward()`.
+        return True
     try:
         node: Any = torch.autograd.graph.get_gradient_edge(parameter).node
         return torch._C._will_engine_execute_node(node)
@@ -153,9 +194,29 @@ def _accumulates(parameter: torch.Tensor) -> bool:
         return False
 
 
+def leaves_of_running_node() -> dict[int, torch.Tensor]:
+    """The leaves whose `.grad` the running autograd function adds to, by place among its inputs."""
+    node: Any = torch._C._current_autograd_node()
+    places = (place for place, needed in enumerate(getattr(node, "needs_input_grad", ())) if needed)
+    edges = (edge for edge, _ in getattr(node, "next_functions", ()) if edge is not None)
+    found = {p: e.variable for p, e in zip(places, edges, strict=False) if hasattr(e, "variable")}
+    if torch.autograd._is_checkpoint_valid():
+        return found
+    return {place: leaf for place, leaf in found.items() if accumulates_into(leaf)}
+
+
+def is_native(thread: threading.Thread) -> bool:
+    """Started outside Python, as autograd's threads are."""
+    return isinstance(thread, threading._DummyThread)
+
+
+def may_replay_cuda_graphs() -> bool:
+    return "torch._inductor.cudagraph_trees" in sys.modules
+
+
 def release_cuda_graphs() -> None:
     """NCCL does not let go of a communicator while a graph that recorded its work is alive."""
-    if "torch._inductor.cudagraph_trees" in sys.modules:
+    if may_replay_cuda_graphs():
         torch.compiler.reset()
 
 

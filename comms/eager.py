@@ -47,7 +47,7 @@ class AllReduce:
             "all_reduce", name, op, dtype, None, codec=codec, route="same_host", names=tuple(names)
         )
         self._segment = Segment([entry], name)
-        tag = entry.tag if group.size() > 1 else 0
+        tag = entry.tag if group.size() > 1 or not compat.has_fixed_members(group) else 0
         spec = Spec(
             "all_reduce", name, group.size(), example.device.type, op, "same_host", codec, 0, tag
         )
@@ -59,7 +59,7 @@ class AllReduce:
         route, numel = self.route, x.numel()
         lane, quick = route.lane, self._quick.get(numel)
         # The layers that this skips cost more than a small all-reduce through shared memory.
-        if quick and not (lane.unfinished or lane.session.verdict):
+        if quick and not (lane.unfinished or lane.session.verdict or lane.ledger.was_left()):
             lane.position = lane.ledger.repeat(quick[0])
             return quick[1](x)
         result = self.pending([x]).result()[0]

@@ -2,14 +2,18 @@
 
 import functools
 import re
+import threading
 import weakref
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
 from comms import compat
 from comms.agreement.diagnosis import Verdict
+from comms.agreement.forms import Proposal
+from comms.agreement.ledger import Ledger
 from comms.agreement.reporter import Wait
 from comms.session import Session
 from comms.transport import same_host
@@ -38,15 +42,22 @@ class Lane:
     def __init__(self, session: Session, group: dist.ProcessGroup, device: str) -> None:
         self.session = session
         self.group = weakref.ref(group)
-        self.ledger = session.ledger(group)
+        self.fake = dist.get_backend(group) == "fake"
+        # Whether the other members answer through the store.
+        self.checked = bool(session.monitor) and not self.fake and compat.has_fixed_members(group)
+        self.ledger = session.ledger(group) if self.checked else Ledger(str(session.rank))
         self.position: int | None = None  # of the collective being started
         # A collective on Gloo whose second step is still to be issued. That happens before the next
         # collective is issued, so Gloo sees one order on all ranks wherever they place waits.
         self.unfinished: Pending | None = None
+        self._owner = 0  # the thread that started it
+        self.orphans: list[Pending] = []  # An exception left nothing to wait for these.
         self._name, self._device = group.group_name, device
         self._rank, self._size = group.rank(), group.size()
         # Waiting for Gloo blocks the host. Waiting for NCCL only orders two streams.
-        self.gloo = bool(session.monitor and device) and compat.is_gloo(group, device)
+        self.gloo = self.checked and bool(device) and compat.is_gloo(group, device)
+        self.nccl = bool(device) and compat.is_nccl(group, device)
+        self._timeout = None if group is dist.group.WORLD else compat.chosen_timeout(group)
         self._stall: Wait | None = None
         self._in_flight = 0
         session.on_idle.append(self._keep_moving)
@@ -56,41 +67,65 @@ class Lane:
     def backend(self) -> Backend:
         group = compat.group_named(self._name)
         if not self.gloo:
-            return Backend(
-                weakref.proxy(group), gloo=False, nccl=compat.is_nccl(group, self._device)
-            )
+            return Backend(weakref.proxy(group), gloo=False, nccl=self.nccl)
         # A Gloo group of our own: a rank that has fallen back to eager then cannot pair its
         # collectives with rewritten ones, which would give garbage or abort the process.
         topic = f"gloo/{self._device}"
         space = self.session.convene(topic, self._wait(), lambda: None, lambda _: True)
         assert space is not None
         # Our own deadline, which can name a rank, comes first.
-        return Backend(
-            compat.gloo_beside(group, self._device, space, self.session.timeout + 60), True
-        )
+        return Backend(compat.gloo_beside(group, self._device, space, self.timeout + 60), True)
 
     @functools.cached_property
     def shared(self) -> same_host.SameHost | None:
-        if self._device != "cpu" or not self.session.monitor or self._size == 1:
+        """Stands in for Gloo alone. Any other backend was chosen for what it does."""
+        if self._device != "cpu" or not self.gloo or self._size == 1:
             return None
         convene = functools.partial(self.session.convene, "memory", self._wait())
         return same_host.connect(convene, self._rank, self._size, self)
 
+    @property
+    def timeout(self) -> float:
+        return self._timeout or self.session.timeout
+
     def _wait(self) -> Wait:
-        return Wait(self.ledger, self._name, self.position)
+        return self._wait_at(self.position)
+
+    def _wait_at(self, position: int | None, proposal: str = "") -> Wait:
+        return Wait(self.ledger, self._name, position, self.timeout, proposal)
 
     def await_vote(self, position: int) -> None:
-        if self.session.monitor:
+        if self.checked:
             ledger = self.ledger
-            wait = Wait(ledger, self._name, position)
-            self.session.wait_until(lambda: ledger.verified > position, wait)
+            self.session.wait_until(lambda: ledger.verified > position, self._wait_at(position))
+
+    def propose(self, topic: str, digest: int | None, round: int = 0) -> Proposal:
+        """Ask the group whether its next collectives may take this form."""
+        proposal = Proposal(topic, self.ledger.next_position(), digest, round)
+        if self.checked and self._size > 1:
+            self.ledger.forms.proposals.append(proposal)
+        else:
+            proposal.answer = True
+        return proposal
+
+    def answer_to(self, proposal: Proposal) -> Any:
+        wait = self._wait_at(proposal.position, proposal.key(self.ledger.name))
+        self.session.wait_until(lambda: proposal.answer is not None, wait)
+        return proposal.answer
+
+    def catch_up(self) -> None:
+        """Comes before each collective that finds earlier ones unattended."""
+        if self.unfinished:
+            self.advance(self.unfinished)
+        while self.orphans:
+            self.orphans.pop(0).result()
 
     def track(self, outcome: Outcome) -> Pending:
         pending = Pending(self, outcome, self.position)
         if not isinstance(outcome, list):
             self._in_flight += 1
             if outcome.continues:
-                self.unfinished = pending
+                self.unfinished, self._owner = pending, threading.get_ident()
         return pending
 
     def advance(self, pending: Pending) -> None:
@@ -108,7 +143,7 @@ class Lane:
 
     def _keep_moving(self) -> None:
         """Another rank may need our second step before it can do what we are waiting for."""
-        if pending := self.unfinished:
+        if (pending := self.unfinished) and self._owner == threading.get_ident():
             assert isinstance(pending.outcome, Transfer)
             if pending.outcome.work.is_completed():
                 self.advance(pending)
@@ -122,7 +157,7 @@ class Lane:
                     work.wait(_SLICE)
                     return
                 except RuntimeError as error:
-                    wait = wait or Wait(self.ledger, self._name, position)
+                    wait = wait or self._wait_at(position)
                     if finished and not _LOST_PEER.search(str(error)):
                         raise
                     if finished:
@@ -133,22 +168,24 @@ class Lane:
                 self.session.idle(wait)
         finally:
             if wait:
-                self.session.reporter.wait = None
+                self.session.reporter.end()
 
     def idle(self) -> None:
         self._stall = self._stall or self._wait()
         self.session.idle(self._stall)
 
     def resume(self, mismatch: bool) -> None:
-        self._stall = self.session.reporter.wait = None
+        self._stall = None
+        self.session.reporter.end()
         if mismatch and self.session.monitor:
             evidence = "their messages through shared memory differ in kind, type or size"
-            self.session.monitor.suspect(self.ledger.circle, evidence)
+            self.session.monitor.suspect(self.ledger.name, evidence)
             self.session.await_verdict(self._wait())
             self.session.verdict = Verdict(True, self.ledger.members, f"ranks disagree: {evidence}")
             self.session.raise_verdict()
 
     def _release(self) -> None:
+        self.orphans.clear()
         self.__dict__.pop("shared", None)
         backend = self.__dict__.pop("backend", None)
         if backend and self.gloo and self._in_flight:

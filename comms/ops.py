@@ -5,6 +5,8 @@ another result. Inductor's direct calls may do both; see `define`. `after` is ne
 an op depend on the one before it, so that no compiler can change their order.
 """
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,29 +15,20 @@ from torch import Tensor
 
 from comms import compat, runtime
 from comms.lane import Pending
-from comms.shapes import gathered_shape, scattered_shape
-from comms.spec import KINDS, Spec, parse_spec
+from comms.shapes import result_shapes
+from comms.spec import KINDS, parse_spec
+from comms.training import averaging
 
 library = torch.library.Library("comms", "DEF")
 _profiler = compat.profiler
-_started: dict[int, tuple[Tensor, Pending]] = {}  # by the address of the ticket
+_started: dict[int, tuple[Pending, object]] = {}  # by the address of the ticket
 
 Tensors = list[Tensor]
 Sizes = Sequence[int]
 
 
-def _shapes(inputs: Sequence[Tensor], spec: Spec, splits: Sizes) -> list[Sizes]:
-    if spec.kind == "all_gather":
-        return [gathered_shape(value, spec.size) for value in inputs]
-    if spec.kind == "reduce_scatter":
-        return [scattered_shape(value, spec.size) for value in inputs]
-    if spec.kind == "all_to_all":
-        return [(sum(splits[: spec.size]), *inputs[0].shape[1:])]
-    return [value.shape for value in inputs]
-
-
 def _check(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
-    runtime.check(plan, sizes)
+    runtime.check(plan, sizes, averaging.plan)
     return _ticket("cpu")
 
 
@@ -43,25 +36,47 @@ def _check_directly(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
     """Inductor's code never touches the ticket, and a new one costs more than the check does."""
     if _profiler._is_profiler_enabled:
         with compat.profiled("comms::check", ()):
-            runtime.check(plan, sizes)
+            runtime.check(plan, sizes, averaging.plan)
     else:
-        runtime.check(plan, sizes)
+        runtime.check(plan, sizes, averaging.plan)
     return _SPARE_TICKET
 
 
 def _run(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensors:
+    if "slots=" in spec:
+        return _begin(inputs, spec, splits).result()
     return runtime.run(inputs, spec, splits)
 
 
-def _start(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensor:
+def _begin(inputs: Tensors, spec: str, splits: Sizes) -> Pending:
     route = runtime.route_for(spec)
-    ticket = _ticket(inputs[0].device)
-    _started[ticket.data_ptr()] = (ticket, route.lane.track(route.start(inputs, splits)))
+    if route.spec.slots:
+        return route.lane.track(averaging.current().start(route, inputs, splits))
+    return route.lane.track(route.start(inputs, splits))
+
+
+def _stays_local(spec: str) -> bool:
+    """Under `no_sync`, say. A profile must not show a collective for it."""
+    slots = parse_spec(spec).slot_numbers
+    return bool(slots) and averaging.current().choice.labels.keys().isdisjoint(slots)
+
+
+def _start(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensor:
+    pending, ticket = _begin(inputs, spec, splits), _ticket(inputs[0].device)
+    address = ticket.data_ptr()
+    watch = weakref.ref(ticket.untyped_storage(), functools.partial(_orphan, address))
+    _started[address] = (pending, watch)
     return ticket
 
 
+def _orphan(address: int, watch: object) -> None:
+    """The ticket is gone with no wait, so an exception has ended its graph."""
+    pending, _ = _started.pop(address)
+    pending.lane.orphans.append(pending)
+
+
 def _wait(ticket: Tensor, sizes: Sizes, dims: Sizes, dtype: torch.dtype, after: Tensors) -> Tensors:
-    return _started.pop(ticket.data_ptr())[1].result()
+    return _started.pop(ticket.data_ptr())[0].result()
 
 
 def _ticket(device: torch.device | str) -> Tensor:
@@ -70,7 +85,7 @@ def _ticket(device: torch.device | str) -> Tensor:
 
 
 def _fake_run(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensors:
-    return [inputs[0].new_empty(shape) for shape in _shapes(inputs, parse_spec(spec), splits)]
+    return [inputs[0].new_empty(shape) for shape in result_shapes(inputs, parse_spec(spec), splits)]
 
 
 def _fake_wait(
@@ -115,7 +130,7 @@ def define(
         return _apart(result) if isinstance(result, list) else result
 
     def direct(*args: Any) -> Any:
-        if not _profiler._is_profiler_enabled:
+        if not _profiler._is_profiler_enabled or (base in KINDS and _stays_local(args[1])):
             return real(*args)
         with compat.profiled(f"comms::{base}", args[0] if isinstance(args[0], list) else ()):
             return real(*args)
@@ -148,5 +163,12 @@ START = {
     kind: define(f"{kind}.start{_ARGUMENTS} -> Tensor", _start, lambda x, *_: _ticket(x[0].device))
     for kind in KINDS
 }
+# Marks a gradient of data_parallel while the passes run. It stays only if a hook has rewritten the
+# gradient's all-reduce. `slot` and `result` are as in `averaging.Slot`.
+GRADIENT = define(
+    "gradient(Tensor gradient, int slot, int result, str group, int[] order) -> Tensor",
+    lambda gradient, slot, *_: averaging.current().take_in(gradient, slot),
+    lambda gradient, *_: gradient.new_empty(gradient.shape),
+)
 for _op in (WAIT, *RUN.values(), *START.values()):
     torch.library.register_autograd(_op, _no_gradient, lib=library)

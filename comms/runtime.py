@@ -1,12 +1,12 @@
 """What the ops do: announce a plan, start a collective, wait for it."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from comms import compat, session
-from comms.agreement.plan import DROPPED, Segment
+from comms.agreement.plan import ABANDONED, GAPS, Entry, Segment
 from comms.codecs import buffers, codec_named
 from comms.lane import Lane
 from comms.spec import Spec, parse_spec
@@ -19,7 +19,7 @@ from comms.transport.same_host import REDUCERS
 _groups = compat.groups
 _lanes: dict[tuple[str, str], Lane] = {}
 _routes: dict[str, "Route"] = {}
-_plans: dict[str, tuple[Segment, Lane]] = {}
+_plans: dict[str, list[tuple[Segment, Lane]]] = {}
 _sessions_seen: weakref.WeakSet[session.Session] = weakref.WeakSet()
 ever_used = False
 
@@ -40,24 +40,51 @@ def lane_for(group_name: str, device: str) -> Lane:
 
 def announce(segment: Segment, lane: Lane, sizes: Sequence[int]) -> None:
     ledger = lane.ledger
+    # Tested here first, since a call would cost a small all-reduce too much.
+    left = ledger.interrupted or ledger.cursor != ledger.head[0]
+    if left and _resumes(segment, lane, sizes):
+        return
     if ledger.announce(segment, sizes) and lane.session.monitor:
         lane.session.monitor.nudge()
-    if segment.entries[0].kind == DROPPED:  # No op follows that could wait for the vote.
+    if segment.entries[0].kind in GAPS:  # No op follows that could wait for the vote.
         ledger.cursor += 1
         if ledger.cursor <= ledger.gate:
             lane.await_vote(ledger.cursor - 1)
 
 
-def check(plan: str, sizes: Sequence[int]) -> None:
+def _resumes(segment: Segment, lane: Lane, sizes: Sequence[int]) -> bool:
+    """After an exception. A retry takes up what was announced, if none of it has started.
+
+    Otherwise nothing more runs on the group until all its ranks say that they skipped the same.
+    """
+    ledger = lane.ledger
+    ledger.replayed |= compat.may_replay_cuda_graphs()
+    if not ledger.was_left():
+        return False
+    if (last := ledger.unstarted()) and (last[0].entries, [*last[1]]) == (
+        segment.entries,
+        [*sizes],
+    ):
+        return True
+    gap = Entry(ABANDONED, segment.group, numel=ledger.cursor)
+    ledger.interrupted, ledger.cursor = False, ledger.head[0]
+    announce(Segment([gap], segment.group), lane, ())
+    return False
+
+
+def check(plan: str, sizes: Sequence[int], narrow: Callable[[Segment], Segment | None]) -> None:
+    """`narrow` leaves out the gradients that are not averaged this time."""
     known = _plans.get(plan)
-    if known is None or known[1].group() not in _groups():
-        segment = Segment.from_text(plan)
-        known = _plans[plan] = (segment, lane_for(segment.group, ""))
-        if segment.summary:
-            log.info("first run of a graph: %s", segment.summary, extra={"plan": segment.summary})
-    if known[1].session.verdict:  # In a replayed CUDA graph, no collective is there to raise it.
-        known[1].session.raise_verdict()
-    announce(*known, sizes)
+    if known is None or known[0][1].group() not in _groups():
+        whole = Segment.from_text(plan)
+        known = _plans[plan] = [(each, lane_for(each.group, "")) for each in whole.by_group()]
+        if whole.summary:
+            log.info("first run of a graph: %s", whole.summary, extra={"plan": whole.summary})
+    for segment, lane in known:
+        if lane.session.verdict:  # In a replayed CUDA graph, no collective is there to raise it.
+            lane.session.raise_verdict()
+        if actual := narrow(segment) if segment.has_slots else segment:
+            announce(actual, lane, sizes if actual.entries[0].numel is None else ())
 
 
 class Route:
@@ -67,7 +94,8 @@ class Route:
         self.spec = spec
         self.lane = lane_for(spec.group, spec.device)
         self.group = self.lane.group
-        if (size := len(self.lane.ledger.members)) != spec.size:
+        self.lane.ledger.replayed |= bool(spec.recorded)
+        if (size := compat.group_named(spec.group).size()) != spec.size:
             raise RuntimeError(
                 f"this program was made for a group of {spec.size} ranks, "
                 f"but group {spec.group!r} has {size}"
@@ -79,8 +107,8 @@ class Route:
         spec, lane = self.spec, self.lane
         if lane.session.verdict:
             lane.session.raise_verdict()
-        if lane.unfinished:
-            lane.advance(lane.unfinished)
+        if lane.unfinished or lane.orphans:
+            lane.catch_up()
         if spec.tag:
             ledger = lane.ledger
             lane.position = position = ledger.cursor
@@ -111,6 +139,8 @@ class Route:
         return transport.all_to_all(inputs[0], received, sent, spec.tag, spec.donated)
 
     def _worth_encoding(self, inputs: list[Tensor]) -> bool:
+        if self.lane.fake:
+            return False
         if self.spec.kind == "all_to_all":  # Lengths differ by rank; each message decides.
             return True
         return self.spec.size > 1 and sum(value.nbytes for value in inputs) >= self.spec.min_bytes
@@ -121,7 +151,7 @@ class Route:
     def _choose(self, example: Tensor) -> Transport:
         spec = self.spec
         transport: Transport
-        if spec.device != "cpu" and spec.route == "same_host":
+        if spec.device != "cpu" and spec.route == "same_host" and self.lane.nccl:
             transport = custom_all_reduce.wrap(self.lane.backend, spec)
         elif spec.op and (example.dtype, spec.op) not in REDUCERS:
             transport = self.lane.backend

@@ -29,7 +29,7 @@ class Session:
     def __init__(self, world: dist.ProcessGroup) -> None:
         self._world = weakref.ref(world)  # A strong one would keep its sockets open.
         self.rank, self.size = world.rank(), world.size()
-        self.timeout = compat.timeout_of(world)
+        self.timeout = compat.timeout_of(world) or 600.0
         self.verdict: Verdict | None = None
         self.reporter = Reporter(self.rank)
         self.on_idle: list[Callable[[], None]] = []
@@ -48,8 +48,8 @@ class Session:
         return world is not None and world is dist.group.WORLD
 
     def ledger(self, group: dist.ProcessGroup) -> Ledger:
-        circle = circle_of(dist.get_process_group_ranks(group))
-        return self.reporter.ledgers.setdefault(circle, Ledger(circle))
+        name = f"{circle_of(dist.get_process_group_ranks(group))}/{group.group_name}"
+        return self.reporter.ledgers.setdefault(name, Ledger(name))
 
     def raise_verdict(self) -> None:
         if self.verdict:
@@ -64,19 +64,19 @@ class Session:
                 time.sleep(min(max((time.monotonic() - wait.since) / 4, 0.0005), 0.1))
             return result
         finally:
-            self.reporter.wait = None
+            self.reporter.end()
 
     def idle(self, wait: Wait) -> None:
         """Every blocked thread calls this regularly. It raises once the wait cannot end."""
-        self.reporter.wait = wait
+        self.reporter.begin(wait)
         self.raise_verdict()
-        for keep_moving in self.on_idle:
+        for keep_moving in list(self.on_idle):
             keep_moving()
         waited = time.monotonic() - wait.since
-        if waited > self.timeout:
-            wait.overdue = self.timeout
-        if waited > self.timeout + 2 * _DIAGNOSIS_SECONDS:
-            self.give_up(wait, f"did not answer in {self.timeout:g} s")
+        if waited > wait.timeout:
+            wait.overdue = wait.timeout
+        if waited > wait.timeout + 2 * _DIAGNOSIS_SECONDS:
+            self.give_up(wait, f"did not answer in {wait.timeout:g} s")
         if self.monitor:
             if waited < 2 or wait.ledger.verified < wait.ledger.gate:
                 self.monitor.nudge()
@@ -85,7 +85,8 @@ class Session:
                 self.give_up(wait, "died or exited, and took the job's store along", [0])
 
     def _needs_rank_zero(self, wait: Wait) -> bool:
-        return 0 in wait.ledger.members or wait.ledger.verified < wait.ledger.gate
+        ledger = wait.ledger
+        return 0 in ledger.members or ledger.verified < ledger.gate or bool(wait.proposal)
 
     def await_verdict(self, wait: Wait) -> None:
         """After a transport has failed: raises the monitors' explanation, if one comes in time."""
@@ -105,7 +106,7 @@ class Session:
         """The group's first rank makes an offer. If all accept, they get a private key space."""
         assert self.monitor
         board, members = self.monitor.board, wait.ledger.members
-        key = f"offer/{wait.ledger.circle}/{wait.group}/{topic}"
+        key = f"offer/{wait.ledger.name}/{topic}"
         try:
             if self.rank == members[0]:
                 board.pin(key, [secrets.token_hex(8), offer()])
@@ -121,7 +122,7 @@ class Session:
 
     def _accept(self, verdict: Verdict) -> None:
         self.verdict = verdict
-        if verdict.mismatch or self.reporter.wait is None:  # No step may come to raise it.
+        if verdict.mismatch or not self.reporter.waits:  # No step may come to raise it.
             log.error("disthooks: %s", verdict.text)
 
     def close(self, cause: BaseException | None) -> RuntimeError | None:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from comms.spec import Spec
+
 
 def gathered_shape(value: Tensor, size: int) -> tuple[int, ...]:
     return (value.shape[0] * size, *value.shape[1:]) if value.dim() else (size,)
@@ -33,3 +35,15 @@ def carve(flat: Tensor, shapes: Sequence[Sequence[int]], multiple: int) -> list[
         pieces.append(flat[offset : offset + numel].view(shape).data)
         offset += numel + -numel % multiple
     return pieces
+
+
+def result_shapes(
+    inputs: Sequence[Tensor], spec: Spec, splits: Sequence[int]
+) -> list[Sequence[int]]:
+    if spec.kind == "all_gather":
+        return [gathered_shape(value, spec.size) for value in inputs]
+    if spec.kind == "reduce_scatter":
+        return [scattered_shape(value, spec.size) for value in inputs]
+    if spec.kind == "all_to_all":
+        return [(sum(splits[: spec.size]), *inputs[0].shape[1:])]
+    return [value.shape for value in inputs]

@@ -21,6 +21,14 @@ class Spec:
     tag: int = 0  # identifies the plan's entry; 0 where ranks are not checked
     donated: int = 0  # a bit for each input that the op may keep, and overwrite
     recorded: int = 0  # 1 in a program that is to be recorded into CUDA graphs
+    # For data_parallel: the gradients that it depends on, like "3+4". It runs only if one of them
+    # is to be averaged in this backward pass.
+    slots: str = ""
+    direct: int = 0  # 1 if its inputs are those gradients, and its results their averages
+
+    @functools.cached_property
+    def slot_numbers(self) -> tuple[int, ...]:
+        return tuple(int(slot) for slot in self.slots.split("+") if slot)
 
     def __str__(self) -> str:
         pairs = ((field, getattr(self, field.name)) for field in fields(self))

@@ -15,6 +15,7 @@ from comms.text import warn_once
 from disthooks import pipeline, silence
 from disthooks.compat import tracing
 from disthooks.fingerprint import Unkeyable, fingerprint, own_fingerprint
+from disthooks.graph import gradients
 from disthooks.graph.collectives import memberships
 from disthooks.instruments import Instrument
 from disthooks.pipeline import Step
@@ -115,7 +116,7 @@ class Hooks:
             current and current.reporter.group_names,
             reads_rank and dist.get_rank(),
         )
-        parts = (own_fingerprint(), key, settings.check_ranks, world)
+        parts = (own_fingerprint(), key, settings.check_ranks, world, gradients.replicated())
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _key_of_steps(self, quiet: bool) -> str | None:
@@ -139,6 +140,7 @@ class Hooks:
 
     def _note_compilation(self) -> None:
         self.used = True
+        gradients.replicated()
         if current := session.attach():
             current.reporter.compiling_again()
             silence.compiled(current, self.settings.check_ranks)

@@ -3,6 +3,7 @@
 import itertools
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,12 +13,13 @@ from torch.fx import Graph, Node
 
 from comms import session
 from comms.text import log
-from disthooks import pipeline, silence
+from comms.training.averaging import Slot
+from disthooks import fallback, pipeline, silence
 from disthooks.compat import tracing
 from disthooks.context import PassContext
 from disthooks.dump.writer import Recorder, write_reproducer
 from disthooks.errors import PassError
-from disthooks.graph import cuda_graphs, gradients, order, seal, values
+from disthooks.graph import cuda_graphs, form, gradients, order, seal, values
 from disthooks.graph.collectives import LIBRARIES, Collective, collapse_waits, find_collectives
 from disthooks.graph.lineage import Lineage
 from disthooks.instruments import Instrument, PassInfo
@@ -33,6 +35,7 @@ class Settings:
     dump_dir: Path | None = None
     check_ranks: bool = True
     reproduce: bool = True  # whether a failing pass leaves a reproducer
+    text: str | None = None  # the pipeline as errors give it, where `steps` are only its rest
 
 
 class Run:
@@ -47,9 +50,13 @@ class Run:
         """`replaying` is the dumped record of a graph that has been through a pipeline before."""
         self._settings, self._graph, self._phase = settings, graph, phase
         self._id = replaying["graph"] if replaying else next(_graph_ids)
-        self._text = pipeline.to_text(settings.steps)
+        self._text = settings.text or pipeline.to_text(settings.steps)
         collapse_waits(graph)
-        self._averaged = gradients.average_labelled(graph, outermost)
+        self._outermost = outermost
+        if outermost and phase == "backward":
+            gradients.average(graph)
+        self._plain_form: list[form.Item] | None = None  # as the first regrouping pass found it
+        self._plain_graph: dict[Node, values.State] | None = None  # None if a hook has changed it
         collectives = find_collectives(graph)
         self._lineage = Lineage(collectives)
         self._before = _totals(collectives)
@@ -80,15 +87,35 @@ class Run:
     def seal(self) -> None:
         """Put what run time needs into the graph, whatever the pipeline was."""
         graph, started = self._graph, time.perf_counter()
-        gradients.scale_then_sum(graph)
+        slots = gradients.make_conditional(graph)
+        collectives = find_collectives(graph)
+        if self._outermost:
+            graph.output_node().meta[tracing.ENTRY] = self._describe(collectives, slots)
         if self._settings.check_ranks:
-            totals = {"before": self._before, "after": _totals(find_collectives(graph))}
+            totals = {"before": self._before, "after": _totals(collectives)}
             seal.add_checks(graph, self._lineage, self._text, {"phase": self._phase, **totals})
-        cuda_graphs.prepare(graph, bool(self._averaged))
+        cuda_graphs.prepare(graph, bool(slots))
         seal.chain(graph)
-        gradients.mark_averaged(graph, self._averaged)
         if self._recorder:
             self._recorder.finish(graph, time.perf_counter() - started)
+
+    def _describe(self, collectives: list[Collective], slots: list[Slot]) -> dict[str, Any]:
+        """What `disthooks.entry` needs. Ranks that are not checked settle nothing."""
+        checked = collectives if self._settings.check_ranks else []
+        items = form.program_form(checked)
+        forms = form.regrouped(self._plain_form or items, items)
+        changed = (c for c in checked if set(c._origin.changed_by) & set(fallback.REGROUPING))
+        return {
+            "slots": slots,
+            "gradient_forms": form.gradient_forms(checked, [slot.argument for slot in slots]),
+            "counts": Counter(item.group for item in items),
+            "forms": forms,
+            "source": fallback.to_text(self._plain_graph) if forms and self._plain_graph else None,
+            "where": next((each.source for each in changed), ""),
+            "phase": self._phase,
+            "pipeline": self._text,
+            "passes": ",".join(str(step) for step in self._settings.steps if step.built_in),
+        }
 
     def _run(self, step: Step, index: int) -> None:
         graph, instruments = self._graph, self._settings.instruments
@@ -100,6 +127,9 @@ class Run:
         for instrument in instruments:
             instrument.before(graph, info)
         before, started = values.snapshot(graph), time.perf_counter()
+        if step.name in fallback.REGROUPING and self._plain_form is None:
+            self._plain_form = form.program_form(ctx.collectives())
+            self._plain_graph = None if self._lineage.has_gaps else before
         problem = "raised"
         try:
             result = step.run(graph, ctx)
@@ -135,6 +165,8 @@ class Run:
             collapse_waits(graph)
             values.refresh(graph, before)
             seal.require_waits(graph, before)
+            if self._plain_graph and values.has_changed(graph, before):
+                self._plain_graph = None
 
     def _observe(
         self, name: str, stage: str, seconds: float = 0.0, ctx: PassContext | None = None

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from comms.agreement.ledger import members_of
-from comms.agreement.mismatch import DUMP_HINT
+from comms.agreement.mismatch import DUMP_HINT, SKIP_ADVICE
 from comms.agreement.status import Blocked, Status, is_dead
 from comms.errors import PeerError, RankMismatchError
 from comms.text import by_rank, name_ranks
@@ -28,11 +28,17 @@ class Verdict:
         return asdict(self)
 
 
+def stuck_proposals(now: dict[int, Status], before: dict[int, Status]) -> set[str]:
+    """Proposals that cannot be answered, because the ranks that wait on them hold up the others."""
+    job = _Job(now, before)
+    return {job.waits[rank].get("proposal", "") for rank in job.cycle()} - {""}
+
+
 def diagnose(now: dict[int, Status], before: dict[int, Status]) -> Verdict | None:
     """Compares two readings taken a second apart, since either alone may be out of date."""
     job = _Job(now, before)
-    waits = {(wait["circle"], wait["position"]): rank for rank, wait in job.waits.items()}
-    for find in (job.dead, job.failed, job.uncompiled, job.gone):
+    waits = {(wait["ledger"], wait["position"]): rank for rank, wait in job.waits.items()}
+    for find in (job.dead, job.failed, job.skipped, job.uncompiled, job.gone):
         for rank in waits.values():
             if verdict := find(rank, job.waits[rank]):
                 return verdict
@@ -53,6 +59,7 @@ class _Job:
             if "blocked" in now[rank]
             and "blocked" in before[rank]
             and now[rank]["reached"] == before[rank]["reached"]
+            and now[rank]["blocked"].get("proposal") == before[rank]["blocked"].get("proposal")
         }
 
     def dead(self, waiter: int, wait: Blocked) -> Verdict | None:
@@ -71,6 +78,14 @@ class _Job:
             if "failure" in status and status.get("failed_passes", 0) > own:
                 return self._blame([rank], f"failed: {status['failure']}", wait)
         return None
+
+    def skipped(self, waiter: int, wait: Blocked) -> Verdict | None:
+        """A peer has started a collective that an exception made the waiter skip."""
+        if "skipped" not in wait:
+            return None
+        reached = {rank: self._reached(rank, wait["ledger"]) for rank in self._behind(wait)}
+        rows = {rank: last for rank, (count, last) in reached.items() if count > wait["skipped"]}
+        return self._disagreement(wait, rows, SKIP_ADVICE) if rows else None
 
     def uncompiled(self, waiter: int, wait: Blocked) -> Verdict | None:
         """A peer is inside a plain collective on this group, and the waiter never issued it."""
@@ -100,30 +115,35 @@ class _Job:
             return self._disagreement(wait, dict.fromkeys(gone, "finished without it"), DUMP_HINT)
         return self._blame(gone, "exited", wait)
 
-    def deadlock(self) -> Verdict | None:
-        """Ranks that each wait, on different groups, for another of them."""
+    def cycle(self) -> list[int]:
+        """Ranks that each wait for another of them."""
         stuck = {
-            r: set(self._behind(w)) for r, w in self.waits.items() if w["position"] is not None
+            rank: set(self._behind(wait))
+            for rank, wait in self.waits.items()
+            if wait["position"] is not None and "other_threads" not in wait
         }
         while True:
             awaited = set().union(*stuck.values())
             cycle = {r: on for r, on in stuck.items() if r in awaited and on & stuck.keys()}
             if cycle == stuck:
-                break
+                return list(stuck)
             stuck = cycle
+
+    def deadlock(self) -> Verdict | None:
+        stuck = self.cycle()
         if not stuck:
             return None
         rows = {
-            r: f"{self.waits[r]['what']}, with {name_ranks(members_of(self.waits[r]['circle']))}"
+            r: f"{self.waits[r]['what']}, with {name_ranks(members_of(self.waits[r]['ledger']))}"
             for r in stuck
         }
         title = "ranks disagree on the order of their groups' collectives, and wait for each other"
         # Whole groups, so that a rank's error does not depend on whether it is waiting yet.
-        members = {rank for r in stuck for rank in members_of(self.waits[r]["circle"])}
+        members = {rank for r in stuck for rank in members_of(self.waits[r]["ledger"])}
         return Verdict(True, sorted(members), f"{title}\n{by_rank(rows)}\n{DUMP_HINT}")
 
     def stalled(self, wait: Blocked) -> Verdict:
-        members = members_of(wait["circle"])
+        members = members_of(wait["ledger"])
         culprits = {r for r in members if r not in self.beating} | set(self._behind(wait))
         for _ in members:  # A rank that is itself waiting passes the blame on.
             further = {r for c in culprits & self.waits.keys() for r in self._behind(self.waits[c])}
@@ -135,29 +155,33 @@ class _Job:
         return self._blame(ranks, f"stalled: no answer in {wait['overdue']:g} s", wait)
 
     def _members(self, wait: Blocked) -> list[int]:
-        return [rank for rank in members_of(wait["circle"]) if rank in self.now]
+        return [rank for rank in members_of(wait["ledger"]) if rank in self.now]
 
     def _behind(self, wait: Blocked) -> list[int]:
         """The ranks that have not reached the awaited collective."""
         if (position := wait["position"]) is None:
             return [rank for rank in self._members(wait) if rank not in self.waits]
-        return [r for r in self._members(wait) if self._reached(r, wait["circle"])[0] <= position]
+        behind = [r for r in self._members(wait) if self._reached(r, wait["ledger"])[0] <= position]
+        if proposal := wait.get("proposal"):
+            with_it = {r for r, other in self.waits.items() if other.get("proposal") == proposal}
+            return [rank for rank in behind if rank not in with_it]
+        return behind
 
-    def _reached(self, rank: int, circle: str) -> tuple[int, str]:
-        return self.now[rank]["reached"].get(circle, (0, "")) if rank in self.now else (0, "")
+    def _reached(self, rank: int, ledger: str) -> tuple[int, str]:
+        return self.now[rank]["reached"].get(ledger, (0, "")) if rank in self.now else (0, "")
 
     def _left(self, rank: int) -> bool:
         return "left" in self.now[rank]
 
     def _blame(self, ranks: Iterable[int], what: str, wait: Blocked) -> Verdict:
         rows = {}
-        for rank in members_of(wait["circle"]):
-            count, last = self._reached(rank, wait["circle"])
+        for rank in members_of(wait["ledger"]):
+            count, last = self._reached(rank, wait["ledger"])
             rows[rank] = f"{last}" if count else "none"
         text = f"{name_ranks(ranks)} {what}\nThe last collective that each rank reported:\n"
         return Verdict(False, sorted(ranks), text + by_rank(rows))
 
     def _disagreement(self, wait: Blocked, rows: dict[int, str], advice: str) -> Verdict:
-        waiting = {r: w["what"] for r, w in self.waits.items() if w["circle"] == wait["circle"]}
+        waiting = {r: w["what"] for r, w in self.waits.items() if w["ledger"] == wait["ledger"]}
         text = f"ranks disagree on what comes next\n{by_rank(waiting | rows)}\n{advice}"
-        return Verdict(True, members_of(wait["circle"]), text)
+        return Verdict(True, members_of(wait["ledger"]), text)

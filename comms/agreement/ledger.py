@@ -1,10 +1,11 @@
-"""The numbered record of the collectives that this rank runs with one set of ranks."""
+"""The numbered record of the collectives that this rank runs on one group."""
 
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from comms.agreement.forms import Forms
 from comms.agreement.plan import BASE, MODULUS, Entry, Segment
 
 # Graph calls remembered. It must span the second that a neighbour's status can lag by.
@@ -14,11 +15,7 @@ VOTED_SIZES = 64
 
 
 def circle_of(members: Sequence[int]) -> str:
-    """A short name for a set of ranks.
-
-    Groups with the same members share a ledger, so that ranks that created them in a different
-    order get an error, rather than each waiting for a vote on a different group.
-    """
+    """A short name for a set of ranks."""
     ranks = sorted(members)
     step = ranks[1] - ranks[0] if len(ranks) > 1 else 1
     if ranks == list(range(ranks[0], ranks[-1] + 1, step)):
@@ -26,7 +23,9 @@ def circle_of(members: Sequence[int]) -> str:
     return ",".join(map(str, ranks))
 
 
-def members_of(circle: str) -> list[int]:
+def members_of(name: str) -> list[int]:
+    """Takes the name of a set of ranks, or of a ledger."""
+    circle = name.partition("/")[0]
     if ":" in circle:
         return list(range(*map(int, circle.split(":"))))
     return [int(rank) for rank in circle.split(",")]
@@ -42,14 +41,17 @@ class Line(NamedTuple):
 class Ledger:
     """The thread that runs the model appends; the monitor's thread reads."""
 
-    def __init__(self, circle: str) -> None:
-        self.circle = circle
-        self.members = members_of(circle)
+    def __init__(self, name: str) -> None:
+        self.name = name  # the group's ranks, a slash, and its name
+        self.members = members_of(name)
         self.head = (0, 0)  # how many collectives were announced, and their hash
         self.cursor = 0  # how many were started
         self.gate = 0  # collectives below this position wait for a vote
         self.verified = 0  # all ranks agree on the collectives below this position
         self.to_verify: deque[tuple[int, int]] = deque()  # ranges, for the monitor to take
+        self.interrupted = False  # An exception ended a graph or a backward pass half-way.
+        self.replayed = False  # A CUDA graph may start collectives without moving the cursor.
+        self.forms = Forms()
         self._history: deque[tuple[tuple[int, int], Segment, Sequence[int]]] = deque(maxlen=HISTORY)
 
     def announce(self, segment: Segment, sizes: Sequence[int]) -> bool:
@@ -70,6 +72,20 @@ class Ledger:
         self.gate = end
         self.to_verify.append((start, end))
         return True
+
+    def was_left(self) -> bool:
+        """Whether this rank has skipped collectives that it set out to run."""
+        return self.interrupted or (self.cursor != self.head[0] and not self.replayed)
+
+    def unstarted(self) -> tuple[Segment, Sequence[int]] | None:
+        """The last announcement, if it was left before anything ran, so that it can be retried."""
+        if self.interrupted or not self.was_left():
+            return None
+        (start, _), segment, sizes = self._history[-1]
+        return (segment, sizes) if start == self.cursor else None
+
+    def next_position(self) -> int:
+        return self.cursor if self.unstarted() else self.head[0]
 
     def repeat(self, single: Segment) -> int:
         """Announce and start one collective that has been voted on. Returns its position."""

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from comms.agreement.ledger import HISTORY, Ledger
-from comms.agreement.plan import DROPPED, Entry
+from comms.agreement.plan import ABANDONED, GAPS, Entry
 from comms.text import by_rank
 
 DUMP_HINT = "Run with DISTHOOKS_DUMP=dumps, then `disthooks diff dumps`, to compare the graphs."
+SKIP_ADVICE = (
+    "An exception stopped a graph or a backward pass after it had begun to communicate. Ranks can "
+    "go on from there only if all of them were stopped at the same collective."
+)
 _BUILT_IN = ("merge", "bucket", "compress", "same_host")
 _Planned = dict[int, tuple[Entry, str | None]]  # by rank: an entry and its pipeline
 
@@ -69,12 +73,10 @@ def _row(entry: Entry, everyone: Sequence[Entry], show_splits: bool) -> str:
     """Describes an entry, with the finer points only where they differ between the ranks."""
 
     def differs(name: str) -> bool:
-        return len({getattr(other, name) for other in everyone if other.kind != DROPPED}) > 1
+        return len({getattr(other, name) for other in everyone if other.kind not in GAPS}) > 1
 
     words = [entry.describe()]
-    if entry.kind != DROPPED:
-        if differs("group"):
-            words.append(f"on process group {entry.group!r}")
+    if entry.kind not in GAPS:
         if differs("route"):
             words.append(f"through {entry.route}")
         if differs("parts") and entry.parts:
@@ -112,22 +114,40 @@ def _some(items: Sequence[str]) -> str:
 
 def _advice(planned: _Planned) -> list[str]:
     entries = [entry for entry, _ in planned.values()]
+    if any(entry.kind == ABANDONED for entry in entries):
+        return [SKIP_ADVICE]
     pipelines = {rank: pipeline for rank, (_, pipeline) in planned.items()}
-    if len(set(pipelines.values())) > 1:
+    gradients = any(entry.slots for entry in entries)
+    if len(set(pipelines.values()) - ({None} if gradients else set())) > 1:
         rows = {r: "uncompiled" if text is None else repr(text) for r, text in pipelines.items()}
         return ["They run different pipelines; give every rank the same one:", by_rank(rows)]
     advice = []
-    if len({frozenset(entry.names) for entry in entries}) > 1:
+    if gradients and len({frozenset(entry.names) for entry in entries}) > 1:
         advice.append("Under data_parallel, every rank must use the same parameters in a step.")
     uses = Counter(name for entry in entries for name in entry.changed_by)
-    regrouped = len({(entry.origins, entry.kind == DROPPED) for entry in entries}) > 1
-    culprits = [
-        name
-        for name in _BUILT_IN
-        if uses[name] and (uses[name] < len(entries) or (regrouped and name in _BUILT_IN[:2]))
-    ]
+    culprits = [name for name in _BUILT_IN[2:] if 0 < uses[name] < len(entries)]
+    if (
+        not gradients
+        and len({(entry.origins, entry.names, len(entry.parts)) for entry in entries}) > 1
+    ):
+        culprits = _regroupers(entries, uses) or culprits
     hooked = any(name not in _BUILT_IN for name in uses)
-    if culprits and not hooked and len({(entry.op, entry.dtype) for entry in entries}) == 1:
-        text = ",".join([str(pipelines.popitem()[1]), *(f"-{name}" for name in culprits)])
+    if (
+        culprits
+        and not hooked
+        and not gradients
+        and len({(entry.op, entry.dtype) for entry in entries}) == 1
+    ):
+        text = str(pipelines.popitem()[1])
+        present = [name for name in culprits if name in text or "default" in text]
+        text = ",".join([text, *(f"-{name}" for name in present)])
         advice.append(f"If the programs match but their graphs differ, use the pipeline {text}")
     return advice
+
+
+def _regroupers(entries: Sequence[Entry], uses: Counter[str]) -> list[str]:
+    """The fewest passes to leave out. What `merge` no longer joins, `bucket` would."""
+    same_collectives = len({frozenset(entry.origins) for entry in entries}) == 1
+    if uses["merge"]:
+        return ["merge"] if same_collectives else ["merge", "bucket"]
+    return ["bucket"] if uses["bucket"] else []

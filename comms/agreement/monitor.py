@@ -10,16 +10,17 @@ import torch.distributed as dist
 
 from comms.agreement import mismatch
 from comms.agreement.board import Board
-from comms.agreement.diagnosis import Verdict, diagnose
+from comms.agreement.diagnosis import Verdict, diagnose, stuck_proposals
+from comms.agreement.forms import Negotiator, refuse
 from comms.agreement.ledger import Ledger, members_of
 from comms.agreement.reporter import Reporter
 from comms.agreement.status import Status, is_dead
 from comms.agreement.votes import Ballots
 from comms.rendezvous import wait_briefly
-from comms.text import log, name_ranks
+from comms.text import log, name_ranks, warn_once
 
 TICK = 0.5  # seconds between statuses
-_READINGS_APART = 1.1  # two ticks, so that every live rank's status has changed
+_READINGS_APART = 2.2  # ticks, so that every live rank's status has changed
 
 
 @dataclass
@@ -34,14 +35,16 @@ class Monitor:
     def __init__(
         self, store: dist.Store, reporter: Reporter, size: int, on_rank_zero: bool
     ) -> None:
-        self.board = Board(store)
+        self._wanted: Callable[[], bool] = lambda: True
+        self.board = Board(store, lambda: not self._stopping and self._wanted())
         self.verdict: Verdict | None = None
         self.on_verdict: Callable[[Verdict], None] = lambda verdict: None
         self.on_tick: Callable[[], None] = lambda: None
-        self.store_lost = False
+        self._ended = False
         self._reporter = reporter
         self._rank, self._size, self._on_rank_zero = reporter.rank, size, on_rank_zero
         self._ballots: dict[str, Ballots] = {}
+        self._negotiators: dict[str, Negotiator] = {}
         self._claims: dict[tuple[str, int], tuple[int, int]] = {}  # neighbours' heads, to audit
         self._processes: dict[int, list[str]] = {}  # of neighbours that have not left
         self._suspected: tuple[str, str] | None = None
@@ -50,12 +53,16 @@ class Monitor:
         self._stopping = False
         self._thread: threading.Thread | None = None
 
+    @property
+    def store_lost(self) -> bool:
+        """A store that rank 0 hosts is not expected back, so it gets little time."""
+        return self._ended or (self._on_rank_zero and self.board.seconds_down() > 2)
+
     def start(self, wanted: Callable[[], bool]) -> None:
         """Run until `stop`, or until `wanted` says that the process group is gone."""
         self.board.pin(f"status/{self._rank}", self._reporter.status())
-        self._thread = threading.Thread(
-            target=self._run, args=(wanted,), name="disthooks-monitor", daemon=True
-        )
+        self._wanted = wanted
+        self._thread = threading.Thread(target=self._run, name="disthooks-monitor", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -67,15 +74,15 @@ class Monitor:
     def nudge(self) -> None:
         self._wake.set()
 
-    def suspect(self, circle: str, evidence: str) -> None:
+    def suspect(self, name: str, evidence: str) -> None:
         """Raise the alarm about a mismatch that a transport has seen."""
-        self._suspected = (circle, evidence)
+        self._suspected = (name, evidence)
         self._wake.set()
 
-    def _run(self, wanted: Callable[[], bool]) -> None:
+    def _run(self) -> None:
         next_tick = 0.0
         try:
-            while not self._stopping and wanted():
+            while not self._stopping and self._wanted():
                 self.poll()
                 if time.monotonic() >= next_tick:
                     if self.board.read("closing"):
@@ -90,24 +97,30 @@ class Monitor:
             if self._stopping or not self._on_rank_zero:
                 self._say_goodbye()
         except (dist.DistError, OSError) as error:
-            log.debug("the store is gone: %s", error)
+            if not self._stopping and self._wanted():
+                cause = str(error).partition("\n")[0]
+                warn_once(f"the job's store is gone, so ranks can no longer be checked: {cause}")
         except Exception:
             log.exception("disthooks: the monitor failed, so ranks can not be checked from here on")
         finally:
-            self.store_lost = True
+            self._ended = True
 
     def poll(self) -> None:
         """What a waiting rank needs promptly: votes, and news of an alarm."""
         if self.board.follow():
             for ballots in self._ballots.values():
                 ballots.restart()
+            self._negotiators.clear()
         if self.verdict:
             return
-        for circle, ledger in list(self._reporter.ledgers.items()):
-            if circle not in self._ballots:
-                self._ballots[circle] = Ballots(self.board, ledger, self._rank)
-            if (position := self._ballots[circle].poll()) is not None:
-                self._suspected = (circle, f"they differ at or before collective {position}")
+        for name, ledger in list(self._reporter.ledgers.items()):
+            if name not in self._ballots:
+                self._ballots[name] = Ballots(self.board, ledger, self._rank)
+            if name not in self._negotiators:
+                self._negotiators[name] = Negotiator(self.board, ledger)
+            self._negotiators[name].poll()
+            if (position := self._ballots[name].poll()) is not None:
+                self._suspected = (name, f"they differ at or before collective {position}")
         self._hear_alarm()
 
     def tick(self) -> None:
@@ -132,14 +145,14 @@ class Monitor:
             self._audit_one(ledger, peer, statuses.get(peer))
 
     def _audit_one(self, ledger: Ledger, peer: int, status: Status | None) -> None:
-        key = (ledger.circle, peer)
-        latest = status["heads"].get(ledger.circle) if status else None
+        key = (ledger.name, peer)
+        latest = status["heads"].get(ledger.name) if status else None
         # A claim from ahead of this rank is kept until this rank gets there.
         for claim in (self._claims.pop(key, None), latest):
             if claim and claim[0] > ledger.head[0]:
                 self._claims.setdefault(key, claim)
             elif claim and (line := ledger.line(claim[0] - 1)) and line.hash != claim[1]:
-                self._suspected = (ledger.circle, f"they differ before collective {claim[0]}")
+                self._suspected = (ledger.name, f"they differ before collective {claim[0]}")
                 self._wake.set()
 
     def _beside(self, members: Sequence[int]) -> set[int]:
@@ -152,14 +165,18 @@ class Monitor:
         if "blocked" not in status:
             self._inquiry = None
         elif self._inquiry is None:
-            second, holder = int(time.time()), self.board.read("inquiry")
-            lease = [second, self._rank]
-            due = holder is None or holder[0] != second
+            turn, holder = int(time.time() / (2 * TICK)), self.board.read("inquiry")
+            lease = [turn, self._rank]
+            due = holder is None or holder[0] != turn
             if due and self.board.swap("inquiry", holder, lease) == lease:
                 self._inquiry = _Inquiry(now, self._everyone())
-        elif now - self._inquiry.started >= _READINGS_APART:
+        elif now - self._inquiry.started >= _READINGS_APART * TICK:
             before, self._inquiry = self._inquiry.statuses, None
-            if verdict := diagnose(self._everyone(), before):
+            statuses = self._everyone()
+            if stuck := stuck_proposals(statuses, before):
+                for proposal in stuck:
+                    refuse(self.board, proposal)
+            elif verdict := diagnose(statuses, before):
                 self.board.swap("alarm", None, {"verdict": verdict.to_json()})
                 self._hear_alarm()
 
@@ -168,8 +185,8 @@ class Monitor:
 
     def _hear_alarm(self) -> None:
         if self._suspected:
-            circle, evidence = self._suspected
-            mine = {"circle": circle, "evidence": evidence, "by": self._rank}
+            name, evidence = self._suspected
+            mine = {"ledger": name, "evidence": evidence, "by": self._rank}
             alarm = self.board.swap("alarm", None, mine)
         else:
             alarm = self.board.read("alarm")
@@ -186,9 +203,9 @@ class Monitor:
 
     def _compare(self, alarm: dict[str, Any]) -> Verdict:
         """Each member reports its collectives, and the rank that raised the alarm compares."""
-        members, board = members_of(alarm["circle"]), self.board
+        members, board = members_of(alarm["ledger"]), self.board
         if self._rank in members:
-            ledger = self._reporter.ledgers.get(alarm["circle"]) or Ledger(alarm["circle"])
+            ledger = self._reporter.ledgers.get(alarm["ledger"]) or Ledger(alarm["ledger"])
             board.write(f"report/{self._rank}", mismatch.report(ledger))
             board.add("reports", 1)
         text = None

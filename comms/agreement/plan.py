@@ -10,6 +10,8 @@ from urllib.parse import unquote
 
 FORMAT = 1
 DROPPED = "dropped"
+ABANDONED = "abandoned"  # Its `numel` is the first position that was skipped.
+GAPS = (DROPPED, ABANDONED)
 
 # A stream of entries hashes as a polynomial. A whole segment then folds in with one
 # multiplication, and the hash does not depend on where graph breaks cut the stream.
@@ -24,7 +26,7 @@ def digest(*parts: object) -> int:
 
 @dataclass(frozen=True)
 class Entry:
-    """One collective of a plan, or the gap that a pass left by dropping some."""
+    """One collective of a plan, or the gap that a pass or an exception left."""
 
     kind: str
     group: str = ""
@@ -42,6 +44,8 @@ class Entry:
     added_after: int = 0  # 1 if a pass added a collective right behind this one
     # The rest may differ between ranks.
     splits: tuple[int, ...] = field(default=(), compare=False)  # received, then sent
+    slots: tuple[int, ...] = field(default=(), compare=False)  # as in `Spec`, and so is `direct`
+    direct: int = field(default=0, compare=False)
     source: str = field(default="", compare=False)
     changed_by: tuple[str, ...] = field(default=(), compare=False)
 
@@ -71,6 +75,8 @@ class Entry:
         """Like `all_reduce sum float32[4096]`."""
         if self.kind == DROPPED:
             return "nothing"
+        if self.kind == ABANDONED:
+            return f"was stopped by an exception before collective {self.numel}"
         size = f"rows of {self.numel}" if self.kind == "all_to_all" else self.numel
         words = [self.kind, self.op, f"{self.dtype}[{size}]", self.codec and f"as {self.codec}"]
         return " ".join(word for word in words if word)
@@ -99,6 +105,7 @@ class Segment:
         self.group = group
         self.pipeline = pipeline  # None for an eager call
         self.summary = summary  # of the whole graph, on its first segment
+        self.has_slots = any(entry.slots for entry in entries)
         self.seen: set[int | None] = set()  # the sizes that the ranks have voted on
         self.shift = pow(BASE, len(entries), MODULUS)
         self.first_shift = pow(BASE, len(entries) - 1, MODULUS)
@@ -106,6 +113,14 @@ class Segment:
         for entry in entries:
             value = 0 if entry.numel is None else entry.value(entry.numel)
             self.folded = (self.folded * BASE + value) % MODULUS
+
+    def by_group(self) -> list["Segment"]:
+        """One segment for each group, as groups with the same ranks keep separate ledgers."""
+        groups = dict.fromkeys(entry.group or self.group for entry in self.entries)
+        return [
+            Segment([e for e in self.entries if (e.group or self.group) == g], g, self.pipeline)
+            for g in groups
+        ]
 
     def to_text(self) -> str:
         data = {

@@ -1,12 +1,15 @@
 """Collects this rank's state into the status that its monitor publishes."""
 
+import threading
 import time
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 from comms import compat
 from comms.agreement.ledger import Ledger
 from comms.agreement.mismatch import title_of
+from comms.agreement.plan import ABANDONED
 from comms.agreement.status import Blocked, Status, process_identity
 
 _WORTH_REPORTING = 0.25  # seconds; shorter waits are ordinary skew between ranks
@@ -19,9 +22,15 @@ class Wait:
     ledger: Ledger
     group: str
     position: int | None
+    timeout: float
+    proposal: str = ""
     since: float = field(default_factory=time.monotonic)
     overdue: float = 0.0
     broken: str = ""
+
+
+def _age(item: tuple[threading.Thread, Wait]) -> float:
+    return item[1].since
 
 
 class Reporter:
@@ -29,7 +38,8 @@ class Reporter:
         self.rank = rank
         self.ledgers: dict[str, Ledger] = {}
         self.group_names: dict[str, str] = {}  # from the mesh's names to PyTorch's
-        self.wait: Wait | None = None
+        self.waits: dict[threading.Thread, Wait] = {}
+        self._have_waited: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.left: str | None = None
         self._failure: tuple[str, dict[str, tuple[int, int]]] | None = None
         self._failed_passes = 0
@@ -37,6 +47,13 @@ class Reporter:
         self._beat = 0
         self._gloo_counters: dict[str, Any] = {}
         self._eager: dict[str, tuple[int, str | None]] | None = None
+
+    def begin(self, wait: Wait) -> None:
+        self.waits[thread := threading.current_thread()] = wait
+        self._have_waited.add(thread)
+
+    def end(self) -> None:
+        self.waits.pop(threading.current_thread(), None)
 
     def pass_failed(self, message: str) -> None:
         self._failed_passes += 1
@@ -51,7 +68,7 @@ class Reporter:
             "beat": self._beat,
             "process": self._process,
             "heads": self._heads(),
-            "reached": {c: self._reached(ledger) for c, ledger in list(self.ledgers.items())},
+            "reached": {n: self._reached(ledger) for n, ledger in list(self.ledgers.items())},
             "failed_passes": self._failed_passes,
         }
         if blocked := self._blocked():
@@ -65,7 +82,7 @@ class Reporter:
         return status
 
     def _heads(self) -> dict[str, tuple[int, int]]:
-        return {circle: ledger.head for circle, ledger in list(self.ledgers.items())}
+        return {name: ledger.head for name, ledger in list(self.ledgers.items())}
 
     def _reached(self, ledger: Ledger) -> tuple[int, str]:
         count = ledger.cursor
@@ -74,7 +91,7 @@ class Reporter:
     def describe(self, ledger: Ledger, position: int | None) -> str:
         line = None if position is None else ledger.line(position)
         if line is None:
-            return "an unchecked collective"
+            return "an unchecked collective" if position is None else f"collective {position}"
         entry = line.entry
         group = title_of(entry.group, self.group_names)
         words = [f"collective {position} of group {group}: {entry.describe()}"]
@@ -84,22 +101,35 @@ class Reporter:
         return "  ".join(words)
 
     def _blocked(self) -> Blocked | None:
-        wait = self.wait
-        if wait is None or time.monotonic() - wait.since < _WORTH_REPORTING:
+        thread, wait = min(self.waits.copy().items(), key=_age, default=(None, None))
+        if not (thread and wait) or time.monotonic() - wait.since < _WORTH_REPORTING:
             return None
         line = None if wait.position is None else wait.ledger.line(wait.position)
         blocked: Blocked = {
-            "circle": wait.ledger.circle,
+            "ledger": wait.ledger.name,
             "group": wait.group,
             "position": wait.position,
             "what": self.describe(wait.ledger, wait.position),
             "added": bool(line and not line.entry.origins),
         }
+        if wait.proposal:
+            blocked["proposal"] = wait.proposal
+        if line and line.entry.kind == ABANDONED:
+            blocked["skipped"] = line.entry.numel or 0
+        if self._has_other_threads(thread):
+            blocked["other_threads"] = True
         if wait.overdue:
             blocked["overdue"] = wait.overdue
         if wait.broken:
             blocked["broken"] = wait.broken
         return blocked
+
+    def _has_other_threads(self, waiting: threading.Thread) -> bool:
+        """Daemons count only once they have communicated, since most libraries start some."""
+        threads = [each for each in threading.enumerate() if not compat.is_native(each)]
+        active = [each for each in threads if not each.daemon or each in self._have_waited]
+        # Autograd's own threads work for one of ours, which waits for them.
+        return len(active) > 1 or (waiting in threads and active != [waiting])
 
     def _eager_collectives(self, blocked: bool) -> dict[str, tuple[int, str | None]] | None:
         """Reading the flight recorder takes milliseconds, so do it once, and only in a stall."""

@@ -8,11 +8,14 @@ from typing import NotRequired, TypedDict
 
 
 class Blocked(TypedDict):
-    circle: str
+    ledger: str
     group: str
     position: int | None  # None where ranks are not checked
     what: str
     added: bool  # by a pass
+    proposal: NotRequired[str]  # what it waits for the others to accept, ahead of `position`
+    skipped: NotRequired[int]  # the first position that an exception made it skip
+    other_threads: NotRequired[bool]  # which may be what its peers wait for
     overdue: NotRequired[float]  # the timeout, once it has run out
     broken: NotRequired[str]  # what the backend said of a lost connection
 
@@ -20,8 +23,8 @@ class Blocked(TypedDict):
 class Status(TypedDict):
     beat: int
     process: list[str]
-    heads: dict[str, tuple[int, int]]  # by circle: collectives announced, and their hash
-    reached: dict[str, tuple[int, str]]  # by circle: collectives started, and the last of them
+    heads: dict[str, tuple[int, int]]  # by ledger: collectives announced, and their hash
+    reached: dict[str, tuple[int, str]]  # by ledger: collectives started, and the last of them
     blocked: NotRequired[Blocked]
     eager: NotRequired[dict[str, tuple[int, str | None]]]  # see `compat.gloo_collectives`
     dead: NotRequired[list[int]]  # neighbours seen to be gone

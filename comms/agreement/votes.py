@@ -32,7 +32,7 @@ class Ballots:
 
     def poll(self) -> int | None:
         """Vote, answer and count. Returns a position at which the ranks disagree."""
-        ledger, requests = self._ledger, f"requests/{self._ledger.circle}"
+        ledger, requests = self._ledger, f"requests/{self._ledger.name}"
         while ledger.to_verify:
             span = ledger.to_verify.popleft()
             self._needed.append(span)
@@ -83,4 +83,4 @@ class Ballots:
         return outgoing - incoming
 
     def _key(self, position: int) -> str:
-        return f"vote/{self._ledger.circle}/{position}"
+        return f"vote/{self._ledger.name}/{position}"

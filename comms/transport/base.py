@@ -42,6 +42,14 @@ def then(outcome: Outcome, step: Step) -> Outcome:
     return Transfer(outcome.work, lambda: step(finish()))  # type: ignore[arg-type]
 
 
+def finally_(outcome: Outcome, step: Callable[[list[Tensor]], list[Tensor]]) -> Outcome:
+    """Apply `step` to the results, however many parts the transfer has."""
+    if isinstance(outcome, list):
+        return step(outcome)
+    finish = outcome.finish
+    return Transfer(outcome.work, lambda: finally_(finish(), step), outcome.continues)
+
+
 class Transport(Protocol):
     """Takes contiguous inputs of one dtype, and is done with all but donated ones on return."""
 

@@ -1,6 +1,7 @@
 """Teaches Inductor to emit the `comms` ops exactly where the graph has them."""
 
 import itertools
+import json
 from collections import Counter
 from typing import Any
 from urllib.parse import quote
@@ -8,9 +9,10 @@ from urllib.parse import quote
 import torch
 from torch.fx import Node
 
-from comms import gradients, ops
+from comms import ops
 from disthooks.compat.private import pytree
 from disthooks.compat.private_inductor import V, config, ir, register_lowering
+from disthooks.compat.tracing import ENTRY
 
 aten = torch.ops.aten
 _VIEWS = {
@@ -26,7 +28,6 @@ _FRESH = {
     *(op.Tensor for op in (aten.add, aten.sub, aten.mul)),
     aten.sum.dim_IntList,
     aten._unsafe_masked_index_put_accumulate.default,  # an embedding's gradient
-    gradients.ADD_ACCUMULATED,
 }
 
 
@@ -34,6 +35,7 @@ def _lower(op: Any, pinned: bool) -> None:
     names = [argument.name for argument in op._schema.arguments]
 
     def lowering(*positional: Any) -> Any:
+        _wrap_generated_code()
         arguments = dict(zip(names, positional, strict=True))
         if "inputs" in arguments:
             arguments["inputs"] = list(map(ir.ExternKernel.require_contiguous, arguments["inputs"]))
@@ -63,6 +65,37 @@ def _lower(op: Any, pinned: bool) -> None:
         return pytree.tree_map_only(ir.IRNode, ir.TensorBox.create, result)
 
     register_lowering(op, type_promotion_kind=None)(lowering)
+
+
+def _wrap_generated_code() -> None:
+    """Has the generated module pass its `call` through `disthooks.entry.wrap`, cached or not."""
+    graph: Any = V.graph
+    description = graph.current_node.graph.output_node().meta.get(ENTRY)
+    needed = description and (description["counts"] or description["slots"])
+    if not needed or "codegen" in vars(graph) or graph.aot_mode or graph.fx_wrapper:
+        return
+    if description["slots"] and not config.graph_partition:  # All of `call` would be recorded.
+        graph.disable_cudagraphs_reason = "data_parallel needs graph_partition"
+    generate = graph.codegen
+
+    def generate_and_wrap() -> Any:
+        code, kernels = generate()
+        layouts = [_layout(result) for result in graph.graph_outputs]
+        text = json.dumps({**description, "layouts": layouts if description["source"] else []})
+        code.value += f"\nimport disthooks.entry\ncall = disthooks.entry.wrap(call, {text!r})\n"
+        return code, kernels
+
+    graph.codegen = generate_and_wrap
+
+
+def _layout(result: Any) -> dict[str, list[int]]:
+    """What later graphs assume of a result: its strides or, if they are symbolic, their order."""
+    strides = result.maybe_get_stride() if isinstance(result, ir.IRNode) else None
+    if not strides:
+        return {}
+    if all(isinstance(stride, int) or stride.is_number for stride in strides):
+        return {"strides": list(map(int, strides))}
+    return {"order": list(ir.get_fill_order(strides, V.graph.sizevars.shape_env))[::-1]}
 
 
 def _spare_buffers(inputs: list[Any]) -> dict[int, str]:
@@ -154,5 +187,4 @@ def _pin(kernel: Any) -> None:
 
 for _op in (ops.CHECK, ops.WAIT, *ops.RUN.values(), *ops.START.values()):
     _lower(_op, pinned=True)
-for _op in (gradients.ADD_ACCUMULATED, gradients.MARK_AVERAGED):
-    _lower(_op, pinned=False)
+_lower(ops.GRADIENT, pinned=False)

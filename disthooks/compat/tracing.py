@@ -28,6 +28,7 @@ from disthooks.compat.private import (
 leaves = private.pytree.tree_leaves
 functional_ops = private.functional_ops
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
+ENTRY = "disthooks_entry"  # in the meta of a graph's output: what `disthooks.entry.wrap` is to get
 E = TypeVar("E", bound=Exception)
 
 
@@ -108,6 +109,34 @@ def phase() -> str:
     context = TracingContext.try_get()
     name = context.aot_graph_name[0] if context and context.aot_graph_name else ""
     return next((known for known in ("forward", "backward") if name.endswith(known)), "inference")
+
+
+def real_arguments() -> list[tuple[str, Any]]:
+    """Of the graph that Dynamo is handing to its backend: where each comes from, and its value."""
+    try:
+        arguments = private.InstructionTranslator.current_tx().output.graphargs
+    except AttributeError:  # Dynamo is not what compiles.
+        return []
+    names = (getattr(each.source, "name", "") for each in arguments)
+    return [(n() if callable(n) else n, a.example) for n, a in zip(names, arguments, strict=True)]
+
+
+def gradient_places(graph: Graph) -> dict[int, int]:
+    """For each argument of the forward, where its backward graph returns the gradient's values."""
+    places = {}
+    for place, meaning in enumerate(graph.output_node().meta.get("desc") or ()):
+        if getattr(meaning, "attr", None) == "_local_tensor":
+            meaning = meaning.base
+        argument = getattr(meaning, "grad_of", None)
+        if isinstance(argument, private.PlainAOTInput):
+            places[argument.idx] = place
+    return places
+
+
+def set_result_strides(graph: Graph, place: int, strides: Sequence[Any]) -> None:
+    """Inductor would otherwise copy the result into the layout that it had before the passes."""
+    if recorded := graph.output_node().meta.get("original_output_strides"):
+        recorded[place] = strides
 
 
 def is_recompile() -> bool:

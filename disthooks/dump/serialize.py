@@ -72,6 +72,13 @@ def _encode_expression(expression: Any) -> Any:
     return {"symbol": str(expression)}  # Anything else stands as a size of its own.
 
 
+def can_run(nodes: list[dict[str, Any]]) -> bool:
+    """Whether `from_json` would give a graph with no stand-ins."""
+    calls = [node for node in nodes if node["op"] == "call_function"]
+    known = all(map(_resolve, {node["target"] for node in calls}))
+    return known and "'opaque'" not in str([(node["args"], node["kwargs"]) for node in calls])
+
+
 def from_json(nodes: list[dict[str, Any]]) -> GraphModule:
     """An op that this process lacks becomes a stand-in, which passes can move but not run."""
     module, reader = GraphModule(torch.nn.Module(), Graph()), _Reader()

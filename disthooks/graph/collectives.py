@@ -165,8 +165,9 @@ def source_of(node: Node) -> str:
 
 
 def memberships() -> dict[str, list[int]]:
-    """The members of each of this rank's groups."""
-    return {name: dist.get_process_group_ranks(group) for group, name in compat.groups().items()}
+    """The members of each of this rank's groups. Passes leave a group alone if those can change."""
+    groups = (item for item in compat.groups().items() if compat.has_fixed_members(item[0]))
+    return {name: dist.get_process_group_ranks(group) for group, name in groups}
 
 
 def find_collectives(graph: Graph, nodes: Sequence[Node] | None = None) -> list[Collective]:

@@ -9,17 +9,14 @@ from dataclasses import replace
 
 from torch.fx import Graph, Node
 
-from comms import gradients, ops
+from comms import ops
 from comms.spec import parse_spec
 from comms.text import warn_once
 from disthooks.compat import capture
 from disthooks.graph import order, seal
 from disthooks.graph.values import value
 
-_OUR_CUTS = {
-    ops.CHECK: "the check of a collective that is symbolic, dropped, or behind a side effect",
-    gradients.ADD_ACCUMULATED: "each gradient of a model that has used no_sync",
-}
+_LATE_CHECK = "the check of a collective that is symbolic, dropped, or behind a side effect"
 
 
 def prepare(graph: Graph, averages: bool) -> None:
@@ -56,7 +53,7 @@ def _cuts(graph: Graph) -> list[Node]:
 
 
 def _report(cuts: list[Node], overlapped: bool) -> None:
-    ours = [_OUR_CUTS[node.target] for node in cuts if node.target in _OUR_CUTS]
+    ours = any(node.target is ops.CHECK for node in cuts)
     loss = ", so its collectives do not overlap with work" if overlapped else ""
     if ours or overlapped:
-        warn_once(f"{ours[0] if ours else cuts[0].target} cuts a CUDA graph in pieces{loss}")
+        warn_once(f"{_LATE_CHECK if ours else cuts[0].target} cuts a CUDA graph in pieces{loss}")

@@ -1,109 +1,157 @@
-"""Turns the labels that `data_parallel` leaves in a backward graph into all-reduces."""
+"""Puts all-reduces on the gradients of data_parallel's parameters, in a backward graph."""
 
-from dataclasses import replace
-from typing import Any
+import re
+import weakref
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
-from comms.gradients import ADD_ACCUMULATED, LABEL, MARK_AVERAGED
+from comms import compat
+from comms.ops import GRADIENT
 from comms.spec import Spec
+from comms.training.averaging import Slot
+from comms.training.parameter import inverse, memory_order
+from comms.training.replica import by_parameter
 from disthooks.compat import tracing
 from disthooks.graph.collectives import (
     ORIGINS,
-    STOCK,
     STOCK_WAIT,
+    Collective,
     Origin,
     find_collectives,
+    memberships,
+    respecify,
     source_of,
 )
 from disthooks.graph.values import call, value
 
 aten = torch.ops.aten
-# How autograd gathers the gradients of one parameter on their way out of the graph.
-_GATHERING = {
-    aten.add.Tensor,
-    aten.alias.default,
-    aten.clone.default,
-    aten.reshape.default,
-    aten.view.default,
-}
 
 
-def average_labelled(graph: Graph, outermost: bool) -> list[int]:
-    """Returns the positions of the graph's results that are now averaged gradients.
+class Replicated(NamedTuple):
+    """An argument of the forward graph that is a parameter of a data_parallel model."""
 
-    The all-reduce goes on the finished gradient, so a parameter that the graph uses many times is
-    averaged once. A label that leads to no result is just removed: `comms.gradients` averages
-    whatever reaches a parameter unmarked.
+    name: str  # within the module that is being compiled, so that like blocks share a graph
+    group: str
+    order: list[int]
+
+
+_replicated: weakref.WeakKeyDictionary[Any, dict[int, Replicated]] = weakref.WeakKeyDictionary()
+
+
+def replicated() -> dict[int, Replicated]:
+    """By place among the arguments. Noted with the forward graph, as its backward may come late."""
+    compilation = tracing.compilation()
+    if compilation is None:
+        return {}
+    if tracing.phase() != "backward" and compilation not in _replicated:
+        found, groups = {}, memberships() if by_parameter else {}
+        for place, (source, argument) in enumerate(tracing.real_arguments() if groups else ()):
+            tracked = by_parameter.get(id(argument))
+            if tracked and argument.requires_grad and not tracked.wrapper():
+                path = re.findall(r"\._(?:modules|parameters)\['([^']*)'\]", source)
+                order = memory_order(compat.local_part(argument))
+                if (group := tracked.replica.group_name) in groups:
+                    found[place] = Replicated(".".join(path) or tracked.name, group, order)
+        _replicated[compilation] = found
+    return _replicated.get(compilation, {})
+
+
+def average(graph: Graph) -> None:
+    """They go in the reverse of the order in which forward first used the parameters.
+
+    That is about when their gradients are ready, and unlike the graph's own order it is the same on
+    a rank whose batch has another size, or is empty.
     """
-    labels = graph.find_nodes(op="call_function", target=LABEL)
+    output, parameters = graph.output_node(), replicated()
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    last = None
+    for slot, place in sorted(tracing.gradient_places(graph).items(), reverse=True):
+        total = results[place]
+        fake = value(total) if isinstance(total, Node) else None
+        if slot not in parameters or not isinstance(fake, torch.Tensor):
+            continue
+        if tracing.constant(fake.numel()) == 0 or fake.dim() != len(parameters[slot].order):
+            continue
+        ready = max(graph.find_nodes(op="placeholder")) if total.op == "placeholder" else total
+        with graph.inserting_before(max(ready, last or ready).next):
+            last = results[place] = _average(total, slot, place, parameters[slot])
+        tracing.set_result_strides(graph, place, value(last).stride())
+    if last:
+        output.update_arg(0, tuple(results))
+
+
+def _average(total: Node, slot: int, place: int, parameter: Replicated) -> Node:
+    graph, order = total.graph, parameter.order
+    mine = total if order == sorted(order) else call(graph, aten.permute.default, total, order)
+    mine = call(graph, GRADIENT, mine, slot, place, parameter.group, order)
+    start = call(graph, tracing.functional_ops.all_reduce.default, mine, "avg", parameter.group)
+    origin = Origin(names=(parameter.name,), source=source_of(total), is_gradient=True)
+    start.meta[ORIGINS] = (origin,)
+    mean = call(graph, STOCK_WAIT, start)
+    return (
+        mean if order == sorted(order) else call(graph, aten.permute.default, mean, inverse(order))
+    )
+
+
+def make_conditional(graph: Graph) -> list[Slot]:
+    """Has each collective of gradients run only when they are to be averaged."""
+    labels: Any = graph.find_nodes(op="call_function", target=GRADIENT)
     if not labels:
         return []
-    output = graph.output_node()
-    totals = {_total(label, output): label for label in labels} if outermost else {}
-    means = {t: _average(t, label) for t, label in totals.items() if t and value(t).numel()}
-    results: Any = output.args[0]
-    output.update_arg(0, tuple(means.get(result, result) for result in results))
-    for label in labels:
-        label.replace_all_uses_with(label.args[0])
-        graph.erase_node(label)
-    return [index for index, result in enumerate(results) if result in means]
+    slots = sorted(Slot(*label.args[1:]) for label in labels)
+    upstream: dict[Node, frozenset[Any]] = {}
+    for node in graph.nodes:
+        if node.target is GRADIENT:
+            upstream[node] = frozenset([node.args[1]])
+        elif found := [upstream[each] for each in node.all_input_nodes if each in upstream]:
+            upstream[node] = found[0].union(*found[1:]) if found[1:] else found[0]
+    for each in [c for c in find_collectives(graph) if c.node in upstream]:
+        if _is_direct(each):
+            _absorb_labels(each)
+        else:
+            respecify(each, slots="+".join(map(str, sorted(upstream[each.node]))))
+    return slots
 
 
-def _total(node: Node, output: Node) -> Node | None:
-    while len(node.users) == 1:
-        (user,) = node.users
-        if user is output:
-            return node
-        if user.target not in _GATHERING:
-            break
-        node = user
-    return None
+def _is_direct(collective: Collective) -> bool:
+    """Whether it is still nothing but the average of gradients, whatever the passes have done."""
+    results: Any = collective.node.graph.output_node().args[0]
+    if (collective.kind, collective.op) != ("all_reduce", "avg"):
+        return False
+    for label, mean in zip(collective.inputs, collective.results, strict=True):
+        if label.target is not GRADIENT or len(label.users) > 1 or mean is None:
+            return False
+        _, _, place, group, order = arguments = label.args
+        end = results[place]
+        restored = end.target is aten.permute.default and end.args == (mean, inverse(arguments[4]))  # type: ignore[arg-type]
+        if group != collective.group or not (end is mean if order == sorted(order) else restored):  # type: ignore[arg-type,type-var]
+            return False
+        if len(mean.users) > 1 or len(end.users) > 1:
+            return False
+    return True
 
 
-def _average(total: Node, label: Node) -> Node:
-    graph = total.graph
-    _, name, group, order, parameter = label.args
-    assert isinstance(order, list)
-    permuted = order != sorted(order)
-    # Ranks must not differ in either of these, so both are part of the name.
-    name = f"{name}{f' (dims {order})' if permuted else ''}{' (with no_sync)' if parameter else ''}"
-    with graph.inserting_before(total.next):
-        mine = call(graph, ADD_ACCUMULATED, total, parameter) if parameter else total
-        if permuted:  # In memory order, as for channels_last, so that nothing is copied.
-            mine = call(graph, aten.permute.default, mine, order)
-        start = call(graph, tracing.functional_ops.all_reduce.default, mine, "avg", group)
-        start.meta[ORIGINS] = (Origin(names=(name,), source=source_of(label), is_gradient=True),)
-        mean = call(graph, STOCK_WAIT, start)
-        if permuted:
-            mean = call(graph, aten.permute.default, mean, [order.index(d) for d in sorted(order)])
-    return mean
+def _absorb_labels(collective: Collective) -> None:
+    """The collective's own op can do their work, without a copy.
 
-
-def scale_then_sum(graph: Graph) -> None:
-    """Turns the exact averages of a GPU's gradients into sums, which NVLink SHARP can take.
-
-    In the graph, the scaling fuses with a cast or a reduction that ends a gradient. The backend
-    would take a pass of its own for it. Shared memory and the codecs scale at no cost.
+    A GPU's exact average becomes a sum, which NVLink SHARP can take. In the graph, the scaling
+    fuses with a cast or a reduction that ends a gradient. The backend would take a pass of its own
+    for it. Shared memory and the codecs scale at no cost.
     """
-    for each in find_collectives(graph):
-        spec, node = each._spec, each.node
-        if spec.op == "avg" and each._origin.is_gradient and not _scales_freely(spec):
-            with graph.inserting_before(node):
-                shares = [call(graph, aten.mul.Tensor, x, 1 / spec.size) for x in each.inputs]
-            if node.target in STOCK:
-                node.args = (shares[0], "sum", *node.args[2:])
-            else:
-                node.args = (shares, str(replace(spec, op="sum")), *node.args[2:])
+    graph, spec, labels = collective.node.graph, collective._spec, collective.inputs
+    op = "avg" if _scales_freely(spec) else "sum"
+    slots = "+".join(str(label.args[1]) for label in labels)
+    respecify(collective, op=op, slots=slots, direct=1)
+    for label in labels:
+        share: Any = label.args[0]
+        if op == "sum":
+            with graph.inserting_before(label):
+                share = call(graph, aten.mul.Tensor, share, 1 / spec.size)
+        label.replace_all_uses_with(share)
+        graph.erase_node(label)
 
 
 def _scales_freely(spec: Spec) -> bool:
     return spec.device == "cpu" or bool(spec.codec) or spec.size == 1
-
-
-def mark_averaged(graph: Graph, positions: list[int]) -> None:
-    if positions:
-        output = graph.output_node()
-        with graph.inserting_before(output):
-            call(graph, MARK_AVERAGED, [output.args[0][index] for index in positions])  # type: ignore[index]

@@ -17,10 +17,13 @@ Planned = tuple[Entry, Collective | None]  # None for the gap that dropped colle
 
 class Lineage:
     def __init__(self, collectives: Sequence[Collective]) -> None:
-        """Numbers the collectives of each set of ranks in program order, if not yet done."""
+        """Numbers the collectives of each set of ranks in program order, if not yet done.
+
+        data_parallel's are known by their parameters instead, since not every run has them.
+        """
         counts: Counter[str] = Counter()
         numbered = any(each._origin.indices for each in collectives)
-        for each in () if numbered else collectives:
+        for each in () if numbered else (c for c in collectives if not c._origin.is_gradient):
             origin = replace(each._origin, circle=each._circle, indices=(counts[each._circle],))
             each.node.meta[ORIGINS] = (
                 replace(origin, source=origin.source or source_of(each.node)),
@@ -74,6 +77,10 @@ class Lineage:
                 by_circle.setdefault(each._circle, []).append(each)
         return {circle: self._entries(circle, members) for circle, members in by_circle.items()}
 
+    @property
+    def has_gaps(self) -> bool:
+        return bool(self._dropped)
+
     def group_of(self, circle: str) -> str:
         return self._groups[circle]
 
@@ -95,6 +102,9 @@ class Lineage:
             if each is None:
                 break
             indices = _indices(each)
+            if not indices and (each._origin.is_gradient or each._spec.slots):
+                planned.append((_entry(each, (0,)), each))
+                continue
             if not indices and planned:
                 # A rank whose graph ends here would otherwise never hear of the addition.
                 last, carrier = planned[-1]
@@ -149,6 +159,8 @@ def _entry(collective: Collective, origins: tuple[int, ...]) -> Entry:
         origins=origins,
         names=origin.names,
         splits=splits,
+        slots=spec.slot_numbers,
+        direct=spec.direct,
         source=origin.source,
         changed_by=origin.changed_by,
     )

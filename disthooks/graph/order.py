@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from comms import gradients
+from comms import ops, retired
 from disthooks.compat import tracing
 from disthooks.graph.collectives import Collective
 
@@ -26,7 +26,7 @@ def communicates(node: Node) -> bool:
 
 def has_effect(node: Node) -> bool:
     """It mutates, communicates, or has an effect that we know nothing about."""
-    if node.op != "call_function" or node.target is gradients.ADD_ACCUMULATED:
+    if node.op != "call_function" or node.target in (ops.GRADIENT, retired.ADD_ACCUMULATED):
         return False
     if tracing.is_higher_order(node.target):
         owner = node.graph.owning_module

@@ -93,6 +93,11 @@ def snapshot(graph: Graph) -> dict[Node, State]:
     }
 
 
+def has_changed(graph: Graph, before: dict[Node, State]) -> bool:
+    now = [(node, node.target, node.args, node.kwargs) for node in graph.nodes]
+    return now != [(node, *state[:3]) for node, state in before.items()]
+
+
 def refresh(graph: Graph, before: dict[Node, State]) -> None:
     """Recompute the values that a pass has outdated. Raises if the graph's results changed type."""
     changed: set[Node] = set()

@@ -31,7 +31,9 @@ class Bucket(Pass):
             if reason := _why_not(collective):
                 ctx.skip(collective, reason)
             else:
-                classes[collective._spec, collective.dtype].append(collective)
+                # Apart from the program's own, which run even when gradients are not averaged.
+                is_gradient = collective._origin.is_gradient
+                classes[collective._spec, collective.dtype, is_gradient].append(collective)
         # One class at a time: buckets chosen together could each need the other's result. Larger
         # groups go first and then keep their order, as not all of their ranks see a smaller one.
         by_size = sorted(ctx.collectives(), key=lambda collective: -collective._spec.size)

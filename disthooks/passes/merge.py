@@ -1,6 +1,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import getitem
 from typing import Any
 
 import torch
@@ -49,12 +50,40 @@ def _reuse_duplicates(graph: Graph, ctx: PassContext) -> None:
     region = order.regions(graph, collectives)
     firsts: dict[object, Collective] = {}
     for each in (c for c in collectives if c.wait.target is STOCK_WAIT):
-        first = firsts.setdefault((each._spec, each.inputs, each._splits, region[each.node]), each)
-        if first is not each:
-            first.node.meta[ORIGINS] = (Origin.union(first._origins + each._origins),)
-            with graph.inserting_before(each.wait):
-                ctx.replace(each, _copy(first.wait))
-            ctx.count("duplicates")
+        key = (each._spec, each.inputs, each._splits, region[each.node])
+        first = firsts.setdefault(key, each)
+        if first is each:
+            continue
+        if each.kind in ("all_gather", "all_to_all") and not _is_free_to_keep(
+            first.wait, each.wait
+        ):
+            ctx.skip(each, "it repeats an earlier one, whose result would have to stay in memory")
+            firsts[key] = each
+            continue
+        # A rank that has summed the same two instead must not pass for one that agrees.
+        repeat = replace(each._origin, names=("a repeat",))
+        first.node.meta[ORIGINS] = (Origin.union([*first._origins, repeat]),)
+        with graph.inserting_before(each.wait):
+            ctx.replace(each, _copy(first.wait))
+        ctx.count("duplicates")
+
+
+def _is_free_to_keep(result: Node, until: Node) -> bool:
+    """Whether nothing new takes memory between the last use of `result` and `until`."""
+    aliases, last = [result], result
+    for alias in aliases:
+        aliases += [user for user in alias.users if _is_alias(user)]
+        last = max(last, *alias.users) if alias.users else last
+    while last < until:
+        last = last.next
+        if last is not until and not _is_alias(last) and isinstance(value(last), torch.Tensor):
+            return False
+    return True
+
+
+def _is_alias(node: Node) -> bool:
+
+    return _is_view(node) or getattr(node.target, "is_view", False) or node.target is getitem
 
 
 def _drop_lone(graph: Graph, ctx: PassContext) -> None:

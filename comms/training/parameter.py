@@ -1,0 +1,160 @@
+"""One parameter of a data_parallel model: where its gradient has been, and what it still needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comms import compat
+
+# Why a gradient was not averaged in a graph.
+UNHOOKED = (
+    "they come from code that the hooks did not compile. If the model is compiled with hooks, "
+    "TORCH_LOGS=graph_breaks shows what Dynamo left to eager, as it does with a checkpointed "
+    "block that has a graph break"
+)
+SEVERAL = (
+    "each is a sum of parts from several graphs, as when a model is called twice or a layer is "
+    "used on both sides of a graph break. Compile all its uses as one graph"
+)
+SUBCLASS = "they are DTensors with tensor hooks"
+REFUSED = (
+    "the ranks' backward graphs differ, as when one rank alone has a graph break or runs uncompiled"
+)
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """Gradients travel with their dimensions in this order, so that channels_last is not copied."""
+    dims = list(range(tensor.dim()))
+    return dims if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride(dim))
+
+
+def inverse(order: list[int]) -> list[int]:
+    return [order.index(dim) for dim in range(len(order))]
+
+
+@dataclass(slots=True)
+class Piece:
+    """What a backward graph has handed to autograd for one parameter."""
+
+    backward: int
+    averaged: bool
+    cause: str
+    tensor: Tensor | None = None  # Holding it stops autograd from adding into it in place.
+    whole: bool = False  # It arrived with nothing added.
+    took_grad: bool = False  # The average includes what `.grad` held.
+    around_hooks: tuple[Tensor, Tensor] | None = None  # the local gradient, before and after
+
+
+class _Skippable:
+    """Stands in for a tensor hook that has already seen the piece."""
+
+    def __init__(self, hook: Callable[..., Any], piece: Piece) -> None:
+        self.hook, self._piece = hook, piece
+
+    def __call__(self, gradient: Tensor) -> Any:
+        return None if self._piece.whole else self.hook(gradient)
+
+
+class Tracked:
+    """Our hook on the parameter comes ahead of the user's, and reports to `arrive`."""
+
+    def __init__(self, name: str, parameter: Tensor, replica: Any) -> None:
+        self.name, self.parameter, self.replica = name, parameter, replica
+        self.local = False  # `.grad` holds something that is not averaged yet
+        self.cause = UNHOOKED
+        self.piece: Piece | None = None
+        self.wrapper: Callable[[], object] = lambda: None  # the DDP that averages it in our place
+        self._several = False  # Its last gradient was a sum, so its next one may be as well.
+        self._correction: Tensor | None = None
+
+    @property
+    def label(self) -> str:
+        """The name, with what else the ranks must not differ in."""
+        order = memory_order(compat.local_part(self.parameter))
+        return self.name if order == sorted(order) else f"{self.name} (dims {order})"
+
+    def why_not_in_graph(self, backward: int) -> str:
+        if self._several or (self.piece and self.piece.backward == backward):
+            return SEVERAL
+        if compat.local_part(self.parameter) is not self.parameter and self._has_user_hooks():
+            return SUBCLASS
+        return ""
+
+    def needs_preparing(self) -> bool:
+        return self.local or self._has_user_hooks()
+
+    def prepare(self, gradient: Tensor, piece: Piece) -> Tensor:
+        """What DDP would send: the gradient after the tensor hooks, plus what `no_sync` kept.
+
+        Both are in memory order, and `gradient` is left as it is.
+        """
+        order = memory_order(compat.local_part(self.parameter))
+        total = gradient.permute(inverse(order))
+        if self._has_user_hooks():
+            self._restore_hooks()
+            before, total = total.clone(), total.clone()
+            for hook in list(compat.tensor_hooks(self.parameter).values())[1:]:
+                total = total if (changed := hook(total)) is None else changed
+            piece.around_hooks = (before, total)
+        if self.local and self.parameter.grad is not None:
+            piece.took_grad = True
+            return (total + compat.local_part(self.parameter.grad)).permute(order).contiguous()
+        return total.permute(order).clone(memory_format=torch.contiguous_format)
+
+    def hand_over(self, piece: Piece) -> None:
+        """The graph has run to its end. Until then, an exception leaves `.grad` as it was."""
+        if self.piece and self.piece.backward == piece.backward:
+            return
+        self.piece = piece
+        if piece.averaged:
+            self.local = False
+        if piece.took_grad and self.parameter.grad is not None:
+            compat.local_part(self.parameter.grad).zero_()
+        if piece.around_hooks:
+            hooks = compat.tensor_hooks(self.parameter)
+            for key in list(hooks)[1:]:
+                hooks[key] = _Skippable(hooks[key], piece)
+
+    def arrive(self, gradient: Tensor, backward: int) -> Tensor | None:
+        """Autograd has the whole gradient. Returns what the user's hooks should see instead."""
+        piece, self.piece = self.piece, None
+        if piece is None or piece.tensor is None or piece.backward != backward:
+            self.local, self.cause = True, UNHOOKED
+            return None
+        sent, piece.tensor = piece.tensor, None
+        piece.whole = compat.local_part(gradient).data_ptr() == sent.data_ptr()
+        self._several = not piece.whole
+        if not (piece.whole and piece.averaged):
+            self.local, self.cause = True, piece.cause if piece.whole else SEVERAL
+        if not piece.around_hooks:
+            return None
+        self._restore_hooks()
+        if piece.whole:
+            return None
+        # The hooks saw only a part. They get the whole local gradient now, and the difference
+        # between what was sent and what came back keeps the sum over the ranks right.
+        before, after = piece.around_hooks
+        self._correction = sent - after
+        return gradient - sent + before
+
+    def take_local(self) -> Tensor | None:
+        """`.grad`, if it is still to be averaged. The caller does that in place."""
+        gradient, correction = self.parameter.grad, self._correction
+        local, self.local, self._correction = self.local, False, None
+        if not local or gradient is None:
+            return None
+        return compat.local_part(gradient) if correction is None else gradient.add_(correction)
+
+    def forget_pass(self) -> None:
+        self.piece = self._correction = None
+        self._restore_hooks()
+
+    def _has_user_hooks(self) -> bool:
+        return len(compat.tensor_hooks(self.parameter)) > 1
+
+    def _restore_hooks(self) -> None:
+        hooks = compat.tensor_hooks(self.parameter)
+        hooks.update({key: h.hook for key, h in hooks.items() if isinstance(h, _Skippable)})

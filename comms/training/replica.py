@@ -1,0 +1,207 @@
+"""Sees to it that every gradient of a data_parallel model ends up averaged, once.
+
+A hooked backward graph averages the gradients that it computes; see `averaging`. Any other gradient
+(from eager code, under `no_sync`, or from a use outside the model) is averaged when the backward
+pass ends, or on arrival if an optimizer steps inside that pass.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from comms import compat, runtime
+from comms.text import log, warn_once
+from comms.training.leftovers import Leftovers
+from comms.training.parameter import REFUSED, Tracked
+from comms.training.roster import Roster
+
+_replicas: "weakref.WeakSet[Replica]" = weakref.WeakSet()
+by_parameter: weakref.WeakValueDictionary[int, Tracked] = weakref.WeakValueDictionary()  # by id
+
+
+class Replica:
+    """One model's parameters on this rank. The model's `no_sync` keeps it alive."""
+
+    def __init__(self, model: nn.Module, group: dist.ProcessGroup) -> None:
+        self.group_name: str = group.group_name
+        self._settings = vars(model)
+        self.roster = Roster(model, functools.partial(_on_gradient, weakref.ref(self)))
+        self.tracked = {n: Tracked(n, p, self) for n, p in self.roster.parameters.items()}
+        self._leftovers = Leftovers(self.group_name)
+        self._settle = functools.partial(_on_accumulated, weakref.ref(self))
+        self._open: set[int] = set()  # backward passes, which reentrant checkpointing nests
+        self._missed: dict[str, str] | None = {}  # causes by name, until the warning is given
+        by_parameter.update({id(each.parameter): each for each in self.tracked.values()})
+        _replicas.add(self)
+        _watch_modules_and_optimizers()
+
+    @property
+    def syncing(self) -> bool:
+        return bool(self._settings.get("require_backward_grad_sync", True))
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        """Keep gradients local. The next backward outside this block averages them all."""
+        syncing, self._settings["require_backward_grad_sync"] = self.syncing, False
+        try:
+            yield
+        finally:
+            self._settings["require_backward_grad_sync"] = syncing
+
+    def __reduce__(self) -> Any:
+        """A copy or a pickle of the model is a plain model, whose gradients stay local anyway."""
+        return functools.partial, (contextlib.nullcontext,)
+
+    def enter(self) -> int:
+        """Identifies the running backward pass, and has `_finish` follow it."""
+        if (backward := compat.backward_id()) < 0:
+            raise RuntimeError(
+                "data_parallel needs autograd to run the backward pass, but it was traced into a "
+                "graph: turn off Dynamo's compiled_autograd and trace_autograd_ops"
+            )
+        if backward not in self._open:
+            compat.after_backward(_End(self, backward))
+            self._open.add(backward)
+        return backward
+
+    def note(self, name: str | None, gradient: Tensor) -> Tensor | None:
+        """The hook of a parameter, which has no name if it joined the model too late."""
+        if name is None:
+            self.roster.check()
+            return None
+        tracked = self.tracked[name]
+        if tracked.wrapper():
+            return None
+        backward = self.enter()
+        if not compat.accumulates_into(tracked.parameter):
+            return None
+        if gradient.is_sparse:
+            raise TypeError(f"data_parallel cannot average the sparse gradient of {name}")
+        if compat.gradient_is_read_at_once(tracked.parameter):
+            compat.keep_accumulation_hook_first(tracked.parameter, self._settle)
+        return tracked.arrive(gradient, backward)
+
+    def average(self, chosen: Sequence[Tracked]) -> None:
+        if not (self.syncing and (local := [each for each in chosen if each.local])):
+            return
+        gradients = {each.label: g for each in local if (g := each.take_local()) is not None}
+        self._leftovers.average(gradients)
+        if self._missed is not None:
+            self._missed.update((each.name, each.cause) for each in local)
+
+    def finish(self, backward: int) -> None:
+        self.roster.check()
+        self.average(list(self.tracked.values()))
+        self._open.discard(backward)
+        if self._missed and not self._open:
+            self._report(self._missed)
+
+    def abandon(self, backward: int) -> None:
+        self._open.discard(backward)
+        for each in self.tracked.values():
+            each.forget_pass()
+
+    def _report(self, missed: dict[str, str]) -> None:
+        trained = (each for each in self.tracked.values() if each.parameter.grad is not None)
+        sizes = {each.name: compat.local_part(each.parameter).nbytes for each in trained}
+        causes: Counter[str] = Counter()
+        for name, cause in missed.items():
+            causes[cause] += sizes.get(name, 0)
+        share = causes.total() / max(sum(sizes.values()), 1)
+        self._missed = {}
+        if (share > 0.5 or REFUSED in causes) and compat.group_named(self.group_name).size() > 1:
+            cause = REFUSED if REFUSED in causes else causes.most_common(1)[0][0]
+            example = next(name for name in missed if missed[name] == cause)
+            self._missed = None
+            log.warning(
+                "disthooks: %.0f%% of the gradient bytes, such as those of %s, miss the passes. "
+                "They are averaged exactly but with no overlap, because %s",
+                *(100 * share, example, cause),
+            )
+
+
+class _End:
+    """Autograd calls this when a backward pass ends, and drops it uncalled if the pass fails."""
+
+    def __init__(self, replica: Replica, backward: int) -> None:
+        self._replica: Replica | None = None
+        self._ledger = runtime.lane_for(replica.group_name, "").ledger
+        self._position = self._ledger.next_position()
+        self._replica, self._backward = replica, backward
+
+    def __call__(self) -> None:
+        assert self._replica
+        self._replica.finish(self._backward)
+        self._replica = None
+
+    def __del__(self) -> None:
+        if self._replica:
+            self._replica.abandon(self._backward)
+            self._ledger.interrupted |= self._ledger.cursor > self._position
+
+
+def _on_gradient(
+    replica: "weakref.ref[Replica]", name: str | None, gradient: Tensor | None
+) -> Tensor | None:
+    alive = replica()
+    return alive.note(name, gradient) if alive and gradient is not None else None
+
+
+def _on_accumulated(replica: "weakref.ref[Replica]", parameter: Tensor) -> None:
+    if alive := replica():
+        alive.average([by_parameter[id(parameter)]])
+
+
+@functools.cache
+def _watch_modules_and_optimizers() -> None:
+    nn.modules.module.register_module_parameter_registration_hook(_on_parameter)
+    nn.modules.module.register_module_module_registration_hook(_on_module)
+    register_optimizer_step_pre_hook(_on_step)
+
+
+def _on_parameter(owner: nn.Module, name: str, parameter: Tensor | None) -> None:
+    if parameter is not None and not torch.compiler.is_compiling():
+        for replica in _replicas:
+            replica.roster.notice(owner, parameter)
+
+
+def _on_module(owner: nn.Module, name: str, module: nn.Module | None) -> None:
+    if module is None or torch.compiler.is_compiling() or not _replicas:
+        return
+    if isinstance(owner, nn.parallel.DistributedDataParallel) and name == "module":
+        _step_aside(owner, module)
+    for parameter in module.parameters():
+        _on_parameter(owner, name, parameter)
+
+
+def _step_aside(ddp: Any, module: nn.Module) -> None:
+    ranks = sorted(dist.get_process_group_ranks(ddp.process_group))
+    for name, parameter in module.named_parameters():
+        tracked = by_parameter.get(id(parameter))
+        if tracked and parameter.requires_grad and name not in ddp.parameters_to_ignore:
+            ours = compat.group_named(tracked.replica.group_name)
+            if ranks == sorted(dist.get_process_group_ranks(ours)):
+                tracked.wrapper = weakref.ref(ddp)
+                warn_once(
+                    "DistributedDataParallel has wrapped a data_parallel model, and averages its "
+                    "gradients from now on. They miss the passes; comms.ddp_hook gives DDP the "
+                    "same transports and codecs"
+                )
+
+
+def _on_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    """The last chance, where parameters were put in place with no registration."""
+    if not torch.compiler.is_compiling():
+        for replica in _replicas:
+            if late := {id(p) for p in replica.roster.late().values() if p.grad is not None}:
+                stepped = (id(p) for group in optimizer.param_groups for p in group["params"])
+                if not late.isdisjoint(stepped):
+                    replica.roster.check()
