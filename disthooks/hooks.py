@@ -142,6 +142,8 @@ class Hooks:
         if current := session.attach():
             current.reporter.compiling_again()
             silence.compiled(current, self.settings.check_ranks)
+            if self.settings.check_ranks or any(step.built_in for step in self.settings.steps):
+                silence.hiding_collectives()
 
 
 def _built_in_text(steps: Sequence[Step]) -> str:

@@ -1,4 +1,4 @@
-"""Says so, once, when the hooks of a job with several ranks have seen no collective."""
+"""Says so, once, when the hooks or Inductor's own passes find no collective to work on."""
 
 import time
 import weakref
@@ -6,7 +6,7 @@ import weakref
 from comms import runtime
 from comms.session import Session
 from comms.text import warn_once
-from disthooks.compat import inductor, tracing
+from disthooks.compat import inductor, settings, tracing
 from disthooks.errors import HIDDEN_COLLECTIVES
 
 _PATIENCE = 60.0  # seconds without compiling, after which no new graph is to be expected
@@ -57,3 +57,13 @@ def saw(session: Session, collectives: int) -> None:
     watch.settled |= collectives > 0
     if session.monitor and tracing.inside_plain_ddp():
         watch.speak()
+
+
+def hiding_collectives() -> None:
+    """For hooks whose graphs carry collectives in our ops, which Inductor does not recognize."""
+    for option, ours in settings.collective_options().items():
+        warn_once(
+            f"Inductor's {option} has no effect on collectives that the hooks check or rewrite. "
+            f"Our {ours!r} pass, which is part of 'default', does its job. To keep Inductor's, "
+            'use HookRegistry("", check_ranks=False)'
+        )

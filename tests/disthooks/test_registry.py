@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.utils.checkpoint import checkpoint
 
@@ -72,6 +73,46 @@ def test_install_reaches_a_backward_that_runs_after_remove_and_leaks_nothing():
     assert seen == TRAINING
     step(hooks.compile(square))
     assert settings() == before
+
+
+def test_a_lazy_backward_gets_the_hooks_of_its_forward():
+    (hooks, seen), (later, later_seen) = recording(), recording()
+    with hooks.install():
+        loss = torch.compile(square)(torch.ones(2, 2, requires_grad=True))
+    assert seen == TRAINING[:2]
+    torch._dynamo.reset()
+    with later.install(), ThreadPoolExecutor(1) as autograd:
+        autograd.submit(loss.backward, torch.ones(2, 2)).result()
+    assert (seen, later_seen) == (TRAINING, [])
+
+
+def test_install_reaches_the_late_backward_of_another_backend_over_inductor():
+    hooks, seen = recording()
+    with hooks.install():
+        compiled = torch.compile(square, backend=lambda *args: compile_fx(*args))
+        loss = compiled(torch.ones(2, 2, requires_grad=True))
+    loss.backward(torch.ones(2, 2))
+    assert seen == TRAINING
+
+
+@pytest.mark.parametrize("kind", ["module", "tensor"])
+def test_install_with_compiled_autograd_and_a_backward_hook(kind):
+    layer, x = torch.nn.Linear(2, 2, bias=False), torch.ones(2, 2, requires_grad=True)
+    factors = [2]
+    if kind == "module":
+        layer.register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * 2,))
+
+    def forward(x):
+        y = x @ torch.eye(2)
+        if kind == "tensor":
+            y.register_hook(lambda gradient: gradient * factors.pop())
+        return layer(y)
+
+    hooks, seen = recording()
+    with hooks.install(), torch._dynamo.compiled_autograd._enable(torch.compile):
+        torch.compile(forward, fullgraph=True)(x).backward(torch.ones(2, 2))
+    torch.testing.assert_close(x.grad, 2 * torch.ones(2, 2) @ layer.weight)
+    assert seen[:4] == [*TRAINING[:2], "inference pre", "inference post"]
 
 
 def test_install_leaves_compiled_code_and_other_threads_alone(caplog):

@@ -1,0 +1,182 @@
+"""What we put into Inductor's two post-grad slots, and which hooks a thread has installed."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch.fx import Graph
+
+from comms import compat
+from comms.text import warn_once
+from disthooks.compat import tracing
+from disthooks.compat.private import UNSET, autograd_config
+from disthooks.compat.private_inductor import compiler, config, custom_graph_pass
+from disthooks.compat.settings import configured
+
+if TYPE_CHECKING:
+    from disthooks.hooks import Hooks
+
+NO_PASSES = 'the hooks cannot run while use_post_grad_passes is off, as it is in mode="lite"'
+_SLOTS = {"pre": "post_grad_custom_pre_pass", "post": "post_grad_custom_post_pass"}
+_INFERENCE_AWARE = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())
+# By compilation, the installed hooks that its forward graph went through.
+_forward_hooks: "weakref.WeakKeyDictionary[Any, Hooks]" = weakref.WeakKeyDictionary()
+
+
+class _Slot(custom_graph_pass.CustomGraphPass):
+    """Runs the other libraries' passes that wanted the slot, and then ours.
+
+    With no hooks of its own, it runs those that are installed for the thread that compiles.
+    """
+
+    def __init__(self, hooks: "Hooks | None", stage: str, others: Sequence[Any]) -> None:
+        self._hooks, self.stage, self.others = hooks, stage, tuple(others)
+
+    def __call__(self, graph: Graph) -> None:
+        if not (hooks := self._hooks_to_run()):
+            return self._run_others(graph)
+        _keep_saved_tensors()
+        others = self._run_others if self.others else None
+        post = getattr(config, _SLOTS["post"])
+        if self.stage == "pre" and not any(isinstance(each, _Slot) for each in _as_list(post)):
+            # Someone assigned to the other slot after `install`. Keep both their pass and ours.
+            setattr(config, _SLOTS["post"], _Slot(self._hooks, "post", _as_list(post)))
+        hooks.run(graph, self.stage, others)
+
+    def uuid(self) -> Any:
+        hooks = self._hooks_to_run()
+        if hooks and not config.use_post_grad_passes:
+            warn_once(NO_PASSES)
+        keyed = all(isinstance(other, custom_graph_pass.CustomGraphPass) for other in self.others)
+        parts = [other.uuid() for other in self.others] if keyed else [None]
+        parts.append(hooks.cache_key() if hooks else "unhooked")
+        parts.append(f"eager backward: {_keep_saved_tensors()}")
+        return tuple(parts) if all(parts) else None
+
+    def _hooks_to_run(self) -> "Hooks | None":
+        """A backward is cached under its forward's key, so it gets the hooks that that one had."""
+        if self._hooks:
+            return self._hooks
+        compilation = tracing.compilation()
+        if tracing.phase() == "backward":
+            return None if compilation is None else _forward_hooks.get(compilation)
+        hooks = installed_here()
+        if hooks and compilation is not None:
+            _forward_hooks[compilation] = hooks
+            _follow_into_backward()
+        return hooks
+
+    def _run_others(self, graph: Graph) -> None:
+        for other in self.others:
+            if isinstance(other, _INFERENCE_AWARE):
+                other(graph, is_inference=tracing.phase() == "inference")
+            else:
+                other(graph)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Slot":
+        return self  # Inductor copies its config often, and a hook may hold a whole model.
+
+
+def _keep_saved_tensors() -> bool:
+    """A backward that compiles early cannot know whether its graph will be retained.
+
+    So it must not overwrite saved tensors, as Inductor would. True if it compiles early.
+    """
+    early = autograd_config.force_non_lazy_backward_lowering
+    metadata = getattr(tracing.compilation(), "fw_metadata", None)
+    if early and metadata and tracing.phase() == "backward" and metadata.bw_donated_idxs:
+        metadata.bw_donated_idxs.clear()  # With tensor subclasses, a second record has this list.
+    return bool(early)
+
+
+def _as_list(slot: Any) -> list[Any]:
+    return [] if slot is None else list(slot) if isinstance(slot, list | tuple) else [slot]
+
+
+def _foreign(slot: Any) -> list[Any]:
+    """The passes in a slot that are not ours."""
+    each = _as_list(slot)
+    return [other for one in each for other in (one.others if isinstance(one, _Slot) else [one])]
+
+
+def filled(hooks: "Hooks | None", options: dict[str, Any]) -> dict[str, Any]:
+    """Inductor's `options` with both slots filled. Passes in them or in the config stay."""
+    patches = dict(options)
+    for stage, name in _SLOTS.items():
+        others = _foreign(getattr(config, name))
+        others += [other for other in _foreign(options.get(name)) if other not in others]
+        patches[name] = _Slot(hooks, stage, others)
+    return patches
+
+
+@functools.cache
+def _follow_into_backward() -> None:
+    """A lazy backward may compile after `remove`, when the slots are empty again.
+
+    Dynamo's compile callbacks cannot refill them: `torch.compiler.reset` drops the callbacks, and
+    they are not called while another thread compiles.
+    """
+    compile_backward = compiler().compile_fx_backward
+
+    @functools.wraps(compile_backward)
+    def with_slots(*args: Any, **kwargs: Any) -> Any:
+        if tracing.compilation() not in _forward_hooks:
+            return compile_backward(*args, **kwargs)
+        with configured(config, **filled(None, {})):
+            return compile_backward(*args, **kwargs)
+
+    compiler().compile_fx_backward = with_slots  # type: ignore[attr-defined]
+
+
+class _Installed(threading.local):
+    """The hooks that this thread has installed."""
+
+    def __init__(self) -> None:
+        self.stack: list[Hooks] = []
+
+    def apply(self) -> None:
+        hooks = None
+        for inner in self.stack:
+            hooks = inner.inside(hooks)
+        _by_thread.pop(threading.get_ident(), None)
+        if hooks:
+            _by_thread[threading.get_ident()] = hooks
+        for stage, name in _SLOTS.items():
+            others = _foreign(getattr(config, name))
+            alone = others[0] if len(others) == 1 else others or None
+            setattr(config, name, _Slot(None, stage, others) if hooks else alone)
+            # Each thread has a config of its own. This default is what autograd's threads see.
+            entry = config._config[name]  # type: ignore[attr-defined]
+            entry.env_value_default = _Slot(None, stage, ()) if _by_thread else UNSET
+
+
+_thread = _Installed()
+_by_thread: "dict[int, Hooks]" = {}  # each thread's stack as one, the latest to change last
+
+
+def installed_here() -> "Hooks | None":
+    """On a GPU, autograd runs backward passes on threads of its own, which install nothing.
+
+    What compiles there, as under reentrant checkpointing, gets the hooks that were installed last.
+    """
+    if _thread.stack:
+        return _by_thread[threading.get_ident()]
+    everyones = list(_by_thread.values())
+    return everyones[-1] if everyones and compat.backward_id() >= 0 else None
+
+
+def install(hooks: "Hooks") -> Callable[[], None]:
+    """Returns the function that undoes it."""
+    stack = _thread.stack
+    stack.append(hooks)
+    _thread.apply()
+
+    def remove() -> None:
+        if stack is not _thread.stack:
+            raise RuntimeError("hooks must be removed by the thread that installed them")
+        stack.remove(hooks)
+        _thread.apply()
+
+    return remove
