@@ -13,7 +13,7 @@ FBGEMM_2.14 := 1.9.0
 FBGEMM := $(FBGEMM_$(basename $(TORCH)))
 FBGEMM_PACKAGE ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),fbgemm-gpu,fbgemm-gpu-cpu)
 
-.PHONY: demo test test-gpu lint bench bench-gpu measure
+.PHONY: demo test test-gpu lint compat bench bench-gpu measure
 
 demo: $(VENV)/.base
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(RANKS) launch/train.py $(ARGS)
@@ -28,6 +28,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+compat: $(VENV)/.compat
+	$(BIN)/python -m tests.compat $(ARGS)
 
 bench: $(VENV)/.bench
 	PYTHONPATH=launch $(BIN)/python -m bench $(ARGS)
@@ -52,6 +55,6 @@ $(VENV)/.test: $(VENV)/.base
 	$(if $(FBGEMM),$(BIN)/pip install -q --no-deps 'torchrec==$(basename $(FBGEMM)).*')
 	touch $@
 
-$(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.lint $(VENV)/.compat $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/pip install -q -e '.[$*]'
 	touch $@

@@ -4,7 +4,6 @@ import itertools
 import operator
 from collections.abc import Iterator
 
-import torch
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
 
@@ -14,8 +13,9 @@ _COMMUNICATING = {*tracing.COLLECTIVE_NAMESPACES, "_c10d_functional_autograd"}
 
 
 def captured_part(module: GraphModule) -> list[Node]:
-    """The nodes from the first one at which stock Dynamo would have broken the graph."""
-    return list(itertools.dropwhile(lambda node: not _reads_data(node), _calls(module)))
+    """The nodes from the first one whose size or value depends on data."""
+    calls = _calls(module)
+    return list(itertools.dropwhile(lambda node: not node.meta.get("unbacked_bindings"), calls))
 
 
 def may_communicate(node: Node) -> bool:
@@ -41,10 +41,3 @@ def _calls(module: GraphModule) -> Iterator[Node]:
             body = operator.attrgetter(node.target)(module)
             if isinstance(body, GraphModule):
                 yield from _calls(body)
-
-
-def _reads_data(node: Node) -> bool:
-    if node.meta.get("unbacked_bindings"):
-        return True
-    # The item of a constant defines no symbol. Dynamo's own items, of float arguments, are symbols.
-    return node.target == "item" and not isinstance(node.meta.get("example_value"), torch.SymFloat)

@@ -85,12 +85,12 @@ def loop_over_selection(x, labels):
     return x * 2
 
 
-def constant_item(x, labels):
-    return (x + 1) * torch.tensor(3).item()
+def scale_by_item(x, labels):
+    return (x + 1) * x.detach().max().item()
 
 
 @pytest.mark.parametrize(
-    "function", [masked_loss, reduce_then_select, loop_over_selection, constant_item]
+    "function", [masked_loss, reduce_then_select, loop_over_selection, scale_by_item]
 )
 def test_a_frame_that_gains_no_collective_breaks_as_stock_does(function, hooked, caplog):
     assert graphs(hooked(), function) == traced_graphs(function)

@@ -1,0 +1,1 @@
+"""Unmodified architectures, run eagerly, with stock `torch.compile`, and with disthooks."""
