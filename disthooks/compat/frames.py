@@ -21,6 +21,7 @@ from disthooks.compat.settings import configured
 from disthooks.errors import PassError
 
 _FLAGS = ("capture_scalar_outputs", "capture_dynamic_output_shape_ops")
+_SKIPS = (dynamo.exc.SkipFrame, dynamo.exc.Unsupported, dynamo.exc.UserError)  # routine in Dynamo
 
 
 def capturing(on: bool = True) -> contextlib.AbstractContextManager[None]:
@@ -101,7 +102,7 @@ class _Attempt:
                 "graph. It breaks the graph at them, as torch.compile does, so passes see its "
                 "collectives in separate graphs. The 'disthooks' logger gives the cause at INFO"
             )
-        elif self._had_graph or isinstance(error, dynamo.exc.SkipFrame | dynamo.exc.Unsupported):
+        elif self._had_graph or isinstance(error, _SKIPS):
             return
         where = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
         log.info("compiling %s without capturing: %s", where, self._failure or _first_line(error))

@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from comms.compat import group_named
@@ -129,6 +131,33 @@ def test_a_captured_graph_can_be_retained():
     gradients = [torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2)]
     torch.testing.assert_close(gradients, [torch.autograd.grad(function(x), x)] * 2)
     assert graphs_compiled() == 1
+
+
+def test_inside_ddp(hooked):
+    class Model(torch.nn.Linear):
+        def forward(self, x, labels):
+            return select_then_reduce(super().forward(x), labels)
+
+    def in_ddp(model):
+        ddp = DistributedDataParallel(hooked()(model), process_group=group_named("lone"))
+        ddp.register_comm_hook(None, noop_hook)  # DDP's own hook needs a real group.
+        return ddp
+
+    assert graphs(in_ddp, Model(4, 4)) == 1
+
+
+def test_a_backward_hook_under_compiled_autograd(hooked):
+    factors = [2]
+
+    def function(x, labels):
+        y = x + 1
+        y.register_hook(lambda gradient: gradient * factors[0])
+        return select_then_reduce(y, labels)
+
+    x, compiled = torch.ones(6, 4, requires_grad=True), hooked()(function)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        compiled(x, LABELS).sum().backward()
+    torch.testing.assert_close((x.grad,), torch.autograd.grad(function(x, LABELS).sum(), x))
 
 
 def test_the_option_turns_capturing_off(hooked):
