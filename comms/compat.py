@@ -164,7 +164,7 @@ def keep_hook_first(parameter: torch.Tensor, hook: Callable[..., Any]) -> None:
 def keep_accumulation_hook_first(parameter: torch.Tensor, hook: Callable[..., Any]) -> None:
     if hook not in (parameter._post_accumulate_grad_hooks or {}).values():
         parameter.register_post_accumulate_grad_hook(hook)
-        _last_to_front(parameter._post_accumulate_grad_hooks)  # type: ignore[arg-type]
+        _last_to_front(parameter._post_accumulate_grad_hooks)
 
 
 def _last_to_front(hooks: dict[int, Any]) -> None:

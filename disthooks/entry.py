@@ -69,7 +69,7 @@ class _Graph:
         if not description["counts"]:
             return self._call(arguments)
         lanes = {group: runtime.lane_for(group, "") for group in description["counts"]}
-        forms = [(lanes[group], *form) for group, form in description["forms"].items()]
+        forms = [(lanes[group], form, n) for group, (form, n) in description["forms"].items()]
         falls_back = description["source"] and not _accepted(forms)
         if falls_back:
             self._call, description = _fall_back(description)

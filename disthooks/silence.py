@@ -6,6 +6,7 @@ import weakref
 from comms import runtime
 from comms.session import Session
 from comms.text import warn_once
+from comms.training import replica
 from disthooks.compat import inductor, settings, tracing
 from disthooks.errors import HIDDEN_COLLECTIVES
 
@@ -21,7 +22,7 @@ class _Watch:
         self.last_compile = time.monotonic()
 
     def speak(self) -> None:
-        if self.can_tell and not self.settled and not runtime.ever_used:
+        if self.can_tell and not (self.settled or runtime.ever_used or replica.by_parameter):
             self.settled = True
             warn_once(
                 f"the hooks have seen no collective so far, though the job has {self.size} ranks. "

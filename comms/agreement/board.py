@@ -22,7 +22,8 @@ class Board:
 
     def __init__(self, store: dist.Store, wanted: Callable[[], bool] = lambda: True) -> None:
         """A call that fails is tried again, on a new connection, while the board is `wanted`."""
-        self._store, self._wanted = store, wanted
+        self._store: Any = store
+        self._wanted = wanted
         self._failing_since: float | None = None
         self.root = dist.PrefixStore("disthooks", store)
         self.epoch = self.root.add("epoch", 1)

@@ -1,5 +1,6 @@
 """Compiles a graph that has been through the passes already."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,4 +39,5 @@ def compile_graph(module: GraphModule) -> Callable[..., Any]:
 
 
 def _inductor(module: GraphModule, inputs: Sequence[Any]) -> Any:
-    return compiler().compile_fx(module, inputs, config_patches=_NO_PASSES)
+    context = contextvars.copy_context()  # as in `inductor._Backend`
+    return context.run(compiler().compile_fx, module, inputs, config_patches=_NO_PASSES)

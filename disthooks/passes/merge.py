@@ -54,9 +54,7 @@ def _reuse_duplicates(graph: Graph, ctx: PassContext) -> None:
         first = firsts.setdefault(key, each)
         if first is each:
             continue
-        if each.kind in ("all_gather", "all_to_all") and not _is_free_to_keep(
-            first.wait, each.wait
-        ):
+        if each.op is None and not _is_free_to_keep(first.wait, each.wait):
             ctx.skip(each, "it repeats an earlier one, whose result would have to stay in memory")
             firsts[key] = each
             continue
