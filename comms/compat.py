@@ -147,6 +147,11 @@ def backward_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def may_trace_backward() -> bool:
+    """With this setting, Dynamo computes gradients with none of their parameters' hooks."""
+    return getattr(sys.modules.get("torch._dynamo.config"), "trace_autograd_ops", False)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -1,4 +1,6 @@
+import contextlib
 import importlib.util
+import logging
 import os
 import re
 import socket
@@ -20,6 +22,7 @@ c10d = torch.ops._c10d_functional
 needs_fbgemm = pytest.mark.skipif(
     not importlib.util.find_spec("fbgemm_gpu"), reason="no FBGEMM pairs with this torch"
 )
+both_routes = pytest.mark.parametrize("passes", ["default", "default,-same_host"])
 cpu_only = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="it is about Gloo on a CPU")
 
 
@@ -74,6 +77,18 @@ def graphs_compiled():
 def started():
     """How many collectives this rank has run through `comms`."""
     return sum(ledger.cursor for ledger in session.current().reporter.ledgers.values())
+
+
+@contextlib.contextmanager
+def warnings_logged():
+    """Yields a list that gains our warnings. For ranks, where there is no `caplog`."""
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("disthooks").addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("disthooks").removeHandler(handler)
 
 
 def megabytes(field):

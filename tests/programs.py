@@ -1,13 +1,21 @@
-"""Seeded random programs of collectives, views, mutation and local work."""
+"""Seeded random programs of collectives, views and mutation.
 
+All ranks issue the same collectives. They differ in local work, graph breaks and unused results.
+"""
+
+import functools
+import json
 import random
+from collections import Counter
 
 import torch
 import torch.distributed as dist
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import disthooks
-from disthooks import pipeline
+from comms.agreement import monitor, reporter
+from disthooks import entry, pipeline
+from disthooks.compat import tracing, unhooked
 from disthooks.runner import Run, Settings
 from tests.helpers import all_gather, all_reduce, all_to_all, reduce_scatter
 
@@ -33,7 +41,7 @@ def make_groups():
 
 
 def generate(seed, groups):
-    """Returns a function and its inputs. Values are whole numbers, so every result is exact."""
+    """Returns this rank's pieces of a program, and its inputs. Every result is a whole number."""
     chance, size, rank = random.Random(seed), dist.get_world_size(), dist.get_rank()
     torch.manual_seed(seed * 7 + rank)
     dtypes = [chance.choice(DTYPES)] * 2 + [chance.choice(DTYPES)]
@@ -50,14 +58,21 @@ def generate(seed, groups):
     ]
     keep = [chance.random() < 0.4 for _ in range(20)]
 
-    def program(a, b, c):
-        values, used = [a, b, c], []
-        for action, first, second, group, op in steps:
+    own = random.Random(seed * 7 + rank)
+    if chance.random() < 0.3:
+        keep = [kept if own.random() < 0.7 else not kept for kept in keep]
+    used = {step[1] % (3 + count) for count, step in enumerate(_without_mutations(steps))}
+    unused = {index for index in range(20) if own.random() < 0.15} if seed % 4 == 0 else ()
+    places = sorted(chance.sample(range(1, len(steps)), chance.choice([0, 0, 1, 2])))
+    breaks = [place for place in places if own.random() < 0.6]
+
+    def piece(start, stop, *values):
+        values = list(values)
+        for number, (action, first, second, group, op) in list(enumerate(steps))[start:stop]:
             x = values[first % len(values)]
             alike = [v for v in values if v.dtype == x.dtype]
             y = alike[second % len(alike)]
             everyone = groups[second % 2]
-            used.append(first % len(values))
             if action == "all_reduce":
                 values.append(all_reduce(x.contiguous(), op, group))
             elif action == "sum of two":
@@ -86,38 +101,92 @@ def generate(seed, groups):
                 for _ in range(rank + 1):
                     x = x.flip(0) * -1
                 values.append(x)
-        return [v.clone() for i, v in enumerate(values) if i >= 3 and (i not in used or keep[i])]
+            if number + 1 in places:  # On all ranks, so that a break cuts no views apart.
+                values = [v.clone(memory_format=torch.contiguous_format) for v in values]
+        if stop < len(steps):
+            return values
+        wanted = (
+            i for i in range(3, len(values)) if i not in unused and (i not in used or keep[i])
+        )
+        return [values[index].clone() for index in wanted]
 
-    return program, inputs
+    bounds = zip([0, *breaks], [*breaks, len(steps)], strict=True)
+    return [functools.partial(piece, start, stop) for start, stop in bounds], inputs
 
 
-def through_passes(program, inputs, passes):
+def _without_mutations(steps):
+    return [step for step in steps if step[0] != "mutate"]
+
+
+def run(pieces, values):
+    for piece in pieces:
+        values = piece(*values)
+    return values
+
+
+class Tally(disthooks.Instrument):
+    def __init__(self):
+        self.counts = Counter()
+
+    def after(self, graph, info):
+        self.counts.update(info.counts)
+
+
+def through_passes(piece, passes, tally):
     """The rewritten graph, to run node by node. A hundred times quicker than Inductor."""
-    module = make_fx(torch.func.functionalize(program), tracing_mode="fake")(*inputs)
-    module.graph.eliminate_dead_code()
-    run = Run(Settings(tuple(pipeline.in_order(pipeline.parse(passes)))), module.graph, "inference")
-    run.stage("pre")
-    run.stage("post")
-    run.seal()
-    module.recompile()
-    return module
+    wrapped = []
+
+    def call(*inputs):
+        if not wrapped:
+            traced = torch.func.functionalize(lambda *values: piece(*values))
+            module = make_fx(traced, tracing_mode="fake")(*inputs)
+            module.graph.set_codegen(torch.fx.graph.CodeGen())
+            module.graph.eliminate_dead_code()
+            steps = tuple(pipeline.in_order(pipeline.parse(passes)))
+            stages = Run(Settings(steps, (tally,)), module.graph, "inference")
+            stages.stage("pre")
+            stages.stage("post")
+            stages.seal()
+            module.recompile()
+            description = json.dumps(module.graph.output_node().meta[tracing.ENTRY])
+            wrapped.append(entry.wrap(lambda arguments: module(*arguments), description))
+        return wrapped[0](list(inputs))
+
+    return call
 
 
 def check(seeds, inductor, passes="default"):
-    groups = make_groups()
+    """Returns what the passes counted, and how many graphs fell back."""
+    monitor.TICK, reporter._WORTH_REPORTING = 0.1, 0.05  # Some fall back only after a diagnosis.
+    groups, tally, compile_graph = make_groups(), Tally(), unhooked.compile_graph
+
+    def counted(module):
+        tally.counts["fell back"] += 1
+        return compile_graph(module) if inductor else module
+
+    unhooked.compile_graph = counted
     for seed in seeds:
-        program, inputs = generate(seed, groups)
-        mine, theirs = ([x.clone() for x in inputs] for _ in range(2))
+        pieces, inputs = generate(seed, groups)
+        if inductor:
+            torch._dynamo.reset()
+            hooks = disthooks.HookRegistry(passes, instruments=[tally])
+            rewritten = [hooks.compile(piece, fullgraph=True, dynamic=False) for piece in pieces]
+        else:
+            rewritten = [through_passes(piece, passes, tally) for piece in pieces]
         try:
-            expected = program(*theirs)
-            torch._dynamo.reset() if inductor else None
-            hooks = disthooks.HookRegistry(passes)
-            rewritten = (
-                hooks.compile(program, fullgraph=True)
-                if inductor
-                else through_passes(program, inputs, passes)
-            )
-            torch.testing.assert_close([rewritten(*mine), mine], [expected, theirs], rtol=0, atol=0)
+            for _ in range(2):  # The second run is one that nothing checks beforehand.
+                mine, theirs = ([x.clone() for x in inputs] for _ in range(2))
+                expected = [run(pieces, theirs), theirs]
+                torch.testing.assert_close([run(rewritten, mine), mine], expected, rtol=0, atol=0)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
+    return tally.counts
+
+
+def assert_passes_fired(counts_by_rank):
+    counts = sum(counts_by_rank, Counter())
+    for what in ("merged", "duplicates", "buckets", "overlapped", "fell back"):
+        assert counts[what], counts
+    assert counts["fell back"] < counts["buckets"] + counts["merged"], counts
+    return counts

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,10 @@ from comms.training.leftovers import Leftovers
 from comms.training.parameter import REFUSED, Tracked
 from comms.training.roster import Roster
 
+TRACED = (
+    "data_parallel needs autograd to run the backward pass, but it was traced into a graph: turn "
+    "off Dynamo's compiled_autograd and trace_autograd_ops"
+)
 _replicas: "weakref.WeakSet[Replica]" = weakref.WeakSet()
 by_parameter: weakref.WeakValueDictionary[int, Tracked] = weakref.WeakValueDictionary()  # by id
 
@@ -32,6 +36,7 @@ class Replica:
 
     def __init__(self, model: nn.Module, group: dist.ProcessGroup) -> None:
         self.group_name: str = group.group_name
+        self.has_run = False  # whether it has seen a backward pass
         self._settings = vars(model)
         self.roster = Roster(model, functools.partial(_on_gradient, weakref.ref(self)))
         self.tracked = {n: Tracked(n, p, self) for n, p in self.roster.parameters.items()}
@@ -63,26 +68,20 @@ class Replica:
     def enter(self) -> int:
         """Identifies the running backward pass, and has `_finish` follow it."""
         if (backward := compat.backward_id()) < 0:
-            raise RuntimeError(
-                "data_parallel needs autograd to run the backward pass, but it was traced into a "
-                "graph: turn off Dynamo's compiled_autograd and trace_autograd_ops"
-            )
+            raise RuntimeError(TRACED)
+        self.has_run = True
         if backward not in self._open:
             compat.after_backward(_End(self, backward))
             self._open.add(backward)
         return backward
 
-    def note(self, name: str | None, gradient: Tensor) -> Tensor | None:
-        """The hook of a parameter, which has no name if it joined the model too late."""
-        if name is None:
-            self.roster.check()
-            return None
+    def note(self, name: str, gradient: Tensor) -> Tensor | None:
+        """The hook of a parameter."""
         tracked = self.tracked[name]
-        if tracked.wrapper():
+        traced = compat.backward_id() < 0
+        if tracked.wrapper() or not (traced or compat.accumulates_into(tracked.parameter)):
             return None
         backward = self.enter()
-        if not compat.accumulates_into(tracked.parameter):
-            return None
         if gradient.is_sparse:
             raise TypeError(f"data_parallel cannot average the sparse gradient of {name}")
         if compat.gradient_is_read_at_once(tracked.parameter):
@@ -149,7 +148,7 @@ class _End:
 
 
 def _on_gradient(
-    replica: "weakref.ref[Replica]", name: str | None, gradient: Tensor | None
+    replica: "weakref.ref[Replica]", name: str, gradient: Tensor | None
 ) -> Tensor | None:
     alive = replica()
     return alive.note(name, gradient) if alive and gradient is not None else None
@@ -198,10 +197,19 @@ def _step_aside(ddp: Any, module: nn.Module) -> None:
 
 
 def _on_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-    """The last chance, where parameters were put in place with no registration."""
-    if not torch.compiler.is_compiling():
-        for replica in _replicas:
-            if late := {id(p) for p in replica.roster.late().values() if p.grad is not None}:
-                stepped = (id(p) for group in optimizer.param_groups for p in group["params"])
-                if not late.isdisjoint(stepped):
-                    replica.roster.check()
+    """The last chance, for gradients that came by a way with no hook of ours on it."""
+    if torch.compiler.is_compiling():
+        return
+    for replica in _replicas:
+        if _steps_on(optimizer, replica.roster.late().values()):
+            replica.roster.check()
+        if not replica.has_run and compat.may_trace_backward():
+            ours = (each.parameter for each in replica.tracked.values() if not each.wrapper())
+            if _steps_on(optimizer, ours):
+                raise RuntimeError(TRACED)
+
+
+def _steps_on(optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]) -> bool:
+    chosen = {id(parameter) for parameter in parameters if parameter.grad is not None}
+    stepped = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
+    return bool(chosen) and not chosen.isdisjoint(stepped)

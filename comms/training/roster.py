@@ -4,6 +4,7 @@ import collections
 import functools
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,14 +20,25 @@ class _Canary:
         return collections.OrderedDict, ()  # which `torch.load` takes anywhere
 
 
-class Roster:
-    """`hook` gets a parameter's name and gradient. The name is None for one that came later."""
+@dataclass(unsafe_hash=True)
+class _Alarm:
+    """The hook of a parameter that may have joined the model."""
 
-    def __init__(self, model: nn.Module, hook: Callable[[str | None, Tensor], Any]) -> None:
+    roster: "weakref.ref[Roster]"
+    parameter: int  # its id
+
+    def __call__(self, gradient: Tensor) -> None:
+        if (roster := self.roster()) and self.parameter in map(id, roster.late().values()):
+            roster.check()
+
+
+class Roster:
+    """`hook` gets a parameter's name and gradient."""
+
+    def __init__(self, model: nn.Module, hook: Callable[[str, Tensor], Any]) -> None:
         self._model = model
         self.parameters = self._floats()
         self._hooks = {id(p): functools.partial(hook, name) for name, p in self.parameters.items()}
-        self._late_hook = functools.partial(hook, None)
         self._canaries: dict[str, weakref.ref[_Canary]] = {}
         for name in self.parameters:
             self._attach(name)
@@ -37,10 +49,10 @@ class Roster:
 
         While none of ours trains, no other hook would be there to run `check`.
         """
-        if id(parameter) in self._hooks or type(parameter) is not nn.Parameter:
+        if type(parameter) is not nn.Parameter:
             return
         if id(owner) in self._modules or not any(p.requires_grad for p in self.parameters.values()):
-            _keep_hook(parameter, self._late_hook)
+            self._set_alarm(parameter)
 
     def late(self) -> dict[str, Tensor]:
         """The trainable parameters that have joined. Cheap while the model stays as it is."""
@@ -57,9 +69,16 @@ class Roster:
 
     def _attach(self, name: str, dead: object = None) -> None:
         parameter = self.parameters[name]
+        hooks = compat.tensor_hooks(parameter)
+        for key in [key for key, hook in hooks.items() if isinstance(hook, _Alarm)]:
+            del hooks[key]
         _keep_hook(parameter, self._hooks[id(parameter)])
         canary = vars(parameter)["_disthooks"] = _Canary()
         self._canaries[name] = weakref.ref(canary, functools.partial(self._attach, name))
+
+    def _set_alarm(self, parameter: Tensor) -> None:
+        if not isinstance(vars(parameter).get("_disthooks"), _Canary):  # It is on no roster.
+            _keep_hook(parameter, _Alarm(weakref.ref(self), id(parameter)))
 
     def _floats(self) -> dict[str, Tensor]:
         # `functional_call` puts plain tensors in the parameters' places for a while.
@@ -72,7 +91,7 @@ class Roster:
     def _survey(self) -> None:
         self._late = {name: p for name, p in self._floats().items() if id(p) not in self._hooks}
         for parameter in self._late.values():
-            _keep_hook(parameter, self._late_hook)
+            self._set_alarm(parameter)
         modules = list(self._model.modules())
         self._modules = set(map(id, modules))
         self._tables: list[dict[str, Any]] = [t for m in modules for t in compat.tables_of(m)]

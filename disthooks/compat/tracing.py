@@ -5,7 +5,7 @@ import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -111,14 +111,24 @@ def phase() -> str:
     return next((known for known in ("forward", "backward") if name.endswith(known)), "inference")
 
 
-def real_arguments() -> list[tuple[str, Any]]:
-    """Of the graph that Dynamo is handing to its backend: where each comes from, and its value."""
+class Argument(NamedTuple):
+    source: str  # like `L['self']._parameters['weight']`
+    value: Any
+    differentiated: bool  # The graph itself takes a gradient with respect to it.
+
+
+def real_arguments() -> list[Argument]:
+    """Of the graph that Dynamo is handing to its backend."""
     try:
-        arguments = private.InstructionTranslator.current_tx().output.graphargs
+        output = private.InstructionTranslator.current_tx().output
     except AttributeError:  # Dynamo is not what compiles.
         return []
-    names = (getattr(each.source, "name", "") for each in arguments)
-    return [(n() if callable(n) else n, a.example) for n, a in zip(names, arguments, strict=True)]
+    arguments = []
+    for node, each in zip(output.placeholders, output.graphargs, strict=True):
+        name = getattr(each.source, "name", "")
+        differentiated = any(user.target is torch.autograd.grad for user in node.users)
+        arguments.append(Argument(name() if callable(name) else name, each.example, differentiated))
+    return arguments
 
 
 def gradient_places(graph: Graph) -> dict[int, int]:

@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from comms.ops import GRADIENT
 from comms.spec import Spec
 from comms.training.averaging import Slot
 from comms.training.parameter import inverse, memory_order
-from comms.training.replica import by_parameter
+from comms.training.replica import TRACED, by_parameter
 from disthooks.compat import tracing
 from disthooks.graph.collectives import (
     ORIGINS,
@@ -45,17 +46,23 @@ def replicated() -> dict[int, Replicated]:
     compilation = tracing.compilation()
     if compilation is None:
         return {}
-    if tracing.phase() != "backward" and compilation not in _replicated:
-        found, groups = {}, memberships() if by_parameter else {}
-        for place, (source, argument) in enumerate(tracing.real_arguments() if groups else ()):
-            tracked = by_parameter.get(id(argument))
-            if tracked and argument.requires_grad and not tracked.wrapper():
-                path = re.findall(r"\._(?:modules|parameters)\['([^']*)'\]", source)
-                order = memory_order(compat.local_part(argument))
-                if (group := tracked.replica.group_name) in groups:
-                    found[place] = Replicated(".".join(path) or tracked.name, group, order)
-        _replicated[compilation] = found
+    if by_parameter and tracing.phase() != "backward" and compilation not in _replicated:
+        _replicated[compilation] = dict(_find_replicated())
     return _replicated.get(compilation, {})
+
+
+def _find_replicated() -> Iterator[tuple[int, Replicated]]:
+    groups = memberships()
+    for place, argument in enumerate(tracing.real_arguments()):
+        tracked = by_parameter.get(id(argument.value))
+        if not tracked or not tracked.parameter.requires_grad or tracked.wrapper():
+            continue
+        if argument.differentiated:
+            raise RuntimeError(TRACED)
+        if (group := tracked.replica.group_name) in groups:
+            path = re.findall(r"\._(?:modules|parameters)\['([^']*)'\]", argument.source)
+            order = memory_order(compat.local_part(tracked.parameter))
+            yield place, Replicated(".".join(path) or tracked.name, group, order)
 
 
 def average(graph: Graph) -> None:

@@ -268,3 +268,29 @@ def test_symbolic_sizes_add_no_recompile():
         torch._dynamo.mark_dynamic(x, 0)
         assert compiled(x, A)[3].shape == (4 * rows, 8)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
+def test_a_gather_is_reused_only_where_that_holds_no_memory():
+    def at_once(x, shard):
+        return x @ all_gather(shard, 4).T, x @ all_gather(shard, 4).T.relu()
+
+    def much_later(x, shard):
+        return (x @ all_gather(shard, 4).T).relu() @ all_gather(shard, 4)
+
+    assert len(after("merge", at_once, A, B)) == 1
+    assert len(after("merge", much_later, A, B)) == 2
+
+
+def test_merge_leaves_two_parameters_with_one_gradient_apart():
+    class Twins(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = (torch.nn.Parameter(torch.ones(8, 8)) for _ in range(2))
+
+        def forward(self, x):
+            return x @ (self.left + self.right)
+
+    found, hooks = [], HookRegistry("merge")
+    hooks.register(lambda graph, ctx: found.extend(ctx.collectives()), after="merge")
+    hooks.compile(data_parallel(Twins()))(A).backward(A)
+    assert len(found) == 2

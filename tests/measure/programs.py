@@ -12,9 +12,13 @@ def main(count=2000, compiled=0):
             seeds = range(size * 10**6, size * 10**6 + total // 2)
             if not seeds:
                 continue
-            run_ranks(programs.check, size, seeds, inductor, timeout=7200)
+            by_rank = run_ranks(programs.check, size, seeds, inductor, timeout=7200)
+            counts = dict(programs.assert_passes_fired(by_rank))
             how = "compiled by Inductor" if inductor else "run node by node"
-            print(f"{len(seeds)} programs on {size} ranks, {how}: equal to eager", flush=True)
+            print(
+                f"{len(seeds)} programs on {size} ranks, {how}: equal to eager; {counts}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ from tests.helpers import (
     c10d,
     cache_hits,
     cpu_only,
-    on_ranks,
     outcomes,
 )
 from tests.ranks.sums import are_right, broken_in_two, inputs, is_odd, two_sums
@@ -81,29 +80,18 @@ def other_size(a, b):
     return all_reduce(a[:2]), all_reduce(b)
 
 
-def chained(a, b):
-    first = all_reduce(a)
-    return first, all_reduce(torch.addmm(b, first, first, alpha=0))
-
-
-def graph_break(check):
-    return other_program(broken_in_two, check, "default")
-
-
-def dependency(check):
-    return other_program(chained, check, "default")
-
-
-def symbolic(check):
-    a, b = inputs()
-    if is_odd():
-        torch._dynamo.mark_dynamic(a, 0)
-    return are_right(disthooks.HookRegistry(check_ranks=check).compile(two_sums)(a, b))
-
-
 def pipelines(check):
-    hooks = disthooks.HookRegistry("" if is_odd() else "bucket", check_ranks=check)
+    hooks = disthooks.HookRegistry(
+        "" if is_odd() else "compress:codec=bf16:min_kb=0", check_ranks=check
+    )
     return are_right(hooks.compile(two_sums)(*inputs()))
+
+
+def hook_and_graph_break(check):
+    """Falling back cures the break, and must leave what the hook did."""
+    hooks = disthooks.HookRegistry(check_ranks=check)
+    hooks.register(lambda graph, ctx: ctx.rank or swap(graph, ctx), name="my_hook")
+    return are_right(hooks.compile(broken_in_two if is_odd() else two_sums)(*inputs()))
 
 
 def uncompiled(check):
@@ -162,12 +150,14 @@ DISAGREEMENTS = {
     "dtype": (other_program, [other_dtype], ["int32[16]"]),
     "size": (other_program, [other_size], ["float32[8]"]),
     "splits": (splits, [], ["expects [3, 1] sends [2, 2]"]),
-    "pipelines": (pipelines, [], ["different pipelines", "'bucket'"]),
-    "graph break": (graph_break, [], ["use the pipeline default,-bucket"]),
-    "dependency": (dependency, [], ["use the pipeline default,-bucket"]),
-    "symbolic": (symbolic, [], ["use the pipeline default,-bucket"]),
+    "pipelines": (pipelines, [], ["different pipelines", "'compress:codec=bf16"]),
+    "hook and graph break": (hook_and_graph_break, [], ["out of order", "'my_hook'"]),
     "uncompiled": (uncompiled, [], ["rank 1  all_reduce, uncompiled"]),
-    "group order": (groups_in_other_order, [], ["on process group '1'", "on process group '2'"]),
+    "group order": (
+        groups_in_other_order,
+        [],
+        ["order of their groups", "of group '1'", "of group '2'"],
+    ),
     "parameters": (parameters, [], ["of left.weight", "of right.weight"]),
 }
 
@@ -235,10 +225,6 @@ def test_a_rank_that_is_still_on_its_way_is_listed_and_raises_too():
     for outcome in outcomes(disagree_ahead_of_rank_1, 3):
         assert isinstance(outcome.error, RankMismatchError)
         assert "rank 1  not there yet\n  rank 2  all_reduce max" in str(outcome.error)
-
-
-def test_the_advised_pipeline_works():
-    assert on_ranks(other_program, 3, broken_in_two, True, "default,-bucket") == [True] * 3
 
 
 def crossed_groups(late):

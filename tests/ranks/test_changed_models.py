@@ -124,6 +124,19 @@ def test_new_parameters_are_refused_though_no_old_one_trains():
     on_ranks(new_parameters, 2)
 
 
+def unregistered_parameters():
+    model, _ = model_and_reference()
+    model.insert(0, nn.Linear(4, 4))
+    model[1:].requires_grad_(False)
+    model(batches()[0]).sum().backward()
+    with pytest.raises(RuntimeError, match=r"0\.bias joined the model after data_parallel"):
+        torch.optim.SGD(model.parameters(), RATE).step()
+
+
+def test_an_optimizer_does_not_step_on_parameters_that_slipped_in():
+    on_ranks(unregistered_parameters, 2)
+
+
 def stand_ins_for_parameters():
     model, reference = model_and_reference()
     x = torch.full((1, 4), float(dist.get_rank()))
@@ -158,8 +171,7 @@ def slices():
         model, reference = model_and_reference()
         halves = nn.Sequential(model[:2], model[2:])
         assert_trains_alike(wrap(halves), model, reference)
-    with pytest.raises(RuntimeError, match="a slice or a copy"), halves[0].no_sync():
-        pass
+    assert not hasattr(halves[0], "no_sync")
 
 
 def copies_of_a_parametrized_model():
@@ -232,6 +244,8 @@ def traced_backward(flag):
         torch.compiler.reset()
         with pytest.raises(RuntimeError, match="turn off Dynamo's compiled_autograd"):
             compile_(lambda x: model(x).sum().backward())(batches()[0])
+            assert compile_ is torch.compile  # With no hooks, we hear of it only now.
+            torch.optim.SGD(model.parameters(), RATE).step()
 
 
 @pytest.mark.parametrize("flag", ["compiled_autograd", "trace_autograd_ops"])

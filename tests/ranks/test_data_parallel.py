@@ -83,7 +83,8 @@ def train(quirk, how):
             backward(reference, x)
         assert_gradients_match(model, reference, 2e-2 if quirk == "autocast" else 1e-5)
         if how == "hooks" and quirk != "outside use":
-            assert started() - before == 2  # Each trained parameter once, inside the graphs.
+            # Each trained parameter once. The first pass finds out which come from two graphs.
+            assert started() - before == 2 + (quirk == "graph break" and before == 0)
 
 
 @pytest.mark.parametrize(
@@ -141,8 +142,9 @@ def other_uses_of_autograd():
         compiled(x).backward(ones * (1 + 2 * dist.get_rank()))
     torch.autograd.grad(compiled(x), x, ones)
     assert model.weight.grad.unique() == 2 * (1 + 2 * dist.get_rank())
-    assert not comms.gradients._averaged
-    assert torch.autograd.grad(compiled(x), model.weight, ones)[0].unique() == 2
+    own = torch.autograd.grad(compiled(x), model.weight, ones * dist.get_rank())
+    assert own[0].unique() == 2 * dist.get_rank()  # as under DDP
+    assert started() == 0
     model.weight.register_hook(lambda gradient: gradient * 10)
     compiled(x).backward(ones)
     assert model.weight.grad.unique() == 4 + 20

@@ -74,7 +74,7 @@ def test_a_group_whose_ranks_are_not_sorted():
 def slow_or_cold(cold_rank):
     hooks = disthooks.HookRegistry()
 
-    @hooks.register
+    @hooks.register(cache_key="sleeps")
     def slow(graph, ctx):
         if ctx.rank == 1:  # Holding the GIL, so that not even its monitor shows a sign of life.
             ctypes.PyDLL(None).sleep(7)

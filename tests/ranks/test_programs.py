@@ -10,7 +10,8 @@ from tests.helpers import on_ranks
     ("size", "passes"), [(2, "default"), (3, "default"), (3, "default,-same_host")]
 )
 def test_random_programs(size, passes):
-    on_ranks(programs.check, size, range(40 * size, 40 * size + 40), False, passes)
+    seeds = range(40 * size, 40 * size + 40)
+    programs.assert_passes_fired(on_ranks(programs.check, size, seeds, False, passes))
 
 
 def test_a_merged_sum_keeps_a_term_that_has_other_readers():
