@@ -14,6 +14,7 @@ from typing import Any
 
 from torch.fx import Graph
 
+from comms.text import warn_once
 from disthooks.context import PassContext
 from disthooks.errors import unknown
 from disthooks.passes import Bucket, Compress, Merge, Overlap, SameHost
@@ -93,8 +94,11 @@ def parse(passes: str | Sequence[str | Hook]) -> list[Step]:
         raise TypeError(f"passes must be pipeline text or a sequence, not {passes!r}")
     steps: dict[str, Step] = {}
     named: set[str] = set()
+    in_vain: list[str] = []  # removals that come ahead of anything to remove
+    has_default = False
     for item in _items(passes):
         if item == "default":
+            has_default = True
             steps |= {name: make_step(BUILT_IN[name]) for name in DEFAULT if name not in steps}
         elif isinstance(item, str) and item.startswith("-"):
             name = next(
@@ -102,7 +106,8 @@ def parse(passes: str | Sequence[str | Hook]) -> list[Step]:
             )
             if name not in steps and name not in BUILT_IN:
                 raise unknown("pass", name, {*steps, *BUILT_IN})
-            steps.pop(name, None)
+            if steps.pop(name, None) is None and not has_default:
+                in_vain.append(item)
             named.discard(name)
         else:
             step = make_step(_from_text(item) if isinstance(item, str) else item)
@@ -110,6 +115,11 @@ def parse(passes: str | Sequence[str | Hook]) -> list[Step]:
                 raise ValueError(f"the pipeline names {step.name!r} twice")
             named.add(step.name)
             steps[step.name] = step
+    if text := ",".join(in_vain):
+        warn_once(
+            f"{text!r} removes nothing, because a pipeline starts empty. The passes are: "
+            f"{', '.join(steps) or 'none'}. To remove from the default ones, write 'default,{text}'"
+        )
     return list(steps.values())
 
 

@@ -60,6 +60,26 @@ def test_bad_text(text, message):
         HookRegistry(text)
 
 
+@pytest.mark.parametrize(
+    ("text", "printed", "advice"),
+    [
+        ("-same_host", "", "default,-same_host"),
+        (" -same_host, -bucket", "", "default,-same_host,-bucket"),
+        ("-same_host,default", "default", "default,-same_host"),
+        ("compress:codec=bf16,-overlap", "compress:codec=bf16", "default,-overlap"),
+        ([first, "-merge"], f"{__name__}.first", "default,-merge"),
+        ("default,-same_host,-compress", "merge,bucket,overlap", None),
+        ("merge,bucket,-merge", "bucket", None),
+        ("", "", None),
+    ],
+)
+def test_a_removal_from_nothing_warns_once(text, printed, advice, caplog):
+    assert str(HookRegistry(text)) == str(HookRegistry(text)) == printed
+    assert [message.split("write ")[1] for message in caplog.messages] == (
+        [repr(advice)] if advice else []
+    )
+
+
 def order(hooks):
     return [step.name for step in hooks._snapshot().settings.steps]
 
