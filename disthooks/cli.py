@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from disthooks.dump.diff import compare
+from disthooks.dump.diff import conclusion
+from disthooks.dump.layout import printable_lines, printable_output
 from disthooks.dump.page import render_page
 from disthooks.dump.reader import open_dump
 from disthooks.dump.report import render_report
@@ -19,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(options.command(options))
     except BadInput as error:
-        print(f"disthooks: {error}", file=sys.stderr)
+        print(printable_lines(f"disthooks: {error}"), file=sys.stderr)
         return 2
 
 
@@ -98,25 +99,27 @@ def _show(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+@printable_output()
 def _report(options: argparse.Namespace) -> int:
     dump = open_dump(options.dir, options.run)
     _show(render_report(dump))
     if options.html:
         try:
-            options.html.write_text(render_page(dump), encoding="utf-8")
+            options.html.write_text(printable_lines(render_page(dump)), encoding="utf-8")
         except OSError as error:
             raise BadInput(f"cannot write {options.html}: {error.strerror}") from error
         _show(f"\nWrote {options.html}")
     return 0
 
 
+@printable_output()
 def _diff(options: argparse.Namespace) -> int:
-    dump = open_dump(options.dir, options.run)
-    agree, text = compare(dump)
-    _show("\n".join([text, *(f"note: {note}" for note in dump.notes)]))
-    return 0 if agree else 1
+    verdict, text = conclusion(open_dump(options.dir, options.run))
+    _show(text)
+    return verdict
 
 
+@printable_output()
 def _replay(options: argparse.Namespace) -> int:
     from disthooks.dump.replay import replay
 

@@ -1,42 +1,88 @@
 """`disthooks diff`: the first pass and collective at which ranks part."""
 
+import enum
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from disthooks.dump.layout import name_ranks, table
+from disthooks.dump.layout import name_ranks, printable, table
 from disthooks.dump.reader import Dump, GraphDump
 
-_SHARED = ("kind", "group", "op", "dtype", "parts", "codec", "route", "origins", "names")
+# The rule here is that of `Entry.value` in `comms`, which cannot be imported without torch.
+# A dump leaves out the fields of an entry that have these values.
+_ALWAYS_SHARED: dict[str, Any] = {
+    "kind": "",
+    "group": "",
+    "op": "",
+    "dtype": "",
+    "parts": [],
+    "route": "",
+}
+_ALWAYS_SHARED |= {"origins": [0], "names": [], "added_after": 0}
+_DEFAULTS: dict[str, Any] = {
+    **_ALWAYS_SHARED,
+    "numel": 0,
+    "codec": "",
+    "min_numel": 0,
+    "splits": [],
+}
+# What a collective's text does not show.
+_DETAILS = ("parts", "route", "origins", "names", "added_after", "min_numel", "splits")
 _BEFORE_PASSES = ("pre", "input")
 StepKey = tuple[str, str]
 Streams = dict[int, list[dict[str, Any]]]  # by rank: its collectives, one graph after another
 
 
-def compare(dump: Dump) -> tuple[bool, str]:
+class Verdict(enum.IntEnum):
+    """Also the exit status of `diff`."""
+
+    AGREE = 0
+    PART = 1
+    UNKNOWN = 2
+
+
+def conclusion(dump: Dump) -> tuple[Verdict, str]:
+    """As `compare`, with the dump's notes behind the words."""
+    verdict, words = compare(dump)
+    return verdict, "\n".join([words, *(f"note: {printable(note)}" for note in dump.notes)])
+
+
+def compare(dump: Dump) -> tuple[Verdict, str]:
     """Whether the ranks agree, and the words for it."""
+    # A rank that lacks one of its graphs would seem to part from the others.
+    whole = {rank: own for rank, own in dump.ranks.items() if rank not in dump.unreadable.values()}
+    parting = _parting(replace(dump, ranks=whole))
+    if dump.unreadable:
+        records = table([(str(path),) for path in dump.unreadable])
+        words = f"cannot compare all ranks, because these records cannot be read:\n{records}"
+        return Verdict.UNKNOWN, f"{words}\n{parting}" if parting else words
+    if parting:
+        return Verdict.PART, parting
+    ranks = name_ranks(dump.ranks)
+    if len(dump.ranks) == 1:
+        return Verdict.AGREE, f"only {ranks} is in this dump, so there is nothing to compare"
+    return Verdict.AGREE, f"{ranks} agree on their collectives"
+
+
+def _parting(dump: Dump) -> str | None:
     failed: dict[str, list[int]] = defaultdict(list)
     for rank, graphs in dump.ranks.items():
         for graph in (graph for graph in graphs if graph.failure):
             failed[str(graph.record["failure"].get("pass"))].append(rank)
     for name, ranks in failed.items():
         if set(ranks) != set(dump.ranks):
-            return False, f"ranks part at pass {name!r}, which failed on {name_ranks(ranks)} alone"
+            return f"ranks part at pass {name!r}, which failed on {name_ranks(ranks)} alone"
     for circle, graphs_by_rank in _comparable(dump):
         keys = step_keys([graph for graphs in graphs_by_rank.values() for graph in graphs])
-        if _first_difference(_streams(graphs_by_rank, circle, keys)) is None:
+        if _first_difference(_streams(graphs_by_rank, circle, keys), circle) is None:
             continue
         for count, key in enumerate(keys, 1):
             streams = _streams(graphs_by_rank, circle, keys[:count])
-            if (position := _first_difference(streams)) is not None:
-                return False, _describe(key, position, streams, dump)
-    if len(dump.ranks) == 1:
-        return (
-            True,
-            f"only {name_ranks(dump.ranks)} is in this dump, so there is nothing to compare",
-        )
-    return True, f"{name_ranks(dump.ranks)} agree on their collectives"
+            if (position := _first_difference(streams, circle)) is not None:
+                return _describe(key, position, streams, dump)
+    return None
 
 
 def step_keys(graphs: Sequence[GraphDump]) -> list[StepKey]:
@@ -66,7 +112,7 @@ def _comparable(dump: Dump) -> Iterator[tuple[str, dict[int, list[GraphDump]]]]:
         for c in s["collectives"]
     }
     for circle in sorted(circles):
-        members[circle] = {rank for rank in dump.ranks if _includes(circle, rank)}
+        members[circle] = {rank for rank in dump.ranks if rank in _members(circle)}
     # A backward graph may compile early or late, so it lines up only with other backward graphs.
     for circle, backward, again in itertools.product(members, (False, True), (False, True)):
         chosen = {
@@ -84,15 +130,13 @@ def _comparable(dump: Dump) -> Iterator[tuple[str, dict[int, list[GraphDump]]]]:
             yield circle, chosen
 
 
-def _includes(circle: str, rank: int) -> bool:
+def _members(circle: str) -> Sequence[int]:
     try:
-        return (
-            rank in range(*map(int, circle.split(":")))
-            if ":" in circle
-            else str(rank) in circle.split(",")
-        )
+        if ":" in circle:
+            return range(*map(int, circle.split(":")))
+        return [int(rank) for rank in circle.split(",")]
     except (TypeError, ValueError):
-        return False
+        return []
 
 
 def _streams(
@@ -111,49 +155,60 @@ def _streams(
     return streams
 
 
-def _first_difference(streams: Streams) -> int | None:
+def _first_difference(streams: Streams, circle: str) -> int | None:
     for position, row in enumerate(itertools.zip_longest(*streams.values())):
         if None in row:
             return position
-        entries = [collective["entry"] for collective in row]
-        sizes = {str(entry.get("numel", 0)) for entry in entries} - {"None"}  # symbolic fits any
-        splits = [entry.get("splits") for entry in entries]
-        if (
-            len(sizes) > 1
-            or not _splits_fit(splits)
-            or len({str([entry.get(k) for k in _SHARED]) for entry in entries}) > 1
-        ):
+        entries = [_DEFAULTS | collective["entry"] for collective in row]
+        splits = {rank: entry["splits"] for rank, entry in zip(streams, entries, strict=True)}
+        if not (_alike(entries) and _splits_fit(splits, _members(circle))):
             return position
     return None
 
 
-def _splits_fit(splits: list[Any]) -> bool:
-    """Each rank's list holds what it expects from each rank, and then what it sends to each."""
-    count = len(splits)
-    if not all(isinstance(each, list) and len(each) == 2 * count for each in splits):
-        return True
-    return all(splits[a][count + b] == splits[b][a] for a in range(count) for b in range(count))
+def _alike(entries: list[dict[str, Any]]) -> bool:
+    """A symbolic size stands for the others' size. If all are symbolic, any size must do."""
+    sizes = {entry["numel"] for entry in entries} - {None}
+    return len(sizes) <= 1 and all(
+        _value(entry, size) == _value(entries[0], size)
+        for size in sizes or {entry["min_numel"] for entry in entries}
+        for entry in entries
+    )
+
+
+def _value(entry: dict[str, Any], size: int) -> list[Any]:
+    """What ranks must share when the collective runs with `size` elements."""
+    value = [entry[name] for name in _ALWAYS_SHARED]
+    if entry["codec"] and entry["kind"] == "all_to_all":  # Each of its messages is judged alone.
+        value += [entry["codec"], entry["min_numel"]]
+    elif entry["codec"] and size >= entry["min_numel"]:
+        value += [entry["codec"]]
+    return value
+
+
+def _splits_fit(splits: dict[int, list[int]], members: Sequence[int]) -> bool:
+    """Each rank's list holds what it expects from each member, and then what it sends to each."""
+    count = len(members)
+    known = {members.index(rank): own for rank, own in splits.items() if len(own) == 2 * count}
+    return all(known[a][count + b] == known[b][a] for a in known for b in known)
 
 
 def _describe(key: StepKey, position: int, streams: Streams, dump: Dump) -> str:
     found = {rank: stream[position] for rank, stream in streams.items() if position < len(stream)}
-    entries = [collective["entry"] for collective in found.values()]
-    differing = [
-        k for k in (*_SHARED[4:], "splits") if len({str(entry.get(k)) for entry in entries}) > 1
-    ]
+    entries = {rank: _DEFAULTS | collective["entry"] for rank, collective in found.items()}
+    differing = [k for k in _DETAILS if len({str(entry[k]) for entry in entries.values()}) > 1]
     alike: dict[tuple[str, str], list[int]] = defaultdict(list)
     for rank in streams:
         if rank not in found:
             alike["nothing more", ""].append(rank)
             continue
-        entry = found[rank]["entry"]
-        usual = {"origins": [0]}
+        entry = entries[rank]
         details = "".join(
-            f", {k} {entry.get(k, usual.get(k, 'none'))}" for k in differing if k != "codec"
+            f", {k} {'none' if entry[k] in ('', []) else entry[k]}" for k in differing
         )
         alike[found[rank]["text"] + details, str(entry.get("source", ""))].append(rank)
     names = next(iter(dump.ranks.values()))[0].record["group_names"]
-    group = next((entry["group"] for entry in entries if "group" in entry), "")
+    group = next((entry["group"] for entry in entries.values() if entry["group"]), "")
     group = next((name for name, raw in names.items() if raw == group), group)
     where = "in the program, before any pass" if key == _BEFORE_PASSES else f"at pass {key[1]!r}"
     rows = [(name_ranks(ranks), *cells) for cells, ranks in alike.items()]

@@ -1,6 +1,9 @@
 """Plain-text layout for the commands that read dumps."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TextIO
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -23,6 +26,30 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def printable(text: str) -> str:
     """A dump may come from anyone, so its text must not steer the terminal."""
     return "".join(char if char.isprintable() else "?" for char in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+@contextlib.contextmanager
+def printable_output() -> Iterator[None]:
+    """Covers whatever prints a dump's text: reports, graphs, tracebacks and warnings."""
+    out: Any = _PrintableStream(sys.stdout)
+    errors: Any = _PrintableStream(sys.stderr)
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(errors):
+        yield
+
+
+class _PrintableStream:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(printable_lines(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def size_text(nbytes: float) -> str:

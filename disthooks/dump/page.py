@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from disthooks.dump import report
-from disthooks.dump.diff import compare, step_keys
+from disthooks.dump.diff import Verdict, compare, step_keys
 from disthooks.dump.layout import name_ranks, size_text
 from disthooks.dump.reader import Dump, GraphDump
 
@@ -19,7 +19,7 @@ _LABELS, _CHART, _ROW = 470, 680, 17  # pixels
 
 
 def render_page(dump: Dump) -> str:
-    agree, verdict = compare(dump)
+    verdict, words = compare(dump)
     graphs = [graph for own in dump.ranks.values() for graph in own]
     pipeline = " → ".join(f"<code>{escape(name)}</code>" for _, name in step_keys(graphs))
     parts = [
@@ -27,7 +27,7 @@ def render_page(dump: Dump) -> str:
         f"<style>{Path(__file__).with_name('page.css').read_text()}</style>",
         f"<h1>disthooks report</h1><p class=faint>{escape(report.title(dump))}",
         f"<p class=pipeline>{pipeline}",
-        f"<pre class={'agree' if agree else 'part'}>{escape(verdict)}</pre>",
+        f"<pre class={'agree' if verdict is Verdict.AGREE else 'part'}>{escape(words)}</pre>",
         *(f"<p class=faint>{escape(note)}" for note in dump.notes),
         "<h2>What the passes did</h2>",
         _columns([(ranks, _summary(own)) for ranks, own in report.fold(dump)]),

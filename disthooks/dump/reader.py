@@ -11,10 +11,10 @@ from disthooks.errors import BadInput
 FORMAT = 1
 RECORD = "record.json"
 
-# The shape of a record, as far as the commands rely on it.
+# The shape of a record, as far as the commands rely on it. A key with "?" may be absent.
 _COLLECTIVE = {
     "circle": str,
-    "entry": dict,
+    "entry": {"numel?": int | None, "min_numel?": int, "splits?": [int]},
     "text": str,
     "bytes": int | None,
     "span": ([int, int], None),
@@ -68,9 +68,9 @@ class GraphDump:
     def text(self, step: dict[str, Any]) -> str:
         path = self.folder / Path(step["file"]).name
         try:
-            return (
-                "(not a plain file)\n" if path.is_symlink() else path.read_text("utf-8", "replace")
-            )
+            if path.is_symlink():
+                return "(not a plain file)\n"
+            return path.read_text("utf-8-sig", "replace")
         except (OSError, ValueError):
             return "(this file is missing)\n"
 
@@ -82,6 +82,7 @@ class Dump:
     run: str
     ranks: dict[int, list[GraphDump]]
     notes: list[str] = field(default_factory=list)  # what is missing or damaged
+    unreadable: dict[Path, int] = field(default_factory=dict)  # records, and the rank of each
 
     @property
     def world_size(self) -> int:
@@ -91,7 +92,7 @@ class Dump:
 def open_graph(folder: Path) -> GraphDump:
     """Raises ValueError if the record is damaged, and BadInput if it is from the future."""
     try:
-        record = json.loads((folder / RECORD).read_text("utf-8"))
+        record = json.loads((folder / RECORD).read_bytes())
     except (OSError, RecursionError) as error:
         raise ValueError(f"cannot read it ({type(error).__name__})") from error
     version = record.get("format") if isinstance(record, dict) else None
@@ -107,7 +108,8 @@ def open_graph(folder: Path) -> GraphDump:
 def _fits(data: Any, shape: Any) -> bool:
     if isinstance(shape, dict):
         return isinstance(data, dict) and all(
-            k in data and _fits(data[k], v) for k, v in shape.items()
+            _fits(data[name], inner) if (name := key.rstrip("?")) in data else name != key
+            for key, inner in shape.items()
         )
     if isinstance(shape, tuple):  # a list of just this shape, or null
         return data is None or (_fits(data, shape[0]) and len(data) == len(shape[0]))
@@ -121,8 +123,8 @@ def open_dump(root: Path, run: str | None = None) -> Dump:
     if not root.is_dir():
         raise BadInput(f"{root} is not a folder")
     runs: dict[str, dict[int, list[Path]]] = {}
-    for record in root.glob(f"rank*/*/*/{RECORD}"):
-        graph, run_folder, rank_folder = record.parents[:3]
+    for graph in root.glob("rank*/*/[0-9]*_*/"):
+        run_folder, rank_folder = graph.parents[:2]
         if re.fullmatch(r"rank[0-9]+", rank_folder.name) and re.match(r"\d{8}-", run_folder.name):
             runs.setdefault(run_folder.name, {}).setdefault(int(rank_folder.name[4:]), []).append(
                 graph
@@ -140,6 +142,7 @@ def open_dump(root: Path, run: str | None = None) -> Dump:
                 graph_dump = open_graph(folder)
             except ValueError as error:
                 dump.notes.append(f"left out {folder / RECORD}: {error}")
+                dump.unreadable[folder / RECORD] = rank
                 continue
             if graph_dump.steps:
                 dump.ranks.setdefault(rank, []).append(graph_dump)

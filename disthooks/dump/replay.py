@@ -15,7 +15,7 @@ from comms import session
 from disthooks import pipeline
 from disthooks.compat import tracing
 from disthooks.dump import serialize
-from disthooks.dump.reader import RECORD, GraphDump, open_dump, open_graph
+from disthooks.dump.reader import RECORD, Dump, GraphDump, open_dump, open_graph
 from disthooks.dump.report import render_report
 from disthooks.errors import BadInput, PassError
 from disthooks.instruments import PrintGraphs
@@ -26,30 +26,37 @@ from disthooks.runner import Run, Settings
 def replay(folder: Path, run: str | None, passes: str | None, keep: Path | None, show: bool) -> int:
     """`folder` holds a whole dump, one of its graphs, or a reproducer. Gives 1 if a pass fails."""
     sys.path.append(os.getcwd())
-    graphs = _graphs_in(folder, run)
+    source = _open(folder, run)
+    graphs = [graph for own in source.ranks.values() for graph in own]
     with contextlib.nullcontext(keep) if keep else tempfile.TemporaryDirectory() as output:
         root = Path(output).absolute()
         instruments = (PrintGraphs(),) if show else ()
-        try:
-            for graph in graphs:
+        for graph in graphs:
+            try:
                 _replay_one(graph, passes, Settings((), instruments, root, reproduce=False))
-        except PassError as error:
-            traceback.print_exception(error)
-            return 1
+            except PassError as error:
+                traceback.print_exception(error)
+                return 1
+            except BadInput:
+                raise
+            except Exception as error:  # No pass raised it, so the record or the graph is at fault.
+                raise BadInput(f"cannot replay {graph.folder}: {error!r}") from error
         dump = open_dump(root)
         if len(graphs) == 1:  # The other ranks were not asked for.
             dump.notes.clear()
+        dump.unreadable = source.unreadable
         print(render_report(dump))
     return 0
 
 
-def _graphs_in(folder: Path, run: str | None) -> list[GraphDump]:
+def _open(folder: Path, run: str | None) -> Dump:
     if not (folder / RECORD).exists():
-        return [graph for graphs in open_dump(folder, run).ranks.values() for graph in graphs]
+        return open_dump(folder, run)
     try:
-        return [open_graph(folder)]
+        graph = open_graph(folder)
     except ValueError as error:
         raise BadInput(f"{folder / RECORD}: {error}") from error
+    return Dump("", {graph.record["rank"]: [graph]})
 
 
 def _replay_one(graph: GraphDump, passes: str | None, settings: Settings) -> None:
@@ -94,14 +101,7 @@ def _load(folder: Path, stages: tuple[str, str]) -> GraphModule:
     for path in (folder / f"{stage}.graph.json" for stage in stages):
         if path.exists():
             try:
-                return serialize.from_json(json.loads(path.read_text()))
-            except (
-                OSError,
-                ValueError,
-                LookupError,
-                TypeError,
-                AttributeError,
-                RuntimeError,
-            ) as error:
+                return serialize.from_json(json.loads(path.read_bytes()))
+            except Exception as error:
                 raise BadInput(f"{path} is damaged: {error!r}") from error
     raise BadInput(f"{folder} holds no graph to replay")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from disthooks.dump.diff import StepKey, compare, key_of, step_keys
+from disthooks.dump.diff import StepKey, conclusion, key_of, step_keys
 from disthooks.dump.layout import name_ranks, printable, size_text, table
 from disthooks.dump.reader import Dump, GraphDump
 from disthooks.errors import HIDDEN_COLLECTIVES
@@ -108,7 +108,5 @@ def render_report(dump: Dump) -> str:
             )
         for heading, rows in (("Rewritten", rewritten(graphs)), ("Left alone", left_alone(graphs))):
             parts += [f"{heading}:\n{table(rows)}"] if rows else []
-    parts.append(
-        "\n".join([compare(dump)[1], *(f"note: {printable(note)}" for note in dump.notes)])
-    )
+    parts.append(conclusion(dump)[1])
     return "\n\n".join(parts)

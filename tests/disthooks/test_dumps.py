@@ -1,3 +1,6 @@
+import codecs
+import dataclasses
+import itertools
 import json
 import os
 import shlex
@@ -9,10 +12,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from comms.agreement.plan import Entry
 from disthooks import HookRegistry, PassError
 from disthooks.cli import main
 from disthooks.compat.tracing import fake_world
-from tests.helpers import ROOT, all_gather, all_reduce, environment, python
+from disthooks.dump.diff import Verdict, compare
+from disthooks.dump.reader import Dump, GraphDump
+from tests.helpers import ROOT, all_gather, all_reduce, all_to_all, environment, python
 
 SAMPLE = ROOT / "tests/samples/dump-1"
 
@@ -148,12 +154,6 @@ def foreign_files(dump):
         (cut_short, 0, "was cut short"),
         (foreign_files, 0, "ranks 0-2 agree"),
         (lambda dump: shutil.rmtree(dump / "rank1"), 0, "1 of 3 ranks left no dump, rank 1 first"),
-        (lambda dump: edit_record(dump, len).write_text('{"format": 1, "ra'), 0, "left out"),
-        (
-            lambda dump: edit_record(dump, lambda r: r["steps"][0].update(collectives=[3])),
-            0,
-            "left out",
-        ),
         (lambda dump: [path.unlink() for path in list(dump.rglob("*.txt"))], 0, "agree"),
         (
             lambda dump: edit_record(dump, lambda record: record.update(format=99)),
@@ -168,6 +168,165 @@ def test_a_damaged_dump(dump, cli, tmp_path, damage, status, text):
     damage(dump)
     assert text in cli("report", dump, "--html", tmp_path / "page.html", status=status)
     assert text in cli("diff", dump, status=status)
+
+
+def first_entry(record):
+    return record["steps"][0]["collectives"][0]["entry"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda dump: edit_record(dump, len).write_text('{"format": 1, "ra'),
+        lambda dump: edit_record(dump, len).write_bytes(b"\x80\x04junk"),
+        lambda dump: edit_record(dump, len).unlink(),
+        lambda dump: edit_record(dump, lambda record: record["steps"][0].update(collectives=[3])),
+        lambda dump: edit_record(dump, lambda record: first_entry(record).update(numel=[])),
+    ],
+)
+def test_an_unreadable_record_is_no_agreement(dump, cli, tmp_path, damage):
+    (record,) = dump.glob("rank1/*/*/record.json")
+    damage(dump)
+    report = cli("report", dump, "--html", page := tmp_path / "page.html")
+    assert "left out" in report
+    for output in (cli("diff", dump, status=2), report, cli("replay", dump)):
+        assert f"cannot be read:\n  {record}" in output
+        assert "agree" not in output
+    assert "<pre class=part>cannot compare" in page.read_text()
+
+
+def test_an_unreadable_record_neither_makes_nor_hides_a_difference(dump, cli):
+    for graph in list(dump.glob("rank*/*/*")):
+        shutil.copytree(graph, graph.with_name("009_inference"))
+    next(dump.glob("rank1/*/009_inference/record.json")).write_text("")
+    assert "ranks part" not in cli("diff", dump, status=2)
+    record = next(dump.glob("rank2/*/009_inference/record.json"))
+    record.write_text(record.read_text().replace('"max"', '"min"'))
+    assert "ranks part" in cli("diff", dump, status=2)
+
+
+def test_files_with_a_byte_order_mark_read_the_same(dump, cli, tmp_path):
+    def outputs():
+        report = cli("report", dump, "--html", page := tmp_path / "page.html")
+        return report, page.read_text(), cli("diff", dump)
+
+    plain = outputs()
+    for path in (*dump.rglob("*.json"), *dump.rglob("*.txt")):
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    assert outputs() == plain
+    assert "ranks 0-2 agree" in cli("replay", dump)
+
+
+STEERING = "\x1b[2J\x07\x9b\r\u202e\ud800"
+
+
+def steer(data):
+    """Puts control characters behind each string in turn, the first of each key."""
+    seen = set()
+
+    def places(holder):
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if isinstance(value, dict | list):
+                yield from places(value)
+            elif isinstance(value, str) and key not in seen:
+                seen.add(key)
+                holder[key] += STEERING
+                yield
+                holder[key] = value
+
+    for _ in places(data):
+        yield json.dumps(data)
+
+
+@pytest.mark.parametrize("name", ["record.json", "post.graph.json"])
+def test_no_command_prints_a_dumps_control_characters(dump, capsys, tmp_path, name):
+    edit_record(
+        dump, lambda record: record.update(complete=False, failure={"message": "it failed"})
+    )
+    (path,) = dump.glob(f"rank1/*/*/{name}")
+    page = tmp_path / "page.html"
+    commands = [["diff", dump], ["report", dump, "--html", page], ["diff", dump, "--run", "other"]]
+    commands += [["replay", path.parent, "--print", "--passes", f"bucket,{__name__}.fragile"]]
+    commands += [["replay", path.parent, "--print"]]
+    (dump / "rank0" / "20000101-\x1b[2J" / "000_forward").mkdir(parents=True)
+    printed = ""
+    for text in steer(json.loads(path.read_text())):
+        path.write_text(text)
+        for command in commands:
+            main(list(map(str, command)))
+        printed += "".join(capsys.readouterr()) + page.read_text()
+    assert "?[2J???" in printed
+    assert printed.replace("\n", "").isprintable()
+
+
+def verdict_on(*entries):
+    """Of `diff`, on ranks that run one collective each. None stands for a rank without a dump."""
+
+    def graph(entry):
+        data = json.loads(json.dumps(entry.to_json()))
+        collective = {"circle": f"0:{len(entries)}:1", "entry": data, "text": entry.describe()}
+        step = {"stage": "pre", "name": "input", "collectives": [collective]}
+        record = {"phase": "forward", "recompile": False, "complete": True, "group_names": {}}
+        return GraphDump(Path(), record | {"steps": [step]})
+
+    return compare(Dump("", {rank: [graph(each)] for rank, each in enumerate(entries) if each}))
+
+
+VALUES = {
+    "kind": ["all_reduce", "all_to_all"],
+    "group": ["", "1"],
+    "op": ["", "max"],
+    "dtype": ["", "float16"],
+    "numel": [0, 8, 16, None],
+    "parts": [(), (4, 4)],
+    "codec": ["", "int8", "bf16"],
+    "min_numel": [0, 8, 9, 100],
+    "route": ["", "same_host"],
+    "origins": [(0,), (), (0, 1)],
+    "names": [(), ("weight",)],
+    "added_after": [0, 1],
+    "splits": [(), (1, 1, 1, 1)],
+    "source": ["", "model.py:1"],
+    "changed_by": [(), ("bucket",)],
+}
+
+
+@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(Entry)])
+def test_diff_judges_each_field_as_the_run_time_does(name):
+    interacting = ("kind", "numel", "codec", "min_numel")
+    for values in itertools.product(*(VALUES[each] for each in interacting)):
+        base = Entry(**dict(zip(interacting, values, strict=True)))
+        for pair in itertools.combinations_with_replacement(VALUES[name], 2):
+            entries = [dataclasses.replace(base, **{name: value}) for value in pair]
+            sizes = {each.numel for each in entries} - {None} or range(102)
+            agree = all(
+                len({each.value(size if each.numel is None else each.numel) for each in entries})
+                == 1
+                for size in sizes
+            )
+            verdict, words = verdict_on(*entries)
+            assert verdict == (Verdict.AGREE if agree else Verdict.PART), entries
+            if not agree and name != "group":
+                assert "ranks 0-1" not in words  # Their rows show the difference.
+
+
+@pytest.mark.parametrize("third", [(1,) * 6, (), None], ids=["known", "symbolic", "no dump"])
+@pytest.mark.parametrize(("expected", "verdict"), [(2, Verdict.AGREE), (3, Verdict.PART)])
+def test_each_rank_must_expect_what_the_others_send(third, expected, verdict):
+    splits = [(1, 1, 1, 1, 2, 1), (expected, 1, 1, 1, 1, 1), third]
+    entries = [None if each is None else Entry("all_to_all", splits=each) for each in splits]
+    assert verdict_on(*entries)[0] == verdict
+
+
+def test_diff_sees_another_threshold_on_an_all_to_all(tmp_path, cli):
+    for rank in range(2):
+        torch._dynamo.reset()
+        with fake_world(rank, 2, {}):
+            hooks = HookRegistry(f"compress:codec=bf16:min_kb={rank}", dump_dir=tmp_path)
+            hooks.compile(lambda x: all_to_all(x, [64, 64], [64, 64]))(torch.ones(128, 64))
+    difference = cli("diff", tmp_path, status=1)
+    assert "ranks part at pass 'compress'" in difference
+    assert "min_numel 256" in difference
 
 
 def test_reading_a_dump_imports_no_torch(tmp_path):
