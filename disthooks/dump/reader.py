@@ -153,7 +153,8 @@ def open_dump(root: Path, run: str | None = None) -> Dump:
         raise BadInput("\n".join([f"no record in {root} can be read", *dump.notes]))
     for graphs in dump.ranks.values():
         graphs.sort(key=lambda graph: graph.record["graph"])
-    if missing := dump.world_size - len(dump.ranks):
-        first = next(rank for rank in range(dump.world_size + 1) if rank not in dump.ranks)
+    present = {*dump.ranks, *dump.unreadable.values()}
+    if (missing := dump.world_size - len(present)) > 0:
+        first = next(rank for rank in range(dump.world_size + 1) if rank not in present)
         dump.notes.append(f"{missing} of {dump.world_size} ranks left no dump, rank {first} first")
     return dump

@@ -189,6 +189,7 @@ def test_an_unreadable_record_is_no_agreement(dump, cli, tmp_path, damage):
     damage(dump)
     report = cli("report", dump, "--html", page := tmp_path / "page.html")
     assert "left out" in report
+    assert "left no dump" not in report
     for output in (cli("diff", dump, status=2), report, cli("replay", dump)):
         assert f"cannot be read:\n  {record}" in output
         assert "agree" not in output
