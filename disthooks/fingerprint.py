@@ -1,21 +1,28 @@
-"""A digest of all that a hook's behaviour can depend on, for Inductor's cache key."""
+"""A digest of all that a hook's behaviour can depend on, for Inductor's cache key.
 
+The walk reads the user's code and data. Where it reaches a library, `safe_names` must know the
+function or class. Whatever it can neither read nor trust makes the hook `Unkeyable`.
+"""
+
+import builtins
 import collections
+import dataclasses
 import datetime
 import dis
-import enum
 import functools
 import hashlib
 import importlib
-import importlib.util
 import io
 import logging
+import operator
 import os
 import pathlib
-import random
 import re
 import sys
 import types
+import typing
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy
@@ -23,21 +30,48 @@ import torch
 import torch.distributed as dist
 
 from comms import World
+from disthooks import safe_names
+from disthooks.bytecode import Use, uses_in
 from disthooks.compat import tracing
+from disthooks.passes.base import Pass
+from disthooks.reach import Reach
+from disthooks.safe_names import is_library
 
-# Their versions are in Inductor's key, or ours.
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "comms", "disthooks"}
 _BY_REPR = (
-    type(None), bool, int, float, complex, str, bytes, bytearray, range, slice, type(...),
-    enum.Enum, pathlib.PurePath, datetime.timedelta, re.Pattern, numpy.generic, numpy.dtype,
+    type(None), int, float, complex, str, bytes, bytearray, range, type(...), type(NotImplemented),
+    pathlib.PurePath, datetime.timedelta, numpy.generic, numpy.dtype,
     torch.dtype, torch.device, torch.memory_format, torch.layout, dist.DeviceMesh, World,
 )  # fmt: skip
-_INERT = (logging.Logger, io.IOBase, types.GetSetDescriptorType, types.MemberDescriptorType)
-_READING = {"read", "readline", "readlines", "read_text", "read_bytes", "load", "safe_load"}
-_READING |= {"exists", "isfile", "is_file", "listdir", "iterdir", "glob", "stat"}
-_WRITE_MODES = ("w", "a", "x", "wb", "ab")
-_OPAQUE = {"eval", "exec", "globals", "__import__", "import_module", "input"}
-_UNREPEATABLE = {"random", "secrets", "uuid", "socket", "subprocess"}
+# Descriptors that hold no state. The last is that of a named tuple.
+_FIELDS = (
+    types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(dis.Positions)["lineno"]),
+)  # fmt: skip
+_NATIVE_METHODS = (
+    types.BuiltinFunctionType, types.MethodDescriptorType, types.ClassMethodDescriptorType,
+    types.WrapperDescriptorType, types.MethodWrapperType,
+)  # fmt: skip
+_NATIVE_FUNCTIONS = (type(numpy.sum).__name__, "cython_function_or_method")
+# What wraps other objects, and the attributes that hold them.
+_PARTS: dict[Any, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    type(functools.cache(abs)): ("__wrapped__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    slice: ("start", "stop", "step"),
+    re.Pattern: ("pattern", "flags"),
+    dataclasses.Field: ("name", "default", "metadata"),
+    types.GenericAlias: ("__origin__", "__args__"),
+    types.UnionType: ("__args__",),
+}
+# Python's notes on a class. They count only if some code names them.
+_NOTES = {"__doc__", "__annotations__", "__annotate_func__", "__annotations_cache__", "_abc_impl"}
+_NOTES |= {"__firstlineno__", "__slotnames__", "__orig_bases__"}
+_GETTERS = (getattr, hasattr, operator.attrgetter, operator.methodcaller)
+_WRITE_MODES = ("w", "a", "wt", "at", "wb", "ab")
+_MISSING = object()
 _MAX_OBJECTS = 20_000
 _MAX_ARRAY_BYTES = 1 << 20
 
@@ -46,14 +80,21 @@ class Unkeyable(Exception):
     """Says what the hook does that no key can cover."""
 
 
-def fingerprint(hook: object, vouched: bool = False) -> str:
-    """With `vouched`, the user's `cache_key` answers for whatever cannot be followed."""
-    walk = _Walk(vouched)
+def fingerprint(item: object, vouched: bool = False) -> str:
+    """Of a hook, or of the value of a `cache_key`, which is never run.
+
+    With `vouched`, the user's `cache_key` answers for whatever cannot be followed.
+    """
+    walk = _Walk(vouched, runs=callable(item) or isinstance(item, Pass))
     try:
-        walk.visit(hook)
+        walk.visit(item)
         walk.finish()
     except RecursionError:
         raise Unkeyable("holds objects that are nested too deeply") from None
+    except Unkeyable:
+        raise
+    except Exception as error:  # A user's object may raise anything, and the job must go on.
+        raise Unkeyable(f"holds something that cannot be read ({error!r})") from error
     return walk.hash.hexdigest()
 
 
@@ -65,38 +106,40 @@ def own_fingerprint() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def _is_library(module: str | None) -> bool:
-    top = (module or "builtins").split(".")[0]
-    if top in sys.stdlib_module_names:  # A user's file may shadow a standard module.
-        path = getattr(sys.modules.get(top), "__file__", None)
-        return path is None or path.startswith(os.path.dirname(os.__file__))
-    return top in _LIBRARIES
-
-
 class _Walk:
-    def __init__(self, vouched: bool) -> None:
+    def __init__(self, vouched: bool, runs: bool) -> None:
         self.hash = hashlib.sha256()
-        self._vouched = vouched
+        self._vouched, self._runs = vouched, runs
         self._seen: dict[int, tuple[int, object]] = {}  # holds the object, so its id stays its own
-        self._words: set[str] = set()  # every name and string met; any may name an attribute
-        self._modules: list[types.ModuleType] = []
+        self._reach = Reach()
+        self._passed_around: list[Any] = []  # modules and classes, whose attributes `finish` reads
+        self._searched: list[types.ModuleType] = []  # modules that only `getattr` is given
+        self._given_to_getattr: set[Use | None] = set()
+        self._reads_environment = False
 
     def _write(self, *parts: object) -> None:
         self.hash.update(repr(parts).encode(errors="backslashreplace"))
 
     def _refuse(self, reason: str) -> None:
+        """For state that cannot be read."""
         if not self._vouched:
             raise Unkeyable(reason)
 
+    def _distrust(self, reason: str) -> None:
+        """For code that may give another result in the next run."""
+        if self._runs:
+            self._refuse(reason)
+
+    # Objects
+
     def visit(self, item: Any) -> None:
-        if isinstance(item, _BY_REPR):
-            self._write(
-                type(item).__name__,
-                (item.pattern, item.flags) if isinstance(item, re.Pattern) else item,
-            )
+        kind = type(item)
+        if (issubclass(kind, _BY_REPR) or _is_enum(kind)) and _is_library_class(kind):
+            self._write(kind.__name__, item)
+            self._reach.holds_path |= isinstance(item, pathlib.Path)
             if isinstance(item, str):
-                self._words.add(item)
-        elif type(item) in (tuple, frozenset):  # Whether two are one object is an accident.
+                self._reach.strings.add(item)
+        elif kind in (tuple, frozenset):  # Whether two are one object is an accident.
             self._visit_new(item)
         elif id(item) in self._seen:
             self._write("again", self._seen[id(item)][0])
@@ -113,63 +156,76 @@ class _Walk:
 
     def _visit_new(self, item: Any) -> None:
         kind = type(item)
+        if item is sys.stdout or item is sys.stderr:
+            return self._write("output")
         self._write(kind.__module__, kind.__qualname__)
-        if item is os.environ:
-            self._words.add("environ")
+        self._reach.computes_names |= any(item is each for each in (*_GETTERS, vars, dir))
+        if isinstance(item, _NATIVE_METHODS) or kind.__name__ in _NATIVE_FUNCTIONS:
+            return self._native(item)
+        if not _is_library_class(kind):
+            self.visit(kind)
+        if item is os.environ or item is os.getenv:
+            self._reads_environment = True
+            self._distrust("reads environment variables whose names are not constants")
+        elif (name := tracing.name_in_torch_ops(item)) is not None or tracing.is_higher_order(item):
+            self._write(name or str(item))
+            self._reach.ops.append(item)
         elif isinstance(item, types.ModuleType):
             self._module(item)
         elif isinstance(item, types.FunctionType):
             self._function(item)
         elif isinstance(item, type):
             self._class(item)
-        elif isinstance(item, types.MethodType):
-            self._visit_all(item.__func__, item.__self__)
-        elif isinstance(item, types.BuiltinFunctionType):
-            self._words.add(item.__name__)
-            self._visit_all(item.__qualname__, item.__self__)
-        elif isinstance(item, functools.partial):
-            self._visit_all(item.func, item.args, item.keywords)
-        elif isinstance(item, property):
-            self._visit_all(item.fget, item.fset)
-        elif isinstance(item, functools.cached_property):
-            self.visit(item.func)
-        elif (name := tracing.name_in_torch_ops(item)) is not None:
+        elif kind is numpy.ufunc and item is vars(numpy).get(name := item.__name__):
             self._write(name)
-        elif kind.__module__ in ("typing", "operator"):
-            self._write(str(item))
+        elif parts := next((_PARTS[base] for base in kind.__mro__ if base in _PARTS), None):
+            self._visit_all(*(getattr(item, part) for part in parts))
+            if isinstance(item, functools.partial):
+                self._reach.note_call(item.func)
+            if kind not in _PARTS:
+                self._state(item)
+        elif kind in (operator.attrgetter, operator.itemgetter, operator.methodcaller):
+            self._reach.strings_are_names |= kind is not operator.itemgetter
+            maker, arguments = item.__reduce__()
+            self._visit_all(*arguments, *getattr(maker, "args", ()), getattr(maker, "keywords", 0))
+        elif kind.__module__ == "typing":
+            self._visit_all(str(item), typing.get_args(item))
         elif isinstance(item, dist.ProcessGroup):
             self._write(item.group_name)
         elif isinstance(item, torch.Tensor | numpy.ndarray):
             self._array(item)
-        elif (
-            isinstance(item, io.IOBase)
-            and item.closed is False
-            and item.readable()
-            and not item.writable()
-        ):
-            self._refuse("holds a file that is open for reading")
-        elif isinstance(item, random.Random):
-            self._refuse("holds a random number generator")
-        elif not isinstance(item, _INERT):
+            self._state(item)
+        elif isinstance(item, io.IOBase):
+            if not item.closed and item.readable():
+                self._refuse("holds a file that is open for reading")
+        elif not isinstance(item, (logging.Logger, logging.LoggerAdapter, *_FIELDS)):
             self._instance(item)
 
     def _instance(self, item: Any) -> None:
         kind = type(item)
-        if not _is_library(kind.__module__):
-            self.visit(kind)
+        if _is_library_class(kind) and not isinstance(item, tuple):
+            self._require_safe(str(kind.__module__), kind.__name__)
         if isinstance(item, dict | types.MappingProxyType):
             self._visit_all(*item.items(), getattr(item, "default_factory", None))
         elif isinstance(item, list | tuple | collections.deque):
             self._visit_all(*item)
         elif isinstance(item, set | frozenset):
-            self._visit_all(*sorted(item, key=lambda each: fingerprint(each, self._vouched)))
-        elif isinstance(item, staticmethod | classmethod) or hasattr(item, "cache_info"):
-            return self.visit(item.__wrapped__)
+            self._visit_all(*sorted(item, key=lambda each: fingerprint(each, vouched=True)))
+        elif base := next((b for b in (int, float, str, bytes) if isinstance(item, b)), None):
+            self._visit_all(*base.__getnewargs__(item))
         elif isinstance(item, torch.fx.Node | torch.fx.Graph) or not _has_plain_state(item):
             return self._refuse(f"holds a {kind.__name__}, whose state cannot be read")
-        slots = [name for base in kind.__mro__ for name in getattr(base, "__slots__", ())]
-        state = {name: getattr(item, name, None) for name in slots if not name.startswith("__")}
-        self._visit_all(*(state | getattr(item, "__dict__", {})).items())
+        self._state(item)
+
+    def _state(self, item: Any) -> None:
+        slots = {
+            name: getattr(item, name, None)
+            for base in type(item).__mro__
+            if "__slots__" in vars(base)
+            for name, member in vars(base).items()
+            if isinstance(member, types.MemberDescriptorType)
+        }
+        self._visit_all(*slots.items(), *(vars(item) if type(item).__dictoffset__ else {}).items())
 
     def _array(self, array: Any) -> None:
         if isinstance(array, torch.Tensor):
@@ -184,100 +240,237 @@ class _Walk:
         self._write(array.dtype, array.shape, array.tobytes())
 
     def _module(self, module: types.ModuleType) -> None:
-        self._write(module.__name__)
-        if not _is_library(module.__name__):
-            self._modules.append(module)
-        elif module.__name__ in _UNREPEATABLE:
-            self._refuse(f"uses the module {module.__name__}")
+        self._visit_all(module.__name__, _fallback(module))
+        self._passed_around.append(module)
+        if is_library(module.__name__) and not safe_names.has_safe_names(module.__name__):
+            self._distrust(f"uses the module {module.__name__}, {safe_names.UNKNOWN}")
 
     def _class(self, kind: type) -> None:
         self._write(kind.__module__, kind.__qualname__)
-        if not _is_library(kind.__module__):
-            members = [
-                (name, member)
-                for name, member in vars(kind).items()
-                if name != "_abc_impl" and (callable(member) or not name.startswith("__"))
-            ]
+        if not _is_library_class(kind) and _is_python_class(kind):
+            self._passed_around.append(kind)
+            members = [(name, each) for name, each in vars(kind).items() if name not in _NOTES]
             self._visit_all(*kind.__bases__, *members)
+        elif not (_is_enum(kind) or issubclass(kind, numpy.generic | BaseException)):
+            self._require_safe(str(kind.__module__), kind.__name__)
+
+    # Code
+
+    def _require_safe(self, module: str, name: str) -> None:
+        self._reach.matches_patterns |= module.endswith(".pattern_matcher")
+        if name == "open":
+            self._distrust("reads files")
+        elif not safe_names.is_safe(module, name):
+            self._distrust(f"uses {module}.{name}, {safe_names.UNKNOWN}")
+
+    def _native(self, function: Any) -> None:
+        """A function or a method that is written in C."""
+        module = getattr(function, "__module__", None)  # A method has none.
+        self._write(module, function.__qualname__)
+        owner = getattr(function, "__self__", getattr(function, "__objclass__", None))
+        if owner is torch.Tensor.__base__:
+            owner = torch.Tensor
+        if module or owner is None:
+            self._require_safe(module or "", function.__name__)
+        else:
+            self._reach.attributes.add(function.__name__)
+            self.visit(owner)
 
     def _function(self, function: types.FunctionType) -> None:
-        cells = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
-        if _is_library(function.__globals__.get("__name__")):
-            # It may be a decorator's wrapper around the user's code.
-            self._words.add(function.__name__)
-            wrapped = [cell for cell in cells if not _is_library(getattr(cell, "__module__", None))]
-            wrapped += [vars(function).get(name) for name in ("__wrapped__", "registry")]
-            return self._visit_all(function.__module__, function.__qualname__, *wrapped)
-        self._visit_all(function.__defaults__, function.__kwdefaults__, vars(function), *cells)
-        self._code(function.__code__, function.__globals__)
+        code, home = function.__code__, function.__globals__.get("__name__")
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        closure = {name: cell.cell_contents for name, cell in cells if _is_filled(cell)}
+        self._write(function.__name__)
+        if is_library(home) and code.co_filename != "<string>":
+            return self._library_function(function, str(home), closure)
+        self._reach.functions.add(function.__name__)
+        self._visit_all(function.__defaults__, function.__kwdefaults__, vars(function))
+        self._code(code)
+        scopes = {"global": vars(builtins) | function.__globals__, "closure": closure}
+        for use in uses_in(code):
+            # A string's hash differs between runs, but no more than the order of a set does.
+            if not (use.kind == "global" and use.root == "hash" and code.co_name == "__hash__"):
+                self._use(use, scopes)
 
-    def _code(self, code: types.CodeType, scope: dict[str, Any]) -> None:
+    def _library_function(
+        self, function: types.FunctionType, home: str, closure: dict[str, Any]
+    ) -> None:
+        module, name = function.__module__, function.__qualname__
+        self._write(module, name)
+        if is_library(module) and _lookup(module, name) is function:
+            owner = name.split(".")[0]
+            if owner != name:
+                self._reach.attributes.add(function.__name__)
+            return self._require_safe(module, owner)
+        # The library made it at run time, perhaps as a wrapper around the user's code.
+        self._require_safe(home, function.__code__.co_qualname.split(".")[0])
+        held = [each for name, each in closure.items() if "cache" not in name]
+        self._visit_all(*held, function.__defaults__, vars(function).get("__wrapped__"))
+
+    def _code(self, code: types.CodeType) -> None:
         self._write(
             code.co_code, code.co_names, code.co_varnames, code.co_argcount, code.co_exceptiontable
         )
-        self._words.update(code.co_names)
         for constant in code.co_consts:
             if isinstance(constant, types.CodeType):
-                self._code(constant, scope)
+                self._code(constant)
             else:
                 self.visit(constant)
-        instructions = list(dis.get_instructions(code))
-        for index, instruction in enumerate(instructions):
-            name = instruction.argval
-            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                if name in scope:
-                    self.visit(scope[name])
-                elif name in _OPAQUE:
-                    self._refuse(f"calls {name}()")
-            elif instruction.opname == "IMPORT_NAME":
-                level, names = (each.argval for each in instructions[index - 2 : index])
-                self._import(name, scope, names, level)
-        lines = [(each.positions and each.positions.lineno, each) for each in instructions]
-        writing = {
-            n for n, each in lines if each.opname == "LOAD_CONST" and each.argval in _WRITE_MODES
-        }
-        if any(
-            e.argval == "open" and e.opname != "LOAD_CONST" and n not in writing for n, e in lines
-        ):
-            self._refuse("reads files")
 
-    def _import(self, name: str, scope: dict[str, Any], names: Any, level: Any) -> None:
+    def _use(self, use: Use, scopes: dict[str, dict[str, Any]]) -> None:
+        item, rest = self._resolve(use, scopes)
+        if use.aliased:
+            return
+        self._reach.attributes.update(rest)
+        if use.called and (rest or use.kind == "computed"):
+            self._reach.called.add(rest[-1] if rest else "")
+        if item is _MISSING or use.kind == "constant":
+            return
+        strings = [self._string(each, scopes) for each in use.arguments]
+        if item is open and use.called and set(strings[1:]).intersection(_WRITE_MODES):
+            self._write("open")
+        elif (
+            (item is os.environ or item is os.getenv)
+            and rest in ((), ("get",))
+            and any(strings[:1])
+        ):
+            self._reads_environment = True
+            self._visit_all("environ", strings[0])
+        elif any(item is getter for getter in _GETTERS) and use.called and use.arguments:
+            self._write(item.__name__)
+            names = use.arguments if isinstance(item, type) else use.arguments[1:2]
+            for name in names:
+                self._read_by_name(name, scopes)
+            self._given_to_getattr.update(() if isinstance(item, type) else use.arguments[:1])
+        elif use in self._given_to_getattr and type(item) is types.ModuleType and not rest:
+            self._visit_all(item.__name__, _fallback(item))
+            self._searched.append(item)
+        else:
+            self.visit(item)
+            if use.called and not rest:
+                self._reach.note_call(item)
+
+    def _read_by_name(self, use: Use | None, scopes: dict[str, dict[str, Any]]) -> None:
+        if name := self._string(use, scopes):
+            self._reach.constant_names.add(name)
+        elif use and use.path:  # `getattr(torch, self.dtype)` takes a string that the hook holds.
+            self._reach.strings_are_names = True
+        else:
+            self._reach.computes_names = True
+
+    def _string(self, use: Use | None, scopes: dict[str, dict[str, Any]]) -> str | None:
+        item, rest = self._resolve(use, scopes) if use else (None, ())
+        return item if isinstance(item, str) and not rest else None
+
+    def _resolve(self, use: Use, scopes: dict[str, dict[str, Any]]) -> tuple[Any, tuple[str, ...]]:
+        """Follow the path through modules and ops. Returns where it ends, and what is left."""
+        if use.kind == "import":
+            item = self._import(scopes["global"], *use.root)
+        elif use.kind == "constant":
+            item = use.root
+        else:
+            item = scopes.get(use.kind, {}).get(use.root, _MISSING)
+        for index, name in enumerate(use.path):
+            if (member := self._member(item, name)) is _MISSING:
+                return item, use.path[index:]
+            item = member
+        return item, ()
+
+    def _import(self, scope: dict[str, Any], name: str, names: Any, level: int) -> Any:
         try:
-            self.visit(importlib.__import__(name, scope, None, names or (), level))
-        except (ImportError, TypeError):
-            self._refuse(f"imports {name}, which cannot be found")
-        self._words.update(name.split("."))
+            module = importlib.__import__(name, scope, None, names or (), level)
+        except (ImportError, TypeError, KeyError):
+            self._distrust(f"imports {name}, which cannot be found")
+            return _MISSING
+        self._write(name)
+        return module
+
+    def _member(self, owner: Any, name: str) -> Any:
+        """An attribute of a module or an op. Runs none of the user's code to get it."""
+        if tracing.name_in_torch_ops(owner):
+            member = getattr(owner, name, None)
+            return member if tracing.name_in_torch_ops(member) else _MISSING
+        if not isinstance(owner, types.ModuleType) or name in safe_names.WAYS_OUT:
+            return _MISSING
+        if name in vars(object) or name == "__dict__":
+            return vars(owner).get(name, _MISSING)
+        if not is_library(owner.__name__):
+            if type(owner) is not types.ModuleType:
+                self.visit(type(owner))
+            return vars(owner).get(name, _MISSING)
+        with warnings.catch_warnings(action="ignore"):  # It may be deprecated, and never used.
+            member = getattr(owner, name, _MISSING)
+        if isinstance(member, dict | list | set) and member is not sys.argv:
+            self._distrust(f"uses {owner.__name__}.{name}, which changes as the process runs")
+            return _MISSING
+        return member
 
     def finish(self) -> None:
-        """Follow the attributes of the user's modules that any of the code might name."""
-        followed: set[tuple[str, str]] = set()
+        """Follow and judge what is known only when all the code has been read."""
+        followed: set[tuple[int, str]] = set()
         while wanted := [
-            (module, name)
-            for module in self._modules
-            for name in sorted(vars(module))
-            if (module.__name__, name) not in followed
-            and (
-                name in self._words
-                or (self._words & {"getattr", "vars"} and not name.startswith("__"))
+            (owner, name)
+            for owners, names in (
+                (self._passed_around, self._reach.names()),
+                (self._searched, self._reach.names_for_getattr()),
             )
+            for owner in owners
+            for name in sorted(self._names_in(owner, names))
+            if (id(owner), name) not in followed
         ]:
-            for module, name in wanted:
-                followed.add((module.__name__, name))
-                self._visit_all(name, vars(module)[name])
-        self._outside_inputs()
-
-    def _outside_inputs(self) -> None:
-        if used := sorted(self._words & _READING):
-            self._refuse(f"may read files (it uses {used[0]!r})")
-        if "import_module" in self._words:
-            self._refuse("imports modules by name")
-        if "argv" in self._words:
-            self._write(sys.argv)
-        if self._words & {"environ", "getenv"}:
-            # A variable's name may be put together from a string of the hook's and more.
-            stems = tuple(word for word in self._words if len(word) > 2)
-            names = (n for n in sorted(os.environ) if n in self._words or n.startswith(stems))
+            for owner, name in wanted:
+                followed.add((id(owner), name))
+                is_class = isinstance(owner, type)
+                member = vars(owner)[name] if is_class else self._member(owner, name)
+                if member is not _MISSING:
+                    self._visit_all(name, member)
+        for doubt in self._reach.doubts():
+            self._distrust(doubt)
+        if self._reads_environment:
+            # Under a `cache_key`, a name may be put together from one of the strings and more.
+            stems = tuple(each for each in self._reach.strings if len(each) > 2)
+            names = (
+                n for n in sorted(os.environ) if n in self._reach.strings or n.startswith(stems)
+            )
             self._write([(name, os.environ[name]) for name in names])
+
+    def _names_in(self, owner: Any, names: set[str]) -> set[str]:
+        """Which attributes of a module or a class to follow."""
+        if isinstance(owner, type):
+            return names & _NOTES & vars(owner).keys()
+        if self._reach.reads_any_name and not is_library(owner.__name__):
+            return names | {name for name in vars(owner) if not name.startswith("__")}
+        if self._reach.reads_any_name and not safe_names.is_safe_module(owner.__name__):
+            self._distrust(f"may use anything in the module {owner.__name__}")
+        return names
+
+
+def _fallback(module: types.ModuleType) -> Any:
+    """The user's code that answers for the attributes which the module lacks."""
+    return None if is_library(module.__name__) else vars(module).get("__getattr__")
+
+
+def _lookup(module: str, qualname: str) -> Any:
+    return functools.reduce(
+        lambda owner, name: getattr(owner, name, None), qualname.split("."), sys.modules.get(module)
+    )
+
+
+def _is_enum(kind: type) -> bool:
+    """Python's, or one that is written in C++."""
+    return isinstance(getattr(kind, "__members__", None), Mapping)
+
+
+def _is_python_class(kind: type) -> bool:
+    heap, immutable = 1 << 9, 1 << 8
+    return kind.__flags__ & (heap | immutable) == heap
+
+
+def _is_library_class(kind: type) -> bool:
+    """A class made by `exec` or `make_dataclass` names a library's module, but is not in it."""
+    return is_library(kind.__module__) and (
+        not _is_python_class(kind) or _lookup(kind.__module__, kind.__qualname__) is kind
+    )
 
 
 def _has_plain_state(item: object) -> bool:
