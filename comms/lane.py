@@ -13,7 +13,6 @@ from torch import Tensor
 from comms import compat
 from comms.agreement.diagnosis import Verdict
 from comms.agreement.forms import Proposal
-from comms.agreement.ledger import Ledger
 from comms.agreement.reporter import Wait
 from comms.session import Session
 from comms.transport import same_host
@@ -45,7 +44,7 @@ class Lane:
         self.fake = dist.get_backend(group) == "fake"
         # Whether the other members answer through the store.
         self.checked = bool(session.monitor) and not self.fake and compat.has_fixed_members(group)
-        self.ledger = session.ledger(group) if self.checked else Ledger(str(session.rank))
+        self.ledger = session.ledger(group, self.checked)
         self.position: int | None = None  # of the collective being started
         # A collective on Gloo whose second step is still to be issued. That happens before the next
         # collective is issued, so Gloo sees one order on all ranks wherever they place waits.

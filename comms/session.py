@@ -34,6 +34,7 @@ class Session:
         self.reporter = Reporter(self.rank)
         self.on_idle: list[Callable[[], None]] = []
         self.on_close: list[Callable[[], None]] = []
+        self._unchecked: dict[str, Ledger] = {}  # which the monitor does not see
         self._raised = False
         self.monitor: Monitor | None = None
         if self.size > 1 and dist.get_backend(world) != "fake":
@@ -47,9 +48,10 @@ class Session:
         world = self._world()
         return world is not None and world is dist.group.WORLD
 
-    def ledger(self, group: dist.ProcessGroup) -> Ledger:
+    def ledger(self, group: dist.ProcessGroup, checked: bool) -> Ledger:
         name = f"{circle_of(dist.get_process_group_ranks(group))}/{group.group_name}"
-        return self.reporter.ledgers.setdefault(name, Ledger(name))
+        ledgers = self.reporter.ledgers if checked else self._unchecked
+        return ledgers.setdefault(name, Ledger(name))
 
     def raise_verdict(self) -> None:
         if self.verdict:

@@ -37,9 +37,11 @@ def _lower(op: Any, pinned: bool) -> None:
     def lowering(*positional: Any) -> Any:
         _wrap_generated_code()
         arguments = dict(zip(names, positional, strict=True))
-        if "inputs" in arguments:
+        # The dispatcher resolves such a bit. Neither Inductor's copy nor a direct call would.
+        lazy = "inputs" in arguments and any(map(_has_lazy_bit, V.graph.current_node.args[0]))  # type: ignore[arg-type]
+        if "inputs" in arguments and not lazy:
             arguments["inputs"] = list(map(ir.ExternKernel.require_contiguous, arguments["inputs"]))
-        direct = not V.graph.cpp_wrapper and not V.graph.fx_wrapper
+        direct = not (V.graph.cpp_wrapper or V.graph.fx_wrapper or lazy)
         donated = {}
         if direct and op in (ops.RUN["all_reduce"], ops.START["all_reduce"]):
             donated = _spare_buffers(arguments["inputs"])
@@ -54,7 +56,7 @@ def _lower(op: Any, pinned: bool) -> None:
         kernel: Any = next(each for each in created if getattr(each, "op_overload", None) is op)
         if direct:
             kernel.python_kernel_name += ".direct"
-        elif isinstance(result, list) and len(result) == 1:
+        elif V.graph.cpp_wrapper and isinstance(result, list) and len(result) == 1:
             _unpack_as_list(kernel)
         if donated:
             _give_up(kernel, list(donated.values()))
@@ -65,6 +67,10 @@ def _lower(op: Any, pinned: bool) -> None:
         return pytree.tree_map_only(ir.IRNode, ir.TensorBox.create, result)
 
     register_lowering(op, type_promotion_kind=None)(lowering)
+
+
+def _has_lazy_bit(node: Node) -> bool:
+    return bool(node.meta["val"].is_conj() or node.meta["val"].is_neg())
 
 
 def _wrap_generated_code() -> None:

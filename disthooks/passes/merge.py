@@ -54,7 +54,7 @@ def _reuse_duplicates(graph: Graph, ctx: PassContext) -> None:
         first = firsts.setdefault(key, each)
         if first is each:
             continue
-        if each.op is None and not _is_free_to_keep(first.wait, each.wait):
+        if each.op is None and not _is_free_to_keep(first.wait, each):
             ctx.skip(each, "it repeats an earlier one, whose result would have to stay in memory")
             firsts[key] = each
             continue
@@ -66,15 +66,14 @@ def _reuse_duplicates(graph: Graph, ctx: PassContext) -> None:
         ctx.count("duplicates")
 
 
-def _is_free_to_keep(result: Node, until: Node) -> bool:
-    """Whether nothing new takes memory between the last use of `result` and `until`."""
+def _is_free_to_keep(result: Node, repeat: Collective) -> bool:
+    """Whether nothing new takes memory between the last use of `result` and that of the repeat."""
     aliases, last = [result], result
     for alias in aliases:
         aliases += [user for user in alias.users if _is_alias(user)]
         last = max(last, *alias.users) if alias.users else last
-    while last < until:
-        last = last.next
-        if last is not until and not _is_alias(last) and isinstance(value(last), torch.Tensor):
+    while last < repeat.wait and (last := last.next) is not repeat.wait:
+        if last is not repeat.node and not _is_alias(last) and torch.is_tensor(value(last)):
             return False
     return True
 

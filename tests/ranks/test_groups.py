@@ -114,7 +114,7 @@ def lazy_bits(passes):
         for compile_ in (disthooks.HookRegistry(passes).compile, lambda function: function):
             torch.compiler.reset()
             got = compile_(lambda x: [all_reduce(x), comms.all_reduce(x) * 2])(lazy)
-            torch.testing.assert_close(got, expected)
+            torch.testing.assert_close(got, expected, msg=f"{lazy.dtype} {lazy.stride()}")
     made_inside = disthooks.HookRegistry(passes).compile(lambda x: all_reduce(x.conj()))
     torch.testing.assert_close(made_inside(x), all_reduce(x.conj().resolve_conj()))
 
