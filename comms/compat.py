@@ -188,15 +188,17 @@ def gradient_is_read_at_once(parameter: torch.Tensor) -> bool:
     return bool(readers) or hasattr(parameter, "_in_backward_optimizers")
 
 
-def accumulates_into(parameter: torch.Tensor) -> bool:
-    """Whether the running backward pass adds into `.grad`, which `autograd.grad` does not."""
-    if torch.autograd._is_checkpoint_valid():  # It is a plain `backward()`.
-        return True
+def is_accumulating() -> bool:
+    """In a leaf's hook: whether the gradient goes into `.grad`, unlike under `autograd.grad`."""
+    return _will_run(torch._C._current_autograd_node()) is not None
+
+
+def _will_run(leaf_node: Any) -> bool | None:
+    """None for an input of `autograd.grad`, whose hooks run although its node does not."""
     try:
-        node: Any = torch.autograd.graph.get_gradient_edge(parameter).node
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # It is an input of `autograd.grad`.
-        return False
+        return torch._C._will_engine_execute_node(leaf_node)
+    except RuntimeError:
+        return None
 
 
 def leaves_of_running_node() -> dict[int, torch.Tensor]:
@@ -204,10 +206,9 @@ def leaves_of_running_node() -> dict[int, torch.Tensor]:
     node: Any = torch._C._current_autograd_node()
     places = (place for place, needed in enumerate(getattr(node, "needs_input_grad", ())) if needed)
     edges = (edge for edge, _ in getattr(node, "next_functions", ()) if edge is not None)
-    found = {p: e.variable for p, e in zip(places, edges, strict=False) if hasattr(e, "variable")}
-    if torch.autograd._is_checkpoint_valid():
-        return found
-    return {place: leaf for place, leaf in found.items() if accumulates_into(leaf)}
+    leaves = ((p, e) for p, e in zip(places, edges, strict=False) if hasattr(e, "variable"))
+    plain = torch.autograd._is_checkpoint_valid()  # It is a `backward()` without `inputs`.
+    return {place: edge.variable for place, edge in leaves if plain or _will_run(edge)}
 
 
 def is_native(thread: threading.Thread) -> bool:

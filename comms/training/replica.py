@@ -79,7 +79,7 @@ class Replica:
         """The hook of a parameter."""
         tracked = self.tracked[name]
         traced = compat.backward_id() < 0
-        if tracked.wrapper() or not (traced or compat.accumulates_into(tracked.parameter)):
+        if tracked.wrapper() or not (traced or compat.is_accumulating()):
             return None
         backward = self.enter()
         if gradient.is_sparse:

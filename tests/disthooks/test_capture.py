@@ -235,6 +235,9 @@ def test_a_masked_loss_that_is_then_reduced(hooked):
 def test_a_pass_error_is_no_reason_to_fall_back(phase, cached, hooked, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
+    hooks = registry()
+
+    @hooks.register(cache_key=phase)
     def hook(graph, ctx):
         RefusesCapturedSizes(phase)(graph)
 
@@ -242,7 +245,7 @@ def test_a_pass_error_is_no_reason_to_fall_back(phase, cached, hooked, tmp_path,
         torch._inductor.config.patch(fx_graph_cache=cached),
         pytest.raises(RuntimeError, match="pass 'hook' on rank 0") as caught,
     ):
-        graphs(hooked(registry(hook)), select_then_reduce)
+        graphs(hooked(hooks), select_then_reduce)
     assert isinstance(caught.value, PassError) or not cached
 
 

@@ -287,6 +287,8 @@ VALUES = {
     "names": [(), ("weight",)],
     "added_after": [0, 1],
     "splits": [(), (1, 1, 1, 1)],
+    "slots": [(), (0, 1)],
+    "direct": [0, 1],
     "source": ["", "model.py:1"],
     "changed_by": [(), ("bucket",)],
 }

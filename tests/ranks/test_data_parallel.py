@@ -148,6 +148,8 @@ def other_uses_of_autograd():
     model.weight.register_hook(lambda gradient: gradient * 10)
     compiled(x).backward(ones)
     assert model.weight.grad.unique() == 4 + 20
+    model.weight.backward(torch.full((4, 4), 2.0 * dist.get_rank()))
+    assert model.weight.grad.unique() == 24 + 10
 
 
 def test_accumulated_gradients_survive_autograd_grad_and_hooks():
