@@ -235,6 +235,11 @@ def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
     _c10d._set_pg_timeout(timedelta(seconds=seconds), group)
 
 
+def edition(tensor: torch.Tensor | None) -> object:
+    """Differs after a tensor is replaced or written to."""
+    return None if tensor is None else (id(tensor), tensor._version)
+
+
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a DTensor, or the tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)

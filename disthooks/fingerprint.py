@@ -284,6 +284,7 @@ class _Walk:
         if is_library(home) and code.co_filename != "<string>":
             return self._library_function(function, str(home), closure)
         self._reach.functions.add(function.__name__)
+        self._write(function.__doc__)
         self._visit_all(function.__defaults__, function.__kwdefaults__, vars(function))
         self._code(code)
         scopes = {"global": vars(builtins) | function.__globals__, "closure": closure}

@@ -33,9 +33,11 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None) -> M:
         raise ValueError("data_parallel takes the place of DDP: pass the model itself")
     if tracing.is_compiled(model):
         raise ValueError("the model is already compiled: use hooks.compile(data_parallel(model))")
-    if any(id(parameter) in by_parameter for parameter in model.parameters()):
-        raise ValueError("data_parallel was already applied to this model, or to a part of it")
     group = member_group(group)
+    for name, parameter in model.named_parameters():
+        earlier = by_parameter.get(id(parameter))
+        if earlier and earlier.replica.group_name != group.group_name:
+            raise ValueError(f"data_parallel was already applied to {name}, with another group")
     tensors = dict((*model.named_parameters(), *model.named_buffers()))
     _require_whole(model, tensors, group)
     _broadcast(tensors, group)

@@ -6,6 +6,7 @@ gathered over all of the code, and judged at the end.
 
 import logging
 import pathlib
+import re
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,6 +23,9 @@ _CALLERS = {"map", "starmap", "partial", "reduce", "call"}  # They call what the
 _PATH_READERS = set(dir(pathlib.Path)) - set(dir(pathlib.PurePath))
 _PATH_READERS -= {"mkdir", "replace", "touch", "write_bytes", "write_text"}  # These only write.
 _PATH_READERS -= {"group"}  # In a hook, it is a collective's.
+# Where a node came from, and what the model's code noted on it. Inductor's key leaves these out.
+_PROVENANCE = {"nn_module_stack", "source_fn_stack", "stack_trace", "from_node", "torch_fn"}
+_PROVENANCE |= {"fwd_nn_module_stack", "fwd_source_fn_stack", "custom"}
 # A call of an attribute with one of these names is not a call of an op.
 _METHODS = {
     name
@@ -61,12 +65,18 @@ class Reach:
         return {name for dotted in self.constant_names | held for name in dotted.split(".")}
 
     def names(self) -> set[str]:
-        return self.attributes | self.names_for_getattr()
+        formats = self.strings if self.attributes & {"format", "format_map"} else ()
+        fields = (each for text in formats for each in re.findall(r"\{([^{}]*)", text))
+        formatted = {name for each in fields for name in re.findall(r"\.([^\W\d]\w*)", each)}
+        return self.attributes | self.names_for_getattr() | formatted
 
     def doubts(self) -> Iterator[str]:
         """Why the hook may give another result in the next run."""
         if self.holds_path and self.reads_any_name:
             yield "may read files (it holds a path)"
+        keys = self.strings if "meta" in self.names() else set()
+        for name in sorted(_PROVENANCE & (keys | self.names() & {"stack_trace"})):
+            yield f"reads a node's {name}, which can change while the graph stays the same"
         for name in sorted(self.names()):
             if self.holds_path and name in _PATH_READERS:
                 yield f"may read files (it uses {name!r})"

@@ -46,6 +46,9 @@ class Board:
                 self._call("delete_key", f"{old}/{key}")
         return True
 
+    def delete(self, key: str) -> None:
+        self._call("delete_key", self._key(key))
+
     def pin(self, key: str, value: Any) -> None:
         """Write a key that moves along to later epochs."""
         with self._lock:

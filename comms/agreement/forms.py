@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 PROGRAM = "program"  # how a graph has merged, bucketed and ordered the program's own collectives
 GRADIENTS = "gradients"  # the buckets in which a backward graph averages gradients
 LEFTOVERS = "leftovers"  # the next bucket of those that are averaged when the backward pass ends
+_KEPT = 64  # A job may propose in every step, so the store holds only the latest proposals.
 
 
 @dataclass
@@ -66,10 +67,16 @@ class Negotiator:
             if (answer := self._put(proposal)) is not None:
                 proposal.answer = answer
                 proposals.remove(proposal)
-        while request := self._board.read(f"{self._requests}/{self._requests_read + 1}"):
+        while request := self._board.read(self._request_key(self._requests_read + 1)):
+            if request[0] <= self._requests_read:
+                break
             self._requests_read += 1
-            self._asked.append(Proposal(*request))
+            if request[0] == self._requests_read:  # Or it was overwritten, long after its answer.
+                self._asked.append(Proposal(*request[1:]))
         self._asked = [proposal for proposal in self._asked if not self._answer(proposal)]
+
+    def _request_key(self, number: int) -> str:
+        return f"{self._requests}/{number % (_KEPT // 2)}"
 
     def _put(self, mine: Proposal) -> Any:
         board, key = self._board, mine.key(self._ledger.name)
@@ -80,8 +87,13 @@ class Negotiator:
             elif (count := board.add(f"{key}/count", 1)) == len(self._ledger.members):
                 board.swap(f"{key}/answer", None, True)
             elif count == 1:
-                request = [mine.topic, mine.position, mine.digest, mine.round]
-                board.write(f"{self._requests}/{board.add(self._requests, 1)}", request)
+                number = board.add(self._requests, 1)
+                request = [number, mine.topic, mine.position, mine.digest, mine.round]
+                board.write(self._request_key(number), request)
+            if len(self._cast) > _KEPT:
+                del self._cast[oldest := next(iter(self._cast))]
+                for suffix in ("", "/count", "/answer"):
+                    board.delete(oldest + suffix)
         # A graph whose gradients all stay behind leaves the next one at the same position.
         return board.read(f"{key}/answer") if self._cast[key] == mine.digest else False
 
@@ -96,6 +108,7 @@ class Negotiator:
             answer = ledger.forms.regrouped_until > theirs.position
         elif theirs.topic == GRADIENTS:
             answer = (theirs.position, theirs.digest) in list(ledger.forms.gradients)
+            passed |= Proposal(LEFTOVERS, theirs.position, None).key(ledger.name) in self._cast
         else:
             line = ledger.line(theirs.position)
             answer = line.entry.to_json() if line else False

@@ -41,9 +41,17 @@ class _Choice:
     def __init__(self, labels: dict[int, str]) -> None:
         self.labels = labels  # by slot
         self.digests: dict[Lane, int] = {}  # of the groups that accepted it
+        self.forms: dict[int, int] = {}  # the same by slot
+        self.refused_in: object = None  # the replica's `era`, if a group refused it
         self._segments: dict[Segment, Segment | None] = {}
         self._routes: dict[Route, tuple[Route, list[int]]] = {}
         self._tags: dict[tuple[int, tuple[int, ...]], int] = {}
+
+    def holds(self, live: dict[int, Tracked]) -> bool:
+        """Whether it may run without asking the other ranks again."""
+        if self.refused_in and self.refused_in != _era(live):
+            return False
+        return all(live[slot].form == form for slot, form in self.forms.items())
 
     def plan(self, segment: Segment) -> Segment | None:
         if segment not in self._segments:
@@ -79,6 +87,10 @@ class _Choice:
 
     def _live(self, slots: Sequence[int]) -> list[int]:
         return [index for index, slot in enumerate(slots) if slot in self.labels]
+
+
+def _era(live: dict[int, Tracked]) -> object:
+    return next(iter(live.values())).replica.era
 
 
 class Binding:
@@ -196,11 +208,21 @@ class Averaging:
         return Binding(choice, pieces)
 
     def _choose(self, live: dict[int, Tracked]) -> _Choice:
-        """The first time, each group must accept. If not, its gradients wait for the pass's end."""
         lanes = [runtime.lane_for(group, "") for group in self._groups] if live else []
         key = (*lanes, *live, *(tracked.name for tracked in live.values()))
-        if choice := self._choices.get(key):
-            return choice
+        known = self._choices.get(key)
+        if known and known.holds(live):
+            return known
+        choice = self._negotiate(lanes, live)
+        if known and known.labels == choice.labels:  # Its plans have been checked already.
+            known.refused_in, choice = choice.refused_in, known
+        if len(self._choices) >= _MOST_CHOICES:
+            self._choices.clear()
+        self._choices[key] = choice
+        return choice
+
+    def _negotiate(self, lanes: list[Lane], live: dict[int, Tracked]) -> _Choice:
+        """Each group must accept. If one does not, its gradients wait for the pass's end."""
         choice, proposals = _Choice({}), []
         for lane, group in zip(lanes, self._groups, strict=False):
             labels = {s: t.label for s, t in live.items() if t.replica.group_name == group}
@@ -215,7 +237,8 @@ class Averaging:
             if lane.answer_to(proposal):
                 choice.labels |= labels
                 choice.digests[lane] = mine
-        if len(self._choices) >= _MOST_CHOICES:
-            self._choices.clear()
-        self._choices[key] = choice
+                for slot in labels:
+                    choice.forms[slot] = live[slot].form = mine
+            else:
+                choice.refused_in = _era(live)
         return choice

@@ -21,7 +21,7 @@ class Leftovers:
     """Ranks usually have the same leftovers, and cut them into the same buckets.
 
     But one rank alone may have fallen back to eager, while its peers are inside a graph that
-    averages the same gradients. So the first time, it asks, and takes their buckets for its own.
+    averages the same gradients. So unless it repeats itself, it asks, and takes their buckets.
     """
 
     def __init__(self, group_name: str) -> None:
@@ -29,14 +29,14 @@ class Leftovers:
         self._plans: dict[tuple[object, ...], list[Segment]] = {}
 
     @torch.no_grad()
-    def average(self, gradients: dict[str, Tensor]) -> None:
-        """In place. The keys are the parameters' labels."""
+    def average(self, gradients: dict[str, Tensor], repeats: bool) -> None:
+        """In place, by label. `repeats` says that they last travelled together, by this way."""
         group = compat.group_named(self._group_name)
         if not gradients or (group.size() == 1 and compat.has_fixed_members(group)):
             return
         lane = runtime.lane_for(self._group_name, "")
         key = (lane, *((label, each.dtype, each.device) for label, each in gradients.items()))
-        if key in self._plans:
+        if repeats and key in self._plans:
             for segment in self._plans[key]:
                 self._run(segment, lane, gradients)
             return

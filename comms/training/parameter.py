@@ -20,6 +20,7 @@ SEVERAL = (
     "used on both sides of a graph break. Compile all its uses as one graph"
 )
 SUBCLASS = "they are DTensors with tensor hooks"
+CHANGED = "a hook changes their `.grad` after it has been averaged, so it is averaged again"
 REFUSED = (
     "the ranks' backward graphs differ, as when one rank alone has a graph break or runs uncompiled"
 )
@@ -66,9 +67,13 @@ class Tracked:
         self.local = False  # `.grad` holds something that is not averaged yet
         self.cause = UNHOOKED
         self.piece: Piece | None = None
+        # The form in which the ranks last agreed to average it. A rank may reuse that one without
+        # asking, and no other: two forms that were each accepted once need not fit each other.
+        self.form: int | None = None
         self.wrapper: Callable[[], object] = lambda: None  # the DDP that averages it in our place
         self._several = False  # Its last gradient was a sum, so its next one may be as well.
         self._correction: Tensor | None = None
+        self._remembered: object = None
 
     @property
     def label(self) -> str:
@@ -84,10 +89,10 @@ class Tracked:
         return ""
 
     def needs_preparing(self) -> bool:
-        return self.local or self._has_user_hooks()
+        return self.parameter.grad is not None or self._has_user_hooks()
 
     def prepare(self, gradient: Tensor, piece: Piece) -> Tensor:
-        """What DDP would send: the gradient after the tensor hooks, plus what `no_sync` kept.
+        """What DDP would send: the gradient after the tensor hooks, plus what `.grad` holds.
 
         Both are in memory order, and `gradient` is left as it is.
         """
@@ -99,7 +104,7 @@ class Tracked:
             for hook in list(compat.tensor_hooks(self.parameter).values())[1:]:
                 total = total if (changed := hook(total)) is None else changed
             piece.around_hooks = (before, total)
-        if self.local and self.parameter.grad is not None:
+        if self.parameter.grad is not None:
             piece.took_grad = True
             return (total + compat.local_part(self.parameter.grad)).permute(order).contiguous()
         return total.permute(order).clone(memory_format=torch.contiguous_format)
@@ -147,6 +152,15 @@ class Tracked:
         if not local or gradient is None:
             return None
         return compat.local_part(gradient) if correction is None else gradient.add_(correction)
+
+    def remember_grad(self) -> None:
+        self._remembered = compat.edition(self.parameter.grad)
+
+    def note_changes(self) -> None:
+        """A hook that has written into `.grad` may have written something else on each rank."""
+        gradient = self.parameter.grad
+        if gradient is not None and compat.edition(gradient) != self._remembered:
+            self.local, self.cause = True, CHANGED
 
     def forget_pass(self) -> None:
         self.piece = self._correction = None

@@ -37,11 +37,15 @@ class Replica:
     def __init__(self, model: nn.Module, group: dist.ProcessGroup) -> None:
         self.group_name: str = group.group_name
         self.has_run = False  # whether it has seen a backward pass
+        self._passes = 0  # backward passes that have averaged
         self._settings = vars(model)
+        for parameter in model.parameters():
+            if earlier := by_parameter.get(id(parameter)):
+                earlier.replica.release(earlier.name)
         self.roster = Roster(model, functools.partial(_on_gradient, weakref.ref(self)))
         self.tracked = {n: Tracked(n, p, self) for n, p in self.roster.parameters.items()}
         self._leftovers = Leftovers(self.group_name)
-        self._settle = functools.partial(_on_accumulated, weakref.ref(self))
+        self._early: list[Tracked] = []
         self._open: set[int] = set()  # backward passes, which reentrant checkpointing nests
         self._missed: dict[str, str] | None = {}  # causes by name, until the warning is given
         by_parameter.update({id(each.parameter): each for each in self.tracked.values()})
@@ -51,6 +55,11 @@ class Replica:
     @property
     def syncing(self) -> bool:
         return bool(self._settings.get("require_backward_grad_sync", True))
+
+    @property
+    def era(self) -> tuple[int, int]:
+        """A refusal holds for one era, as its cause may pass. They grow from 1 step to 128."""
+        return min(self._passes + 1, 128).bit_length(), (self._passes + 1) // 128
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
@@ -64,6 +73,11 @@ class Replica:
     def __reduce__(self) -> Any:
         """A copy or a pickle of the model is a plain model, whose gradients stay local anyway."""
         return functools.partial, (contextlib.nullcontext,)
+
+    def release(self, name: str) -> None:
+        """A later `data_parallel` takes the parameter over."""
+        del self.tracked[name]
+        self.roster.release(name)
 
     def enter(self) -> int:
         """Identifies the running backward pass, and has `_finish` follow it."""
@@ -85,21 +99,34 @@ class Replica:
         if gradient.is_sparse:
             raise TypeError(f"data_parallel cannot average the sparse gradient of {name}")
         if compat.gradient_is_read_at_once(tracked.parameter):
-            compat.keep_accumulation_hook_first(tracked.parameter, self._settle)
+            compat.keep_accumulation_hook_first(tracked.parameter, _on_accumulated)
         return tracked.arrive(gradient, backward)
 
     def average(self, chosen: Sequence[Tracked]) -> None:
         if not (self.syncing and (local := [each for each in chosen if each.local])):
             return
         gradients = {each.label: g for each in local if (g := each.take_local()) is not None}
-        self._leftovers.average(gradients)
+        form = hash(tuple(gradients))
+        self._leftovers.average(gradients, repeats=all(each.form == form for each in local))
+        for each in local:
+            each.form = form
         if self._missed is not None:
             self._missed.update((each.name, each.cause) for each in local)
 
+    def average_early(self, tracked: Tracked) -> None:
+        """For the hooks that read `.grad` before the pass ends."""
+        self.average([tracked])
+        tracked.remember_grad()
+        self._early.append(tracked)
+
     def finish(self, backward: int) -> None:
         self.roster.check()
+        for each in self._early:
+            each.note_changes()
+        self._early.clear()
         self.average(list(self.tracked.values()))
         self._open.discard(backward)
+        self._passes += self.syncing and not self._open
         if self._missed and not self._open:
             self._report(self._missed)
 
@@ -136,6 +163,7 @@ class _End:
         self._position = self._ledger.next_position()
         self._replica, self._backward = replica, backward
 
+    @compat.without_dynamo
     def __call__(self) -> None:
         assert self._replica
         self._replica.finish(self._backward)
@@ -147,6 +175,7 @@ class _End:
             self._ledger.interrupted |= self._ledger.cursor > self._position
 
 
+@compat.without_dynamo
 def _on_gradient(
     replica: "weakref.ref[Replica]", name: str, gradient: Tensor | None
 ) -> Tensor | None:
@@ -154,9 +183,10 @@ def _on_gradient(
     return alive.note(name, gradient) if alive and gradient is not None else None
 
 
-def _on_accumulated(replica: "weakref.ref[Replica]", parameter: Tensor) -> None:
-    if alive := replica():
-        alive.average([by_parameter[id(parameter)]])
+@compat.without_dynamo
+def _on_accumulated(parameter: Tensor) -> None:
+    if tracked := by_parameter.get(id(parameter)):
+        tracked.replica.average_early(tracked)
 
 
 @functools.cache

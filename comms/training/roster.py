@@ -54,11 +54,18 @@ class Roster:
         if id(owner) in self._modules or not any(p.requires_grad for p in self.parameters.values()):
             self._set_alarm(parameter)
 
+    def release(self, name: str) -> None:
+        parameter = self.parameters.pop(name)
+        del self._canaries[name]
+        hooks = compat.tensor_hooks(parameter)
+        for key in [key for key, hook in hooks.items() if hook is self._hooks[id(parameter)]]:
+            del hooks[key]
+
     def late(self) -> dict[str, Tensor]:
         """The trainable parameters that have joined. Cheap while the model stays as it is."""
         if list(map(id, self._members())) != self._ids:
             self._survey()
-        return {name: p for name, p in self._late.items() if p.requires_grad}
+        return {n: p for n, p in self._late.items() if p.requires_grad and not _is_on_a_roster(p)}
 
     def check(self) -> None:
         if late := self.late():
@@ -77,7 +84,7 @@ class Roster:
         self._canaries[name] = weakref.ref(canary, functools.partial(self._attach, name))
 
     def _set_alarm(self, parameter: Tensor) -> None:
-        if not isinstance(vars(parameter).get("_disthooks"), _Canary):  # It is on no roster.
+        if not _is_on_a_roster(parameter):
             _keep_hook(parameter, _Alarm(weakref.ref(self), id(parameter)))
 
     def _floats(self) -> dict[str, Tensor]:
@@ -97,6 +104,11 @@ class Roster:
         self._tables: list[dict[str, Any]] = [t for m in modules for t in compat.tables_of(m)]
         self._held = self._members()  # so that no id is used again
         self._ids = list(map(id, self._held))
+
+
+def _is_on_a_roster(parameter: Tensor) -> bool:
+    canary = vars(parameter).get("_disthooks")
+    return isinstance(canary, _Canary) and weakref.getweakrefcount(canary) > 0
 
 
 def _keep_hook(parameter: Tensor, hook: Callable[..., Any]) -> None:

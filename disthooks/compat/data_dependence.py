@@ -4,8 +4,10 @@ import itertools
 import operator
 from collections.abc import Iterator
 
+import torch
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from disthooks.compat import tracing
 
@@ -14,8 +16,21 @@ _COMMUNICATING = {*tracing.COLLECTIVE_NAMESPACES, "_c10d_functional_autograd"}
 
 def captured_part(module: GraphModule) -> list[Node]:
     """The nodes from the first one whose size or value depends on data."""
-    calls = _calls(module)
-    return list(itertools.dropwhile(lambda node: not node.meta.get("unbacked_bindings"), calls))
+    return list(itertools.dropwhile(lambda node: not _depends_on_data(node), _calls(module)))
+
+
+def reads_other_than_integer(node: Node) -> bool:
+    """Inductor miscompiles arithmetic on a captured float or bool, and sizes need neither."""
+    value = node.meta.get("example_value")
+    reads = node.target == "item" and isinstance(value, torch.SymFloat | torch.SymBool)
+    return reads and _depends_on_data(node)
+
+
+def _depends_on_data(node: Node) -> bool:
+    """A scalar that was read from an input has its symbol already, and so binds none."""
+    value = node.meta.get("example_value")
+    scalar = isinstance(value, torch.types.py_sym_types)
+    return bool(node.meta.get("unbacked_bindings") or (scalar and free_unbacked_symbols(value)))
 
 
 def may_communicate(node: Node) -> bool:

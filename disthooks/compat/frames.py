@@ -70,7 +70,7 @@ class _Attempt:
         self._failure: str | None = None
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
-        self._had_graph = True
+        self._had_graph, self.is_stock = True, False  # Dynamo may have restarted.
         if _gave_up(module):
             raise _Drop
         captured = data_dependence.captured_part(module)
@@ -79,6 +79,8 @@ class _Attempt:
             with _not_capturing():
                 return self._backend(module, inputs)
         if not any(map(data_dependence.may_communicate, captured)):
+            raise _Drop
+        if any(map(data_dependence.reads_other_than_integer, captured)):
             raise _Drop
         try:
             # A lazy backward would fail too late, and AOTAutograd hides other early failures.

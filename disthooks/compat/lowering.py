@@ -40,7 +40,7 @@ def _lower(op: Any, pinned: bool) -> None:
         # The dispatcher resolves such a bit. Neither Inductor's copy nor a direct call would.
         lazy = "inputs" in arguments and any(map(_has_lazy_bit, V.graph.current_node.args[0]))  # type: ignore[arg-type]
         if "inputs" in arguments and not lazy:
-            arguments["inputs"] = list(map(ir.ExternKernel.require_contiguous, arguments["inputs"]))
+            arguments["inputs"] = list(map(_contiguous_buffer, arguments["inputs"]))
         direct = not (V.graph.cpp_wrapper or V.graph.fx_wrapper or lazy)
         donated = {}
         if direct and op in (ops.RUN["all_reduce"], ops.START["all_reduce"]):
@@ -67,6 +67,11 @@ def _lower(op: Any, pinned: bool) -> None:
         return pytree.tree_map_only(ir.IRNode, ir.TensorBox.create, result)
 
     register_lowering(op, type_promotion_kind=None)(lowering)
+
+
+def _contiguous_buffer(value: Any) -> Any:
+    """`require_contiguous` alone leaves a tensor of one value as a formula, with no buffer."""
+    return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(value))
 
 
 def _has_lazy_bit(node: Node) -> bool:

@@ -99,6 +99,35 @@ def test_a_frame_that_gains_no_collective_breaks_as_stock_does(function, hooked,
     assert FELL_BACK not in caplog.text
 
 
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda x: (x.sum() > 0).item(),
+        lambda x: int(x.mean().item() * 7),
+        lambda x: max(1.0, (x.sum() * torch.nan).item()),
+    ],
+    ids=["bool", "truncated", "nan"],
+)
+def test_floats_and_bools_are_not_captured(scale, hooked):
+    def function(x, labels):
+        scaled = x * scale(x.detach())
+        return scaled + lone_sum(scaled)
+
+    assert graphs(hooked(), function) == traced_graphs(function)
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+def test_an_integer_that_is_read_from_an_input(reduces, hooked):
+    def function(x, count):
+        loss = x.sum() / count.item()
+        return loss, lone_sum(loss) if reduces else loss.detach()
+
+    compiled = hooked()(function)
+    for count in map(torch.tensor, (3, 4)):
+        x = torch.ones(6, requires_grad=True)
+        torch.testing.assert_close(compiled(x, count), function(x, count))
+
+
 def inside_a_checkpoint(x, labels):
     rows = (x @ x.T)[labels != -100]
     return checkpoint(lambda rows: rows + lone_sum(rows), rows, use_reentrant=False)

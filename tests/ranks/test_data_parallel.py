@@ -124,7 +124,7 @@ def layouts_and_late_changes():
     torch.save(model, file := io.BytesIO())
     assert type(torch.load(io.BytesIO(file.getvalue()), weights_only=False)[0]) is nn.Conv2d
     with pytest.raises(ValueError, match="already applied"):
-        disthooks.data_parallel(nn.Sequential(model))
+        disthooks.data_parallel(nn.Sequential(model), dist.new_group())
     model[1] = nn.Conv2d(4, 2, 2)
     with pytest.raises(RuntimeError, match=r"1\.weight, 1\.bias joined the model after"):
         model(x).sum().backward()

@@ -35,7 +35,9 @@ class Net(nn.Module):
         torch.manual_seed(0)
         self.a, self.b, self.c = (nn.Linear(4, 4, bias=False) for _ in range(3))
 
-    def forward(self, x, breaks=False):
+    def forward(self, x, breaks=False, swaps=False):
+        if swaps:
+            return self.a(self.b(self.c(x)))
         x = self.a(x)
         if breaks:
             torch._dynamo.graph_break()
@@ -126,6 +128,35 @@ def one_rank_goes_eager(run, model, step):
         loss(run(batch(step))).backward()
 
 
+def accepted_graphs_meet(run, model, step):
+    loss(run(batch(step), swaps=step == 1 or (step > 1 and is_odd() == (step == 2)))).backward()
+
+
+def accepted_break_on_one_rank(run, model, step):
+    loss(run(batch(step), step == 0 or (step == 2 and is_odd()))).backward()
+
+
+def eager_on_all_ranks_then_by_turns(run, model, step):
+    eager = step == 0 or (step > 1 and is_odd() == (step == 2))
+    with torch.compiler.set_stance("force_eager" if eager else "default"):
+        loss(run(batch(step))).backward()
+
+
+def local_values_in_grad(run, model, step):
+    model.a.weight.grad = batch(step, 4)
+    loss(run(batch(step))).backward()
+    model.b.weight.grad.data += batch(step, 4)
+    loss(run(batch(step + 1))).backward()
+
+
+def noise_after_accumulation(run, model, step):
+    def add_noise(parameter):
+        parameter.grad += batch(step, 4)
+
+    with model.b.weight.register_post_accumulate_grad_hook(add_noise):
+        loss(run(batch(step))).backward()
+
+
 def jobs_like_ddp(passes):
     for job in (
         hook_registered_late,
@@ -138,6 +169,11 @@ def jobs_like_ddp(passes):
         graph_break_on_one_rank,
         late_graph_break,
         one_rank_goes_eager,
+        accepted_graphs_meet,
+        accepted_break_on_one_rank,
+        eager_on_all_ranks_then_by_turns,
+        local_values_in_grad,
+        noise_after_accumulation,
     ):
         assert_like_ddp(job, disthooks.HookRegistry(passes))
 
@@ -245,9 +281,54 @@ def misses_are_reported():
     assert "checkpointed block" in warnings[0]
 
 
+def applied_again():
+    first, second = disthooks.data_parallel(Net()), Net()
+    second.a = first.a
+    disthooks.data_parallel(second)
+    first.c = nn.Linear(4, 4, bias=False)
+    disthooks.data_parallel(first)
+    for model in (first, second):
+        reference = DistributedDataParallel(copy.deepcopy(model))
+        for run in (disthooks.HookRegistry().compile(model), reference):
+            run.zero_grad()
+            loss(run(batch(0))).backward()
+        for ours, ddps in zip(model.parameters(), reference.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, ddps.grad)
+
+
+def a_scalar_parameter():
+    model = nn.Module()
+    model.scale = nn.Parameter(torch.tensor(0.0))
+    disthooks.data_parallel(model)
+    step = disthooks.HookRegistry("").compile(lambda x: (x * model.scale.exp()).sum())
+    step(torch.full((3,), 2.0 * dist.get_rank())).backward()
+    assert model.scale.grad == 3
+
+
+def a_refusal_passes():
+    """Gradients return to the graphs, and taking turns between two does not fill the store."""
+    model = disthooks.data_parallel(Net())
+    compiled, keys = disthooks.HookRegistry().compile(model), []
+    for step in range(300):
+        x, in_graph = batch(step).requires_grad_(), []
+        x.register_hook(lambda _, in_graph=in_graph: in_graph.append(started()))
+        loss(compiled(x, step == 0 and is_odd(), step % 2 == 1)).backward()
+        assert step < 4 or in_graph == [started()]
+        keys.append(dist.distributed_c10d._get_default_store().num_keys())
+    assert keys[-1] < keys[150] + 20
+
+
 def models_are_left_alone():
     one_graph_for_all_blocks()
-    for case in (real_parameters, shards_are_refused, wrapped_in_ddp, misses_are_reported):
+    for case in (
+        real_parameters,
+        shards_are_refused,
+        wrapped_in_ddp,
+        misses_are_reported,
+        applied_again,
+        a_scalar_parameter,
+        a_refusal_passes,
+    ):
         torch.compiler.reset()
         case()
 
