@@ -12,6 +12,8 @@ FBGEMM_2.13 := 1.8.0
 FBGEMM_2.14 := 1.9.0
 FBGEMM := $(FBGEMM_$(basename $(TORCH)))
 FBGEMM_PACKAGE ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),fbgemm-gpu,fbgemm-gpu-cpu)
+# torchvision, which timm needs, loads only beside PyPI's own build of one torch release.
+VISION_2.14.1 := torchvision==0.29.1 timm
 
 .PHONY: demo test test-gpu lint compat bench bench-gpu measure
 
@@ -55,6 +57,10 @@ $(VENV)/.test: $(VENV)/.base
 	$(if $(FBGEMM),$(BIN)/pip install -q --no-deps 'torchrec==$(basename $(FBGEMM)).*')
 	touch $@
 
-$(VENV)/.lint $(VENV)/.compat $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.compat: $(VENV)/.base
+	$(BIN)/pip install -q -e '.[compat]' $(VISION_$(TORCH))
+	touch $@
+
+$(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/pip install -q -e '.[$*]'
 	touch $@

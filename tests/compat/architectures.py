@@ -1,10 +1,13 @@
 """The smallest model of each architecture, built from its config, and a batch for it."""
 
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import transformers
+
+from tests.compat.vision import CLASSIFIERS
 
 BATCH, LENGTH, VOCABULARY, PIXELS = 2, 8, 32, 16
 IMAGE_TOKEN = VOCABULARY - 1
@@ -269,3 +272,5 @@ ARCHITECTURES = {
     "lora": Architecture("LoRA", "LlamaForCausalLM", DECODER, adapt=lora),
     "lora-checkpointed": Architecture("LoRA", "LlamaForCausalLM", DECODER, adapt=checkpointed_lora),
 }
+if importlib.util.find_spec("timm"):
+    ARCHITECTURES |= CLASSIFIERS
