@@ -39,7 +39,8 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.fixture(autouse=True)
 def cold_start(monkeypatch):
-    """Each test has graph caches of its own. Compiled kernels are shared."""
+    """Each test has the same random numbers, and graph caches of its own. Kernels are shared."""
+    torch.manual_seed(0)
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     text.warn_once.cache_clear()
