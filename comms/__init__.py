@@ -3,10 +3,20 @@
 Importing this package registers `torch.ops.comms`, which is all that an exported program needs.
 """
 
-from comms import ops, retired  # noqa: F401
-from comms.ddp import ddp_hook
-from comms.eager import all_reduce
+from comms.codecs import codec_dtypes
+from comms.dispatch import ops  # noqa: F401
+from comms.dispatch.eager import all_reduce
 from comms.errors import PeerError, RankMismatchError
-from comms.world import World, init_comms
+from comms.job.world import World, init_comms
+from comms.training import retired  # noqa: F401
+from comms.training.ddp import ddp_hook
 
-__all__ = ["PeerError", "RankMismatchError", "World", "all_reduce", "ddp_hook", "init_comms"]
+__all__ = [
+    "PeerError",
+    "RankMismatchError",
+    "World",
+    "all_reduce",
+    "codec_dtypes",
+    "ddp_hook",
+    "init_comms",
+]

@@ -11,16 +11,17 @@ if TYPE_CHECKING:
     from disthooks import instruments, passes, testing
     from disthooks.context import PassContext
     from disthooks.errors import PassError
-    from disthooks.graph.collectives import Collective
+    from disthooks.graph.collectives import Collective, Part
     from disthooks.instruments import Instrument, PassInfo
-    from disthooks.parallel import data_parallel
-    from disthooks.passes.base import Pass
+    from disthooks.parallel.replicate import data_parallel
+    from disthooks.pass_base import Pass
     from disthooks.registry import HookRegistry
 
 __all__ = [
     "Collective",
     "HookRegistry",
     "Instrument",
+    "Part",
     "Pass",
     "PassContext",
     "PassError",
@@ -38,13 +39,14 @@ _HOMES = {
     "Collective": "disthooks.graph.collectives",
     "HookRegistry": "disthooks.registry",
     "Instrument": "disthooks.instruments",
-    "Pass": "disthooks.passes.base",
+    "Part": "disthooks.graph.collectives",
+    "Pass": "disthooks.pass_base",
     "PassContext": "disthooks.context",
     "PassError": "disthooks.errors",
     "PassInfo": "disthooks.instruments",
     "PeerError": "comms",
     "RankMismatchError": "comms",
-    "data_parallel": "disthooks.parallel",
+    "data_parallel": "disthooks.parallel.replicate",
     "init_comms": "comms",
 }
 

@@ -1,22 +1,22 @@
-"""What a pass is given beside the graph."""
+"""What a pass is given beside the graph. The built-in passes get nothing more."""
 
+import functools
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from types import EllipsisType
+from typing import Any, NamedTuple, overload
 
 import torch.distributed as dist
 from torch.fx import Graph, Node
 
-from disthooks.graph import order
-from disthooks.graph.collectives import (
-    ORIGINS,
-    Collective,
-    Origin,
-    erase,
-    find_collectives,
-    source_of,
-)
-from disthooks.graph.values import substitute, value
+from disthooks.errors import unknown
+from disthooks.graph import emitting, order
+from disthooks.graph.collectives import Collective, find_collectives, group_aliases, source_of
+from disthooks.graph.editor import Editor
+from disthooks.graph.emitting import Splits
+from disthooks.graph.values import Size
+
+Item = Node | Collective
 
 
 class Skip(NamedTuple):
@@ -35,93 +35,162 @@ class PassContext:
         self.phase = phase
         self.graph_id = graph_id
         self._graph = graph
-        self._old_nodes = set(graph.nodes)
-        self._unsorted = False
+        self._editor = Editor(graph)
         self._counts: Counter[str] = Counter()
         self._skipped: list[Skip] = []
 
+    # Reading the graph
+
     def collectives(self) -> list[Collective]:
         """The graph's collectives as they are now, in the order in which they start."""
-        self._sort()
+        self._editor.sort()
         return find_collectives(self._graph)
 
-    def depends(self, node: Node | Collective, on: Node | Collective) -> bool:
-        """Whether `node` needs the result of `on`, directly or not."""
-        target = on.wait if isinstance(on, Collective) else on
-        edges = order.predecessors(self._graph)
-        return target in order.reachable(edges[_start(node)], edges)
+    def group(self, name: str) -> str:
+        """What `Collective.group` is for a name like `tp`. Raises ValueError if no group has it."""
+        if name not in (groups := group_aliases()):
+            raise unknown("group", name, groups)
+        return groups[name]
 
-    def move(
+    def depends(self, node: Item, on: Item) -> bool:
+        """Whether `node` needs the result of `on`, directly or not."""
+        return self._editor.depends(_start(node), on.wait if isinstance(on, Collective) else on)
+
+    def predecessors(self, node: Node) -> list[Node]:
+        """The nodes that `node` must directly follow. Random ops, say, must keep their order."""
+        return self._editor.needs.of(node)
+
+    def is_fence(self, node: Node) -> bool:
+        """Whether the node has an effect, such as a mutation, that nothing may move across."""
+        return self._editor.is_fence(node)
+
+    def independent(self, collectives: Sequence[Collective]) -> list[list[Collective]]:
+        """The collectives in sets, each of which could be replaced by a single one.
+
+        Within a set, none depends on another and no fence parts them.
+        """
+        return self._editor.independent(collectives)
+
+    def overlaps(self, collective: Collective) -> bool:
+        """Whether any work runs between the collective's start and its wait."""
+        self._editor.sort()
+        return order.hides_behind_work(collective.node, collective.wait)
+
+    # Changing it
+
+    def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        """Add a local op, like `torch.ops.aten.mul.Tensor`. Its `meta["val"]` is there at once."""
+        return self._editor.call(target, args, kwargs)
+
+    def sizes(self, node: Node) -> list[Size]:
+        """A tensor's shape, as arguments for `call`: numbers, and nodes where it is symbolic."""
+        return self._editor.sizes(node)
+
+    @overload
+    def emit(
         self,
-        node: Node | Collective,
+        kind: str,
+        input: Node,
         *,
-        before: Node | Collective | None = None,
-        after: Node | Collective | None = None,
+        like: Collective,
+        op: str | None = None,
+        splits: Splits | None = None,
+    ) -> Node: ...
+
+    @overload
+    def emit(
+        self,
+        kind: str,
+        input: Sequence[Node],
+        *,
+        like: Collective,
+        op: str | None = None,
+        splits: Splits | None = None,
+    ) -> list[Node]: ...
+
+    def emit(
+        self,
+        kind: str,
+        input: Node | Sequence[Node],
+        *,
+        like: Collective,
+        op: str | None = None,
+        splits: Splits | None = None,
+    ) -> Node | list[Node]:
+        """Add a collective, and return the node of its result. A list of inputs makes a bucket.
+
+        It takes the group and the options of `like`, and by default its op and its splits. It
+        starts right before `like`, or else as soon as its inputs are there.
+        """
+        if not isinstance(like, Collective):
+            raise TypeError(f"like= takes one of ctx.collectives(), not {like!r}")
+        inputs = list(input) if isinstance(input, list | tuple) else [input]
+        make = functools.partial(emitting.emit, kind, inputs, like, op, splits)  # type: ignore[arg-type]
+        results = self._editor.add_collective(make, inputs, like)
+        return results[0] if isinstance(input, Node) else results
+
+    def update(
+        self,
+        collective: Collective,
+        *,
+        codec: str | EllipsisType | None = ...,
+        min_bytes: int | EllipsisType = ...,
+        same_host: bool | EllipsisType = ...,
+        alone: bool | EllipsisType = ...,
     ) -> None:
+        """Set how a collective travels. The built-in passes do not change what has been set.
+
+        `codec` is a codec's name, or None for exact. Below `min_bytes`, the codec is left out.
+        `same_host` allows shared memory. With `alone`, no pass joins it with another collective.
+        """
+        given = {"codec": codec, "min_bytes": min_bytes, "same_host": same_host, "alone": alone}
+        self._editor.require_present(collective)
+        emitting.update(collective, {name: each for name, each in given.items() if each is not ...})
+
+    def replace(self, old: Item | Sequence[Item], new: Node | Sequence[Node]) -> None:
+        """Use `new` for `old`: one node for each node, and for each result of a collective.
+
+        `old` is erased, with the work and the collectives that only it needed. The collectives that
+        this pass made to compute `new` are recorded as standing for those. `new` may be computed
+        from `old`, which then stays. It may lie anywhere: its readers are moved behind it.
+        """
+        olds: list[Node] = []
+        for each in [old] if isinstance(old, Node | Collective) else old:
+            self._editor.require_present(each)
+            olds += [part.result for part in each.parts] if isinstance(each, Collective) else [each]
+        news = [new] if isinstance(new, Node) else list(new)
+        if len(olds) != len(news):
+            raise ValueError(f"replace needs {len(olds)} new nodes, but got {len(news)}")
+        self._editor.replace(dict(zip(olds, news, strict=True)))
+
+    def move(self, node: Item, *, before: Item | None = None, after: Item | None = None) -> None:
         """Move a node, or a collective with its wait. What has to go along does.
 
-        Raises ValueError where that would break a dependency or cross an op with an effect.
+        Raises ValueError where that would break a dependency or cross a fence.
         """
         if (before is None) == (after is None):
             raise TypeError("move takes either before= or after=")
-        barriers = order.fences(self._graph, self.collectives())
-        if _start(node) in barriers:
-            raise ValueError(f"{node} has an effect, and so cannot move")
+        self._editor.sort()
         last = after.wait if isinstance(after, Collective) else after
-        slot = last.next if last else _start(before)  # type: ignore[arg-type]
-        order.move(_start(node), slot, barriers)
+        self._editor.move(_start(node), last.next if last else _start(before))  # type: ignore[arg-type]
         if isinstance(node, Collective):
-            order.move(node.wait, node.node.next, barriers)
+            self._editor.move(node.wait, node.node.next)
 
-    def replace(self, old: Collective | Sequence[Collective], new: Node | Sequence[Node]) -> None:
-        """Use `new` for the results of `old`, one node for each, and erase `old`.
+    def reorder(self, nodes: Sequence[Node]) -> None:
+        """Put all of the graph's nodes in this order. Raises ValueError as `move` does."""
+        self._editor.reorder(list(nodes))
 
-        The collectives that this pass made to compute `new` are recorded as standing for `old`.
-        `new` may lie anywhere in the graph: its readers are moved behind it.
-        """
-        olds = [old] if isinstance(old, Collective) else list(old)
-        news = [new] if isinstance(new, Node) else list(new)
-        results = [result for collective in olds for result in collective.results]
-        if len(results) != len(news):
-            raise ValueError(f"replace needs {len(results)} new nodes, but got {len(news)}")
-        fresh = self._take_new_nodes(news)
-        for replacement in news:
-            value(replacement)
-        substitute({old: new for old, new in zip(results, news, strict=True) if old}, spare=fresh)
-        gone = [each for each in olds if not any(r and r.users for r in each.results)]
-        for made in find_collectives(self._graph, list(fresh)) if gone else ():
-            if ORIGINS not in made.node.meta:
-                origin = Origin.union([origin for each in gone for origin in each._origins])
-                made.node.meta[ORIGINS] = (origin,) + (Origin(),) * (len(made.inputs) - 1)
-        for collective in gone:
-            erase(collective)
-        self._unsorted = True
+    # Reporting
 
     def count(self, name: str, n: int = 1) -> None:
         """Add to a statistic of this pass."""
         self._counts[name] += n
 
-    def skip(self, node: Node | Collective, reason: str) -> None:
+    def skip(self, node: Item, reason: str) -> None:
         """Record why something was left alone."""
         source = node.source if isinstance(node, Collective) else source_of(node)
         self._skipped.append(Skip(repr(node), reason, source))
 
-    def _take_new_nodes(self, ends: Sequence[Node]) -> dict[Node, None]:
-        fresh: dict[Node, None] = {}
-        pending = list(ends)
-        while pending:
-            node = pending.pop()
-            if node not in self._old_nodes:
-                self._old_nodes.add(node)
-                fresh[node] = None
-                pending += node.all_input_nodes
-        return fresh
 
-    def _sort(self) -> None:
-        if self._unsorted:
-            order.sort(self._graph)
-            self._unsorted = False
-
-
-def _start(item: Node | Collective) -> Node:
+def _start(item: Item) -> Node:
     return item.node if isinstance(item, Collective) else item

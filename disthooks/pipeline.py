@@ -1,34 +1,43 @@
 """Pipelines: their text, and the order of their steps."""
 
 import dataclasses
-import heapq
+import functools
+import graphlib
 import inspect
 import itertools
 import pkgutil
 import re
 import types
 import typing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Graph
 
+from comms.agreement.plan import Pipeline
 from comms.text import warn_once
+from disthooks.compat import foreign
 from disthooks.context import PassContext
 from disthooks.errors import unknown
+from disthooks.pass_base import Pass
 from disthooks.passes import Bucket, Compress, Merge, Overlap, SameHost
-from disthooks.passes.base import Pass
 
 Hook = Pass | Callable[[Graph, PassContext], object]
 STAGES = ("pre", "post")
 # In the order in which they run.
 BUILT_IN: dict[str, type[Pass]] = {p.name: p for p in (Merge, Bucket, Compress, SameHost, Overlap)}
 DEFAULT = ("merge", "bucket", "same_host", "overlap")
+# These join collectives, by what one rank's graph shows. Ranks that differ fall back without them.
+REGROUPING = ("merge", "bucket")
+_CARRYING = ("compress", "same_host")  # These change only how a collective travels.
+_REPEATABLE = ("compress",)  # The second is named `compress#2`, and so on.
 
 
 @dataclass(frozen=True)
 class Step:
+    """A hook or a pass, with its name and its place in a pipeline."""
+
     hook: Hook
     name: str
     stage: str = "post"
@@ -40,8 +49,29 @@ class Step:
     def built_in(self) -> bool:
         return type(self.hook) in BUILT_IN.values()
 
+    @property
+    def family(self) -> str:
+        """The name that it shares with the other steps of the same built-in pass."""
+        return self.hook.name if self.built_in else self.name  # type: ignore[union-attr]
+
+    @functools.cached_property
+    def is_inductors(self) -> bool:
+        """Whether it was written for Inductor, and so knows no context."""
+        hook = self.hook
+        if isinstance(hook, foreign.PatternPass) or foreign.is_inference_aware(hook):
+            return True
+        return isinstance(hook, foreign.GraphPass) and not _takes_context(hook)
+
     def run(self, graph: Graph, ctx: PassContext) -> object:
-        return self.hook.apply(graph, ctx) if isinstance(self.hook, Pass) else self.hook(graph, ctx)
+        if isinstance(self.hook, Pass):
+            return self.hook.apply(graph, ctx)
+        if not self.is_inductors:
+            return self.hook(graph, ctx)
+        if not isinstance(self.hook, foreign.PatternPass):
+            foreign.call(self.hook, graph, ctx.phase)
+        elif matches := foreign.match(self.hook, graph):
+            ctx.count("matches", matches)
+        return None
 
     def __str__(self) -> str:
         hook = self.hook
@@ -64,28 +94,52 @@ def make_step(
     after: str | Iterable[str] = (),
     cache_key: object = None,
 ) -> Step:
-    if isinstance(hook, type) and issubclass(hook, Pass):
+    if isinstance(hook, type) and issubclass(hook, Pass | foreign.GraphPass):
         hook = hook()
-    if not isinstance(hook, Pass):
-        try:
-            inspect.signature(hook).bind("graph", "ctx")
-        except (TypeError, ValueError):
-            raise TypeError(f"a hook is a function (graph, ctx) or a Pass, not {hook!r}") from None
+    if not isinstance(hook, Pass | foreign.GraphPass | foreign.PatternPass) and (
+        hook is foreign.PatternPass or not _takes_context(hook)
+    ):
+        raise TypeError(
+            "a hook is a function (graph, ctx), a Pass, or one of Inductor's CustomGraphPass and "
+            f"PatternMatcherPass objects, not {hook!r}"
+        )
     if stage not in STAGES:
         raise unknown("stage", stage, STAGES)
     function = getattr(hook, "func", hook)
     own = (
         hook.name if isinstance(hook, Pass) else getattr(function, "__name__", type(hook).__name__)
     )
+    if isinstance(hook, foreign.PatternPass):
+        own = hook.pass_name or own
     before, after = (
         (names,) if isinstance(names, str) else tuple(names) for names in (before, after)
     )
     step = Step(hook, name or own, stage, before, after, cache_key)
     if step.built_in and (step.name, stage) != (own, "post"):
-        raise ValueError(f"the built-in pass {own!r} runs once, under its name, at the post stage")
+        runs = "runs" if own in _REPEATABLE else "runs once,"
+        raise ValueError(f"the built-in pass {own!r} {runs} under its name, at the post stage")
     if not step.built_in and step.name in (*BUILT_IN, "default"):
         raise ValueError(f"{step.name!r} is the name of a built-in pass; choose another")
     return step
+
+
+def _takes_context(hook: Any) -> bool:
+    try:
+        inspect.signature(hook).bind("graph", "ctx")
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def numbered(step: Step, others: Collection[Step]) -> Step:
+    """A pass that may be repeated gets a free name, unless an earlier one has its options."""
+    if not step.built_in or step.name not in _REPEATABLE:
+        return step
+    if same := next((other for other in others if other.hook == step.hook), None):
+        return dataclasses.replace(step, name=same.name)
+    names = itertools.chain([step.name], (f"{step.name}#{n}" for n in itertools.count(2)))
+    taken = {other.name for other in others}
+    return dataclasses.replace(step, name=next(name for name in names if name not in taken))
 
 
 def parse(passes: str | Sequence[str | Hook]) -> list[Step]:
@@ -101,16 +155,18 @@ def parse(passes: str | Sequence[str | Hook]) -> list[Step]:
             has_default = True
             steps |= {name: make_step(BUILT_IN[name]) for name in DEFAULT if name not in steps}
         elif isinstance(item, str) and item.startswith("-"):
-            name = next(
-                (n for n, step in steps.items() if str(step).split(":")[0] == item[1:]), item[1:]
-            )
-            if name not in steps and name not in BUILT_IN:
+            name = item[1:]
+            gone = [n for n, step in steps.items() if name in (n, step.family)]
+            gone = gone or [n for n, step in steps.items() if str(step).split(":")[0] == name][:1]
+            if not gone and name not in BUILT_IN:
                 raise unknown("pass", name, {*steps, *BUILT_IN})
-            if steps.pop(name, None) is None and not has_default:
+            if not gone and not has_default:
                 in_vain.append(item)
-            named.discard(name)
+            steps = {n: step for n, step in steps.items() if n not in gone}
+            named -= {*gone}
         else:
             step = make_step(_from_text(item) if isinstance(item, str) else item)
+            step = numbered(step, steps.values())
             if step.name in named:
                 raise ValueError(f"the pipeline names {step.name!r} twice")
             named.add(step.name)
@@ -182,12 +238,20 @@ def _option_text(value: object) -> str:
 
 def to_text(steps: Sequence[Step]) -> str:
     """Text that parses to the same passes, provided that the user's own can be imported."""
-    texts = {step.name: str(step) for step in steps if step.built_in}
     own = [str(step) for step in steps if not step.built_in]
-    built_in = [texts[name] for name in BUILT_IN if name in texts]
-    if all(name in texts for name in DEFAULT):
+    built_in = [str(step) for name in BUILT_IN for step in steps if step.family == name]
+    if {step.family for step in steps}.issuperset(DEFAULT):
         built_in = ["default", *(text for text in built_in if text not in DEFAULT)]
     return ",".join(own + built_in)
+
+
+def summary(steps: Sequence[Step]) -> Pipeline:
+    """What run time is told of a pipeline."""
+    regrouping, carrying = (
+        tuple(step.name for step in steps if step.family in names)
+        for names in (REGROUPING, _CARRYING)
+    )
+    return Pipeline(to_text(steps), regrouping, carrying)
 
 
 def in_order(steps: Sequence[Step], complete: bool = True) -> list[Step]:
@@ -196,37 +260,30 @@ def in_order(steps: Sequence[Step], complete: bool = True) -> list[Step]:
     Until the pipeline is `complete`, a constraint may name a hook that is still to come.
     """
     by_name = {step.name: step for step in steps}
-    names = [step.name for step in steps if step.name not in BUILT_IN] + list(BUILT_IN)
-    edges = set(itertools.pairwise(BUILT_IN))
+    # A built-in pass that is left out still marks a place.
+    families = {n: [step.name for step in steps if step.family == n] or [n] for n in BUILT_IN}
+    built_in = [name for family in families.values() for name in family]
+    names = [step.name for step in steps if not step.built_in] + built_in
+    edges = set(itertools.pairwise(built_in))
     for step in steps:
-        edges |= {(step.name, other) for other in step.before}
-        edges |= {(other, step.name) for other in step.after}
+        edges |= {(step.name, families.get(other, [other])[0]) for other in step.before}
+        edges |= {(families.get(other, [other])[-1], step.name) for other in step.after}
     if complete and (missing := {name for edge in edges for name in edge} - set(names)):
         raise unknown("pass", min(missing), names)
-    edges = {edge for edge in edges if set(edge) <= set(names)}
     stage = {name: STAGES.index(by_name[name].stage) if name in by_name else 1 for name in names}
-    for first, second in sorted(edges):
-        if stage[first] > stage[second] and second not in BUILT_IN:
+    sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter(dict.fromkeys(names, ()))
+    for first, second in sorted(edge for edge in edges if set(edge) <= set(names)):
+        if stage[first] > stage[second]:
             raise ValueError(f"{first!r} (post stage) cannot run before {second!r} (pre stage)")
-    blockers = {name: {first for first, second in edges if second == name} for name in names}
-    ready = [index for index, name in enumerate(names) if not blockers[name]]
+        sorter.add(second, first)
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        raise ValueError(f"before= and after= form a cycle: {' -> '.join(error.args[1])}") from None
+    ready: list[str] = []
     ordered = []
-    while ready:
-        ordered.append(names[heapq.heappop(ready)])
-        for index, name in enumerate(names):
-            if ordered[-1] in blockers[name]:
-                blockers[name].remove(ordered[-1])
-                if not blockers[name]:
-                    heapq.heappush(ready, index)
-    if len(ordered) < len(names):
-        raise ValueError(f"before= and after= form a cycle: {_cycle(blockers)}")
-    return sorted(
-        (by_name[name] for name in ordered if name in by_name), key=lambda s: stage[s.name]
-    )
-
-
-def _cycle(blockers: dict[str, set[str]]) -> str:
-    path = [next(name for name, waiting in blockers.items() if waiting)]
-    while path.count(path[-1]) < 2:
-        path.append(min(blockers[path[-1]]))
-    return " -> ".join(reversed(path[path.index(path[-1]) :]))
+    while sorter.is_active():
+        ready = sorted([*ready, *sorter.get_ready()], key=names.index)
+        sorter.done(name := ready.pop(0))
+        ordered += [by_name[name]] if name in by_name else []
+    return sorted(ordered, key=lambda step: stage[step.name])

@@ -11,13 +11,13 @@ from typing import Any, TypeVar, overload
 import torch
 import torch.distributed as dist
 
-from comms import session
+from comms.job import state
 from comms.text import warn_once
 from disthooks import pipeline
 from disthooks.compat import inductor
+from disthooks.driver.export import rewrite_exported
+from disthooks.driver.snapshot import Snapshot
 from disthooks.errors import unknown
-from disthooks.export import rewrite_exported
-from disthooks.hooks import Hooks
 from disthooks.instruments import _adapt
 from disthooks.pipeline import Hook
 
@@ -83,12 +83,14 @@ class HookRegistry:
     ) -> Any:
         """Add a function `(graph, ctx)` or a `Pass`. A decorator too, bare or with arguments.
 
+        It also takes Inductor's `CustomGraphPass` and `PatternMatcherPass` objects.
         `cache_key` is a value, or a function that gives one, for what else the hook depends on.
         """
         if hook is None:
             options: Any = {"before": before, "after": after, "cache_key": cache_key}
             return functools.partial(self.register, name=name, stage=stage, **options)
         step = pipeline.make_step(hook, name, stage, before, after, cache_key)
+        step = pipeline.numbered(step, self._steps)
         if any(other.name == step.name for other in self._steps):
             raise ValueError(
                 f"a hook named {step.name!r} is already registered; pass another name="
@@ -99,10 +101,10 @@ class HookRegistry:
 
     def unregister(self, name: str) -> None:
         """Remove a hook or a built-in pass."""
-        names = [step.name for step in self._steps]
-        if name not in names:
-            raise unknown("pass", name, names)
-        del self._steps[names.index(name)]
+        kept = [step for step in self._steps if name not in (step.name, step.family)]
+        if len(kept) == len(self._steps):
+            raise unknown("pass", name, [step.name for step in kept])
+        self._steps = kept
 
     def compile(self, model_or_function: Any = None, **torch_compile_kwargs: Any) -> Any:
         """`torch.compile`, with these hooks on this callable alone."""
@@ -127,11 +129,11 @@ class HookRegistry:
             program = torch.export.export(module, args, kwargs, **torch_export_kwargs)
         return rewrite_exported(program, hooks.settings)
 
-    def _snapshot(self) -> Hooks:
-        session.attach()  # From here on this rank answers its peers, even if it never compiles.
+    def _snapshot(self) -> Snapshot:
+        state.attach()  # From here on this rank answers its peers, even if it never compiles.
         folder = self._dump_dir or os.environ.get("DISTHOOKS_DUMP")
         dump_dir = Path(folder).absolute() if folder else None
-        return Hooks(
+        return Snapshot(
             self._steps,
             self._instruments,
             dump_dir,
@@ -149,7 +151,7 @@ class HookRegistry:
 class Installation:
     """Installed hooks. Leaving the `with` block, or `remove()`, takes them out again."""
 
-    def __init__(self, hooks: Hooks) -> None:
+    def __init__(self, hooks: Snapshot) -> None:
         self._hooks = hooks
         self._undo: Callable[[], None] | None = inductor.install(hooks)
         self._removed = threading.Event()
@@ -163,7 +165,7 @@ class Installation:
     def _attach_in_time(self) -> None:
         was_there = False  # Two looks in a row: the group shows before it is fully set up.
         while not self._removed.wait(0.25):
-            if was_there and session.attach():
+            if was_there and state.attach():
                 return
             was_there = dist.is_initialized()
 

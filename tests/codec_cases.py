@@ -6,7 +6,6 @@ import random
 import torch
 
 from comms.codecs import DTYPES, ROW
-from comms.transport.base import then
 
 
 class FakeWire:
@@ -26,9 +25,6 @@ class FakeWire:
         assert value.dtype == output.dtype == torch.uint8
         assert value.is_contiguous()
         return [output]
-
-    def chain(self, first, second, device):
-        return then(first, second)
 
 
 def awkward_rows(dtype):

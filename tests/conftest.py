@@ -12,9 +12,10 @@ os.environ.pop("DISTHOOKS_DUMP", None)
 import pytest
 import torch
 
-from comms import session, text
-from disthooks import ranks
+from comms import text
+from comms.job import state
 from disthooks.compat.tracing import fake_world
+from disthooks.testing import ranks
 from tests.helpers import ROOT, what_gpu_tests_lack
 
 ranks._PRELOAD.append("tests.warmup")
@@ -54,4 +55,4 @@ def fake_groups():
     """Rank 0 of four, in the groups "0" (all), "pair" and "lone"."""
     with fake_world(0, 4, {"pair": [0, 1], "lone": [0]}):
         yield
-    session.close(None)
+    state.close(None)

@@ -12,10 +12,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from comms import fbgemm, session
-from disthooks import ranks
+from comms import fbgemm
+from comms.job import state
 from disthooks.graph.collectives import find_collectives
-from disthooks.testing import run_ranks
+from disthooks.testing import ranks, run_ranks
 
 ROOT = Path(__file__).parents[1]
 c10d = torch.ops._c10d_functional
@@ -76,7 +76,7 @@ def graphs_compiled():
 
 def started():
     """How many collectives this rank has run through `comms`."""
-    return sum(ledger.cursor for ledger in session.current().reporter.ledgers.values())
+    return sum(ledger.cursor for ledger in state.current().reporter.ledgers.values())
 
 
 @contextlib.contextmanager

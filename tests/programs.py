@@ -14,9 +14,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import disthooks
 from comms.agreement import monitor, reporter
-from disthooks import entry, pipeline
+from disthooks import pipeline
 from disthooks.compat import tracing, unhooked
-from disthooks.runner import Run, Settings
+from disthooks.driver import entry
+from disthooks.driver.runner import Runner, Settings
 from tests.helpers import all_gather, all_reduce, all_to_all, reduce_scatter
 
 DTYPES = (torch.float32, torch.float32, torch.float64, torch.int64)
@@ -143,10 +144,10 @@ def through_passes(piece, passes, tally):
             module.graph.set_codegen(torch.fx.graph.CodeGen())
             module.graph.eliminate_dead_code()
             steps = tuple(pipeline.in_order(pipeline.parse(passes)))
-            stages = Run(Settings(steps, (tally,)), module.graph, "inference")
-            stages.stage("pre")
-            stages.stage("post")
-            stages.seal()
+            runner = Runner(Settings(steps, (tally,)), module.graph, "inference")
+            runner.stage("pre")
+            runner.stage("post")
+            runner.finish()
             module.recompile()
             description = json.dumps(module.graph.output_node().meta[tracing.ENTRY])
             wrapped.append(entry.wrap(lambda arguments: module(*arguments), description))

@@ -15,6 +15,7 @@ from tests.helpers import ROOT, cpu_only, environment, free_port
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 SCRIPT = """
 import importlib.util, sys, torch, comms, disthooks
+from comms.dispatch.communicator import communicator_for
 
 assert disthooks.__file__.startswith(sys.prefix) and not importlib.util.find_spec("fbgemm_gpu")
 world = disthooks.init_comms()
@@ -23,7 +24,7 @@ before, x = model.weight.detach().clone(), torch.full((1, 2), 1.0 + 2 * world.ra
 torch.compile(lambda x: model(x))(x).backward(torch.ones(1, 2))
 torch.optim.SGD(model.parameters(), lr=1).step()
 assert torch.allclose(model.weight, before - world.size)
-assert world.size == 1 or comms.runtime.lane_for("0", "cpu").shared
+assert world.size == 1 or communicator_for("0", "cpu").shared_memory
 """
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from comms.agreement.ledger import members_of
 from comms.agreement.mismatch import DUMP_HINT, SKIP_ADVICE
-from comms.agreement.status import Blocked, Status, is_dead
+from comms.agreement.status import Blocked, Status
 from comms.errors import PeerError, RankMismatchError
+from comms.process import is_dead
 from comms.text import by_rank, name_ranks
 
 
@@ -30,25 +31,31 @@ class Verdict:
 
 def stuck_proposals(now: dict[int, Status], before: dict[int, Status]) -> set[str]:
     """Proposals that cannot be answered, because the ranks that wait on them hold up the others."""
-    job = _Job(now, before)
-    return {job.waits[rank].get("proposal", "") for rank in job.cycle()} - {""}
+    readings = _Readings(now, before)
+    return {readings.waits[rank].get("proposal", "") for rank in readings.cycle()} - {""}
 
 
 def diagnose(now: dict[int, Status], before: dict[int, Status]) -> Verdict | None:
     """Compares two readings taken a second apart, since either alone may be out of date."""
-    job = _Job(now, before)
-    waits = {(wait["ledger"], wait["position"]): rank for rank, wait in job.waits.items()}
-    for find in (job.dead, job.failed, job.skipped, job.uncompiled, job.gone):
+    readings = _Readings(now, before)
+    waits = {(wait["ledger"], wait["position"]): rank for rank, wait in readings.waits.items()}
+    for find in (
+        readings.dead,
+        readings.failed,
+        readings.skipped,
+        readings.uncompiled,
+        readings.gone,
+    ):
         for rank in waits.values():
-            if verdict := find(rank, job.waits[rank]):
+            if verdict := find(rank, readings.waits[rank]):
                 return verdict
-    if verdict := job.deadlock():
+    if verdict := readings.deadlock():
         return verdict
-    late = [wait for wait in job.waits.values() if "overdue" in wait]
-    return job.stalled(late[0]) if late else None
+    late = [wait for wait in readings.waits.values() if "overdue" in wait]
+    return readings.stalled(late[0]) if late else None
 
 
-class _Job:
+class _Readings:
     def __init__(self, now: dict[int, Status], before: dict[int, Status]) -> None:
         self.now, self.before = now, before
         self.beating = {r for r in now if r in before and now[r]["beat"] != before[r]["beat"]}

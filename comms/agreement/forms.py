@@ -5,46 +5,17 @@ differ. So on a graph's first run, a rank that has regrouped them proposes its f
 refuses it, the rank falls back to one that all share. The vote on each collective still follows.
 """
 
-from collections import deque
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from comms.agreement.board import Board
+from comms.agreement.ledger import Ledger
+from comms.agreement.proposal import GRADIENTS, LEFTOVERS, PROGRAM, Proposal
+from comms.agreement.store import JobStore
 
-if TYPE_CHECKING:
-    from comms.agreement.ledger import Ledger
-
-# What a proposal is about.
-PROGRAM = "program"  # how a graph has merged, bucketed and ordered the program's own collectives
-GRADIENTS = "gradients"  # the buckets in which a backward graph averages gradients
-LEFTOVERS = "leftovers"  # the next bucket of those that are averaged when the backward pass ends
 _KEPT = 64  # A job may propose in every step, so the store holds only the latest proposals.
 
 
-@dataclass
-class Proposal:
-    topic: str
-    position: int
-    digest: int | None  # None refuses whatever the others propose
-    round: int = 0
-    # True or False. For leftovers, it may be the entry that a peer has already announced.
-    answer: Any = None
-
-    def key(self, ledger: str) -> str:
-        return f"form/{ledger}/{self.topic}/{self.position}/{self.round}"
-
-
-class Forms:
-    """What one ledger's thread has proposed, and the forms that it has taken on."""
-
-    def __init__(self) -> None:
-        self.proposals: deque[Proposal] = deque()
-        self.regrouped_until = 0  # the position behind the last collective in a regrouped form
-        self.gradients: deque[tuple[int, int]] = deque(maxlen=1024)  # positions and digests
-
-
-def refuse(board: Board, key: str) -> None:
-    board.swap(f"{key}/answer", None, False)
+def refuse(store: JobStore, key: str) -> None:
+    store.swap(f"{key}/answer", None, False)
 
 
 class Negotiator:
@@ -54,8 +25,8 @@ class Negotiator:
     at once for the whole group.
     """
 
-    def __init__(self, board: Board, ledger: "Ledger") -> None:
-        self._board, self._ledger = board, ledger
+    def __init__(self, store: JobStore, ledger: Ledger) -> None:
+        self._store, self._ledger = store, ledger
         self._requests = f"proposals/{ledger.name}"
         self._requests_read = 0
         self._asked: list[Proposal] = []
@@ -67,7 +38,7 @@ class Negotiator:
             if (answer := self._put(proposal)) is not None:
                 proposal.answer = answer
                 proposals.remove(proposal)
-        while request := self._board.read(self._request_key(self._requests_read + 1)):
+        while request := self._store.read(self._request_key(self._requests_read + 1)):
             if request[0] <= self._requests_read:
                 break
             self._requests_read += 1
@@ -79,23 +50,23 @@ class Negotiator:
         return f"{self._requests}/{number % (_KEPT // 2)}"
 
     def _put(self, mine: Proposal) -> Any:
-        board, key = self._board, mine.key(self._ledger.name)
+        store, key = self._store, mine.key(self._ledger.name)
         if key not in self._cast:
             self._cast[key] = mine.digest
-            if mine.digest is None or board.swap(key, None, mine.digest) != mine.digest:
-                refuse(board, key)
-            elif (count := board.add(f"{key}/count", 1)) == len(self._ledger.members):
-                board.swap(f"{key}/answer", None, True)
+            if mine.digest is None or store.swap(key, None, mine.digest) != mine.digest:
+                refuse(store, key)
+            elif (count := store.add(f"{key}/count", 1)) == len(self._ledger.members):
+                store.swap(f"{key}/answer", None, True)
             elif count == 1:
-                number = board.add(self._requests, 1)
+                number = store.add(self._requests, 1)
                 request = [number, mine.topic, mine.position, mine.digest, mine.round]
-                board.write(self._request_key(number), request)
+                store.write(self._request_key(number), request)
             if len(self._cast) > _KEPT:
                 del self._cast[oldest := next(iter(self._cast))]
                 for suffix in ("", "/count", "/answer"):
-                    board.delete(oldest + suffix)
+                    store.delete(oldest + suffix)
         # A graph whose gradients all stay behind leaves the next one at the same position.
-        return board.read(f"{key}/answer") if self._cast[key] == mine.digest else False
+        return store.read(f"{key}/answer") if self._cast[key] == mine.digest else False
 
     def _answer(self, theirs: Proposal) -> bool:
         """False while this rank has not got that far."""
@@ -113,5 +84,5 @@ class Negotiator:
             line = ledger.line(theirs.position)
             answer = line.entry.to_json() if line else False
         if answer or passed:
-            self._board.swap(f"{key}/answer", None, answer)
+            self._store.swap(f"{key}/answer", None, answer)
         return bool(answer or passed)

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from comms.agreement.forms import Forms
-from comms.agreement.plan import BASE, MODULUS, Entry, Segment
+from comms.agreement.plan import BASE, MODULUS, Entry, Pipeline, Plan
+from comms.agreement.proposal import Forms
 
 # Graph calls remembered. It must span the second that a neighbour's status can lag by.
 HISTORY = 8192
@@ -14,7 +14,7 @@ HISTORY = 8192
 VOTED_SIZES = 64
 
 
-def circle_of(members: Sequence[int]) -> str:
+def rank_set_of(members: Sequence[int]) -> str:
     """A short name for a set of ranks."""
     ranks = sorted(members)
     step = ranks[1] - ranks[0] if len(ranks) > 1 else 1
@@ -25,21 +25,24 @@ def circle_of(members: Sequence[int]) -> str:
 
 def members_of(name: str) -> list[int]:
     """Takes the name of a set of ranks, or of a ledger."""
-    circle = name.partition("/")[0]
-    if ":" in circle:
-        return list(range(*map(int, circle.split(":"))))
-    return [int(rank) for rank in circle.split(",")]
+    rank_set = name.partition("/")[0]
+    if ":" in rank_set:
+        return list(range(*map(int, rank_set.split(":"))))
+    return [int(rank) for rank in rank_set.split(",")]
 
 
 class Line(NamedTuple):
     position: int
     entry: Entry
     hash: int  # of the stream up to and including this entry
-    pipeline: str | None
+    pipeline: Pipeline | None
 
 
 class Ledger:
-    """The thread that runs the model appends; the monitor's thread reads."""
+    """The collectives that this rank has announced on one group, numbered and hashed.
+
+    The thread that runs the model appends; the monitor's thread reads.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name  # the group's ranks, a slash, and its name
@@ -52,23 +55,23 @@ class Ledger:
         self.interrupted = False  # An exception ended a graph or a backward pass half-way.
         self.replayed = False  # A CUDA graph may start collectives without moving the cursor.
         self.forms = Forms()
-        self._history: deque[tuple[tuple[int, int], Segment, Sequence[int]]] = deque(maxlen=HISTORY)
+        self._history: deque[tuple[tuple[int, int], Plan, Sequence[int]]] = deque(maxlen=HISTORY)
 
-    def announce(self, segment: Segment, sizes: Sequence[int]) -> bool:
-        """Record that `segment` runs next. True if it is new, and so needs a vote."""
+    def announce(self, plan: Plan, sizes: Sequence[int]) -> bool:
+        """Record that `plan` runs next. True if it is new, and so needs a vote."""
         start, hashed = head = self.head
-        hashed = hashed * segment.shift + segment.folded
+        hashed = hashed * plan.shift + plan.folded
         size = None
         if sizes:
             size = sizes[0]
-            hashed += segment.entries[0].value(size) * segment.first_shift
-        end = start + len(segment.entries)
-        self._history.append((head, segment, sizes))
+            hashed += plan.entries[0].value(size) * plan.first_shift
+        end = start + len(plan.entries)
+        self._history.append((head, plan, sizes))
         self.head = (end, hashed % MODULUS)
         self.cursor = start
-        if size in segment.seen or len(segment.seen) >= VOTED_SIZES:
+        if size in plan.seen or len(plan.seen) >= VOTED_SIZES:
             return False
-        segment.seen.add(size)
+        plan.seen.add(size)
         self.gate = end
         self.to_verify.append((start, end))
         return True
@@ -77,17 +80,17 @@ class Ledger:
         """Whether this rank has skipped collectives that it set out to run."""
         return self.interrupted or (self.cursor != self.head[0] and not self.replayed)
 
-    def unstarted(self) -> tuple[Segment, Sequence[int]] | None:
+    def unstarted(self) -> tuple[Plan, Sequence[int]] | None:
         """The last announcement, if it was left before anything ran, so that it can be retried."""
         if self.interrupted or not self.was_left():
             return None
-        (start, _), segment, sizes = self._history[-1]
-        return (segment, sizes) if start == self.cursor else None
+        (start, _), plan, sizes = self._history[-1]
+        return (plan, sizes) if start == self.cursor else None
 
     def next_position(self) -> int:
         return self.cursor if self.unstarted() else self.head[0]
 
-    def repeat(self, single: Segment) -> int:
+    def repeat(self, single: Plan) -> int:
         """Announce and start one collective that has been voted on. Returns its position."""
         position, hashed = head = self.head
         self._history.append((head, single, ()))
@@ -99,15 +102,15 @@ class Ledger:
         """The collectives from `first` up to `stop`, as far as they are remembered."""
         history = list(self._history)
         index = max(bisect_right(history, first, key=lambda record: record[0][0]) - 1, 0)
-        for (start, hashed), segment, sizes in history[index:]:
-            for position, entry in enumerate(segment.entries, start):
+        for (start, hashed), plan, sizes in history[index:]:
+            for position, entry in enumerate(plan.entries, start):
                 if position >= stop:
                     return
                 if entry.numel is None:
                     entry = entry.sized(sizes)
                 hashed = (hashed * BASE + entry.value(entry.numel or 0)) % MODULUS
                 if position >= first:
-                    yield Line(position, entry, hashed, segment.pipeline)
+                    yield Line(position, entry, hashed, plan.pipeline)
 
     def line(self, position: int) -> Line | None:
         return next(self.lines(position, position + 1), None)

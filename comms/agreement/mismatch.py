@@ -1,11 +1,12 @@
 """Turns the ranks' recent collectives into the text of a RankMismatchError."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from comms.agreement.ledger import HISTORY, Ledger
-from comms.agreement.plan import ABANDONED, GAPS, Entry
+from comms.agreement.plan import ABANDONED, GAPS, Entry, Pipeline
 from comms.text import by_rank
 
 DUMP_HINT = "Run with DISTHOOKS_DUMP=dumps, then `disthooks diff dumps`, to compare the graphs."
@@ -13,8 +14,7 @@ SKIP_ADVICE = (
     "An exception stopped a graph or a backward pass after it had begun to communicate. Ranks can "
     "go on from there only if all of them were stopped at the same collective."
 )
-_BUILT_IN = ("merge", "bucket", "compress", "same_host")
-_Planned = dict[int, tuple[Entry, str | None]]  # by rank: an entry and its pipeline
+_Planned = dict[int, tuple[Entry, Pipeline | None]]  # by rank: an entry and its pipeline
 
 
 def report(ledger: Ledger) -> dict[str, Any]:
@@ -37,7 +37,9 @@ def explain(reports: dict[int, Any], group_names: dict[str, str]) -> str | None:
     """The first collective at which the reports differ, if there is one."""
     streams: dict[int, _Planned] = {}
     for rank, data in reports.items():
-        table = [(Entry.from_json(entry), pipeline) for entry, pipeline in data["table"]]
+        table = [
+            (Entry.from_json(entry), made and Pipeline(*made)) for entry, made in data["table"]
+        ]
         for position, index in enumerate(data["stream"], data["first"]):
             streams.setdefault(position, {})[rank] = table[index]
     for position, planned in sorted(streams.items()):
@@ -47,7 +49,7 @@ def explain(reports: dict[int, Any], group_names: dict[str, str]) -> str | None:
             continue
         group = next((entry.group for entry in entries.values() if entry.group), "")
         title = f"ranks disagree on collective {position} of group {title_of(group, group_names)}"
-        rows = {rank: _row(entry, list(entries.values()), alike) for rank, entry in entries.items()}
+        rows = {rank: _row(*own, list(entries.values()), alike) for rank, own in planned.items()}
         rows |= {rank: "not there yet" for rank, data in reports.items() if _end(data) <= position}
         return "\n".join([title, by_rank(rows), *_advice(planned), DUMP_HINT])
     return None
@@ -69,7 +71,9 @@ def _splits_fit(entries: dict[int, Entry]) -> bool:
     return all(splits[a][count + b] == splits[b][a] for a in range(count) for b in range(count))
 
 
-def _row(entry: Entry, everyone: Sequence[Entry], show_splits: bool) -> str:
+def _row(
+    entry: Entry, pipeline: Pipeline | None, everyone: Sequence[Entry], show_splits: bool
+) -> str:
     """Describes an entry, with the finer points only where they differ between the ranks."""
 
     def differs(name: str) -> bool:
@@ -92,9 +96,10 @@ def _row(entry: Entry, everyone: Sequence[Entry], show_splits: bool) -> str:
             half = len(entry.splits) // 2
             words.append(f"expects {list(entry.splits[:half])} sends {list(entry.splits[half:])}")
     common = set.intersection(*(set(other.changed_by) for other in everyone))
-    passes = [name for name in entry.changed_by if name not in common or name not in _BUILT_IN]
-    if differs("origins") and "bucket" in common:
-        passes.append("bucket")
+    # A pass that did the same on every rank explains nothing, if it is one whose work is known.
+    _, regrouping, carrying = pipeline or Pipeline("")
+    innocent = common & {*carrying, *(() if differs("origins") else regrouping)}
+    passes = [name for name in entry.changed_by if name not in innocent]
     where = [entry.source, passes and f"changed by pass {', '.join(map(repr, passes))}"]
     return f"{' '.join(words)}  {', '.join(part for part in where if part)}".rstrip()
 
@@ -116,7 +121,7 @@ def _advice(planned: _Planned) -> list[str]:
     entries = [entry for entry, _ in planned.values()]
     if any(entry.kind == ABANDONED for entry in entries):
         return [SKIP_ADVICE]
-    pipelines = {rank: pipeline for rank, (_, pipeline) in planned.items()}
+    pipelines = {rank: pipeline and pipeline.text for rank, (_, pipeline) in planned.items()}
     gradients = any(entry.slots for entry in entries)
     if len(set(pipelines.values()) - ({None} if gradients else set())) > 1:
         rows = {r: "uncompiled" if text is None else repr(text) for r, text in pipelines.items()}
@@ -124,30 +129,23 @@ def _advice(planned: _Planned) -> list[str]:
     advice = []
     if gradients and len({frozenset(entry.names) for entry in entries}) > 1:
         advice.append("Under data_parallel, every rank must use the same parameters in a step.")
-    uses = Counter(name for entry in entries for name in entry.changed_by)
-    culprits = [name for name in _BUILT_IN[2:] if 0 < uses[name] < len(entries)]
-    if (
-        not gradients
-        and len({(entry.origins, entry.names, len(entry.parts)) for entry in entries}) > 1
-    ):
-        culprits = _regroupers(entries, uses) or culprits
-    hooked = any(name not in _BUILT_IN for name in uses)
-    if (
-        culprits
-        and not hooked
-        and not gradients
-        and len({(entry.op, entry.dtype) for entry in entries}) == 1
-    ):
-        text = str(pipelines.popitem()[1])
-        present = [name for name in culprits if name in text or "default" in text]
-        text = ",".join([text, *(f"-{name}" for name in present)])
+    pipeline = next(iter(planned.values()))[1]
+    if pipeline and not gradients and (culprits := _culprits(entries, pipeline)):
+        text = ",".join([pipeline.text, *(f"-{name}" for name in culprits)])
         advice.append(f"If the programs match but their graphs differ, use the pipeline {text}")
     return advice
 
 
-def _regroupers(entries: Sequence[Entry], uses: Counter[str]) -> list[str]:
-    """The fewest passes to leave out. What `merge` no longer joins, `bucket` would."""
-    same_collectives = len({frozenset(entry.origins) for entry in entries}) == 1
-    if uses["merge"]:
-        return ["merge"] if same_collectives else ["merge", "bucket"]
-    return ["bucket"] if uses["bucket"] else []
+def _culprits(entries: Sequence[Entry], pipeline: Pipeline) -> Sequence[str]:
+    """The fewest passes to leave out, if that can cure the difference."""
+    uses = Counter(name for entry in entries for name in entry.changed_by)
+    hooked = uses.keys() - {*pipeline.regrouping, *pipeline.carrying}
+    if hooked or len({(entry.op, entry.dtype) for entry in entries}) > 1:
+        return []
+    regrouped = len({(entry.origins, entry.names, len(entry.parts)) for entry in entries}) > 1
+    from_first = list(itertools.dropwhile(lambda name: not uses[name], pipeline.regrouping))
+    if regrouped and from_first:
+        # What one pass no longer joins, a later one would.
+        same_collectives = len({frozenset(entry.origins) for entry in entries}) == 1
+        return from_first[:1] if same_collectives else from_first
+    return [name for name in pipeline.carrying if 0 < uses[name] < len(entries)]

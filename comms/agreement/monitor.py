@@ -9,14 +9,15 @@ from typing import Any
 import torch.distributed as dist
 
 from comms.agreement import mismatch
-from comms.agreement.board import Board
 from comms.agreement.diagnosis import Verdict, diagnose, stuck_proposals
 from comms.agreement.forms import Negotiator, refuse
 from comms.agreement.ledger import Ledger, members_of
 from comms.agreement.reporter import Reporter
-from comms.agreement.status import Status, is_dead
+from comms.agreement.status import Status
+from comms.agreement.store import JobStore
 from comms.agreement.votes import Ballots
-from comms.rendezvous import wait_briefly
+from comms.polling import wait_briefly
+from comms.process import is_dead
 from comms.text import log, name_ranks, warn_once
 
 TICK = 0.5  # seconds between statuses
@@ -30,13 +31,16 @@ class _Inquiry:
 
 
 class Monitor:
-    """Costs a rank a fixed number of store operations a tick, whatever the size of the world."""
+    """A thread that casts this rank's votes, publishes its status, and watches its neighbours.
+
+    It costs a rank a fixed number of store operations a tick, whatever the size of the world.
+    """
 
     def __init__(
         self, store: dist.Store, reporter: Reporter, size: int, on_rank_zero: bool
     ) -> None:
         self._wanted: Callable[[], bool] = lambda: True
-        self.board = Board(store, lambda: not self._stopping and self._wanted())
+        self.store = JobStore(store, lambda: not self._stopping and self._wanted())
         self.verdict: Verdict | None = None
         self.on_verdict: Callable[[Verdict], None] = lambda verdict: None
         self.on_tick: Callable[[], None] = lambda: None
@@ -56,11 +60,11 @@ class Monitor:
     @property
     def store_lost(self) -> bool:
         """A store that rank 0 hosts is not expected back, so it gets little time."""
-        return self._ended or (self._on_rank_zero and self.board.seconds_down() > 2)
+        return self._ended or (self._on_rank_zero and self.store.seconds_down() > 2)
 
     def start(self, wanted: Callable[[], bool]) -> None:
         """Run until `stop`, or until `wanted` says that the process group is gone."""
-        self.board.pin(f"status/{self._rank}", self._reporter.status())
+        self.store.pin(f"status/{self._rank}", self._reporter.status())
         self._wanted = wanted
         self._thread = threading.Thread(target=self._run, name="disthooks-monitor", daemon=True)
         self._thread.start()
@@ -85,8 +89,8 @@ class Monitor:
             while not self._stopping and self._wanted():
                 self.poll()
                 if time.monotonic() >= next_tick:
-                    if self.board.read("closing"):
-                        self.board.add("closed", 1)
+                    if self.store.read("closing"):
+                        self.store.add("closed", 1)
                         return
                     self.tick()
                     self.on_tick()
@@ -107,7 +111,7 @@ class Monitor:
 
     def poll(self) -> None:
         """What a waiting rank needs promptly: votes, and news of an alarm."""
-        if self.board.follow():
+        if self.store.follow():
             for ballots in self._ballots.values():
                 ballots.restart()
             self._negotiators.clear()
@@ -115,9 +119,9 @@ class Monitor:
             return
         for name, ledger in list(self._reporter.ledgers.items()):
             if name not in self._ballots:
-                self._ballots[name] = Ballots(self.board, ledger, self._rank)
+                self._ballots[name] = Ballots(self.store, ledger, self._rank)
             if name not in self._negotiators:
-                self._negotiators[name] = Negotiator(self.board, ledger)
+                self._negotiators[name] = Negotiator(self.store, ledger)
             self._negotiators[name].poll()
             if (position := self._ballots[name].poll()) is not None:
                 self._suspected = (name, f"they differ at or before collective {position}")
@@ -126,7 +130,7 @@ class Monitor:
     def tick(self) -> None:
         status = self._reporter.status()
         status["dead"] = [rank for rank, process in self._processes.items() if is_dead(process)]
-        self.board.pin(f"status/{self._rank}", status)
+        self.store.pin(f"status/{self._rank}", status)
         if not self.verdict:
             self._audit()
             self._investigate(status)
@@ -136,7 +140,7 @@ class Monitor:
         ledgers = list(self._reporter.ledgers.values())
         pairs = [(ledger, peer) for ledger in ledgers for peer in self._beside(ledger.members)]
         peers = {peer for _, peer in pairs} | self._beside(range(self._size))
-        statuses = self.board.read_each("status", sorted(peers))
+        statuses = self.store.read_each("status", sorted(peers))
         for peer, status in statuses.items():
             self._processes[peer] = status["process"]
             if "left" in status:
@@ -165,55 +169,55 @@ class Monitor:
         if "blocked" not in status:
             self._inquiry = None
         elif self._inquiry is None:
-            turn, holder = int(time.time() / (2 * TICK)), self.board.read("inquiry")
+            turn, holder = int(time.time() / (2 * TICK)), self.store.read("inquiry")
             lease = [turn, self._rank]
             due = holder is None or holder[0] != turn
-            if due and self.board.swap("inquiry", holder, lease) == lease:
+            if due and self.store.swap("inquiry", holder, lease) == lease:
                 self._inquiry = _Inquiry(now, self._everyone())
         elif now - self._inquiry.started >= _READINGS_APART * TICK:
             before, self._inquiry = self._inquiry.statuses, None
             statuses = self._everyone()
             if stuck := stuck_proposals(statuses, before):
                 for proposal in stuck:
-                    refuse(self.board, proposal)
+                    refuse(self.store, proposal)
             elif verdict := diagnose(statuses, before):
-                self.board.swap("alarm", None, {"verdict": verdict.to_json()})
+                self.store.swap("alarm", None, {"verdict": verdict.to_json()})
                 self._hear_alarm()
 
     def _everyone(self) -> dict[int, Status]:
-        return self.board.read_each("status", range(self._size))
+        return self.store.read_each("status", range(self._size))
 
     def _hear_alarm(self) -> None:
         if self._suspected:
             name, evidence = self._suspected
             mine = {"ledger": name, "evidence": evidence, "by": self._rank}
-            alarm = self.board.swap("alarm", None, mine)
+            alarm = self.store.swap("alarm", None, mine)
         else:
-            alarm = self.board.read("alarm")
+            alarm = self.store.read("alarm")
         if not isinstance(alarm, dict):
             return
         verdict = Verdict(**alarm["verdict"]) if "verdict" in alarm else self._compare(alarm)
-        self.board.pin("alarm", {"verdict": verdict.to_json()})
+        self.store.pin("alarm", {"verdict": verdict.to_json()})
         # The store dies with its host, so the host raises only once the others know.
-        self.board.add("informed", 1)
+        self.store.add("informed", 1)
         if self._on_rank_zero and self._rank == 0:
-            wait_briefly(lambda: self.board.add("informed", 0) >= self._size, 2 * TICK)
+            wait_briefly(lambda: self.store.add("informed", 0) >= self._size, 2 * TICK)
         self.verdict = verdict
         self.on_verdict(verdict)
 
     def _compare(self, alarm: dict[str, Any]) -> Verdict:
         """Each member reports its collectives, and the rank that raised the alarm compares."""
-        members, board = members_of(alarm["ledger"]), self.board
+        members, store = members_of(alarm["ledger"]), self.store
         if self._rank in members:
             ledger = self._reporter.ledgers.get(alarm["ledger"]) or Ledger(alarm["ledger"])
-            board.write(f"report/{self._rank}", mismatch.report(ledger))
-            board.add("reports", 1)
+            store.write(f"report/{self._rank}", mismatch.report(ledger))
+            store.add("reports", 1)
         text = None
         if alarm["by"] == self._rank:
-            wait_briefly(lambda: board.add("reports", 0) >= len(members), 4 * TICK)
-            text = mismatch.explain(board.read_each("report", members), self._reporter.group_names)
-        elif wait_briefly(lambda: "verdict" in (board.read("alarm") or {}), 8 * TICK):
-            return Verdict(**board.read("alarm")["verdict"])
+            wait_briefly(lambda: store.add("reports", 0) >= len(members), 4 * TICK)
+            text = mismatch.explain(store.read_each("report", members), self._reporter.group_names)
+        elif wait_briefly(lambda: "verdict" in (store.read("alarm") or {}), 8 * TICK):
+            return Verdict(**store.read("alarm")["verdict"])
         vague = f"{name_ranks(members)} disagree on their collectives: {alarm['evidence']}"
         return Verdict(True, members, text or f"{vague}\n{mismatch.DUMP_HINT}")
 
@@ -223,7 +227,7 @@ class Monitor:
         self.poll()
         self.tick()
         self.poll()
-        self.board.add("closed", 1)
+        self.store.add("closed", 1)
         if self._on_rank_zero and self._rank == 0:
-            self.board.write("closing", True)
-            wait_briefly(lambda: self.board.add("closed", 0) >= self._size, 3 * TICK)
+            self.store.write("closing", True)
+            wait_briefly(lambda: self.store.add("closed", 0) >= self._size, 3 * TICK)

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 FORMAT = 1
@@ -13,7 +13,7 @@ DROPPED = "dropped"
 ABANDONED = "abandoned"  # Its `numel` is the first position that was skipped.
 GAPS = (DROPPED, ABANDONED)
 
-# A stream of entries hashes as a polynomial. A whole segment then folds in with one
+# A stream of entries hashes as a polynomial. A whole plan then folds in with one
 # multiplication, and the hash does not depend on where graph breaks cut the stream.
 MODULUS = 2**61 - 1
 BASE = 0x1F3D5B79A2C4E687
@@ -40,7 +40,7 @@ class Entry:
     # The original collectives that this stands for, counted from the first that no earlier entry
     # stands for. (0,) is an untouched collective, and () one that a pass added.
     origins: tuple[int, ...] = (0,)
-    names: tuple[str, ...] = ()  # parameters, and the views that were merged across
+    names: tuple[str, ...] = ()  # parameters, pieces, and the views that were merged across
     added_after: int = 0  # 1 if a pass added a collective right behind this one
     # The rest may differ between ranks.
     splits: tuple[int, ...] = field(default=(), compare=False)  # received, then sent
@@ -91,20 +91,33 @@ class Entry:
         return Entry(**plain)
 
 
-class Segment:
-    """A run of entries on one set of ranks. Only the first may have a symbolic size."""
+class Pipeline(NamedTuple):
+    """The passes that made a plan, so that an error can say which of them to leave out."""
+
+    text: str
+    # Those that `-name` removes from the text, in their order. The first kind joins collectives,
+    # and the second changes how one travels. Either may decide otherwise on another rank's graph.
+    regrouping: Sequence[str] = ()
+    carrying: Sequence[str] = ()
+
+
+class Plan:
+    """The collectives that one check announces, in their order, on one set of ranks.
+
+    Only the first may have a symbolic size.
+    """
 
     def __init__(
         self,
         entries: Sequence[Entry],
         group: str,
-        pipeline: str | None = None,
+        pipeline: Pipeline | None = None,
         summary: dict[str, Any] | None = None,
     ) -> None:
         self.entries = tuple(entries)
         self.group = group
         self.pipeline = pipeline  # None for an eager call
-        self.summary = summary  # of the whole graph, on its first segment
+        self.summary = summary  # of the whole graph, on its first plan
         self.has_slots = any(entry.slots for entry in entries)
         self.seen: set[int | None] = set()  # the sizes that the ranks have voted on
         self.shift = pow(BASE, len(entries), MODULUS)
@@ -114,29 +127,33 @@ class Segment:
             value = 0 if entry.numel is None else entry.value(entry.numel)
             self.folded = (self.folded * BASE + value) % MODULUS
 
-    def by_group(self) -> list["Segment"]:
-        """One segment for each group, as groups with the same ranks keep separate ledgers."""
+    def by_group(self) -> list["Plan"]:
+        """One plan for each group, as groups with the same ranks keep separate ledgers."""
         groups = dict.fromkeys(entry.group or self.group for entry in self.entries)
         return [
-            Segment([e for e in self.entries if (e.group or self.group) == g], g, self.pipeline)
+            Plan([e for e in self.entries if (e.group or self.group) == g], g, self.pipeline)
             for g in groups
         ]
 
     def to_text(self) -> str:
+        assert self.pipeline
         data = {
             "format": FORMAT,
             "group": self.group,
-            "pipeline": self.pipeline,
+            "pipeline": self.pipeline.text,
+            "regrouping": self.pipeline.regrouping,
+            "carrying": self.pipeline.carrying,
             "summary": self.summary,
             "entries": [entry.to_json() for entry in self.entries],
         }
         return json.dumps(data, separators=(",", ":"))
 
     @staticmethod
-    def from_text(text: str) -> "Segment":
+    def from_text(text: str) -> "Plan":
         """Takes what `to_text` gives, as it is or percent-encoded."""
         data = json.loads(unquote(text) if text.startswith("%") else text)
         if data["format"] > FORMAT:
             raise ValueError(f"a plan of format {data['format']} needs a newer disthooks")
         entries = [Entry.from_json(entry) for entry in data["entries"]]
-        return Segment(entries, data["group"], data["pipeline"], data["summary"])
+        passes = (tuple(data.get(key, ())) for key in ("regrouping", "carrying"))
+        return Plan(entries, data["group"], Pipeline(data["pipeline"], *passes), data["summary"])

@@ -10,7 +10,8 @@ from comms import compat
 from comms.agreement.ledger import Ledger
 from comms.agreement.mismatch import title_of
 from comms.agreement.plan import ABANDONED
-from comms.agreement.status import Blocked, Status, process_identity
+from comms.agreement.status import Blocked, Status
+from comms.process import process_identity
 
 _WORTH_REPORTING = 0.25  # seconds; shorter waits are ordinary skew between ranks
 
@@ -34,6 +35,8 @@ def _age(item: tuple[threading.Thread, Wait]) -> float:
 
 
 class Reporter:
+    """What the model's threads tell the monitor: their ledgers, their waits and their failures."""
+
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.ledgers: dict[str, Ledger] = {}

@@ -1,8 +1,8 @@
 """The vote that precedes a collective's first run, at a constant cost for each rank."""
 
-from comms.agreement.board import Board
 from comms.agreement.ledger import Ledger, Line
 from comms.agreement.plan import digest
+from comms.agreement.store import JobStore
 
 
 class Ballots:
@@ -13,8 +13,8 @@ class Ballots:
     Ranks that run a new graph ask for votes; the others answer from their history.
     """
 
-    def __init__(self, board: Board, ledger: Ledger, rank: int) -> None:
-        self._board = board
+    def __init__(self, store: JobStore, ledger: Ledger, rank: int) -> None:
+        self._store = store
         self._ledger = ledger
         self._rank = rank
         self._count_bits = len(ledger.members).bit_length()
@@ -37,8 +37,8 @@ class Ballots:
             span = ledger.to_verify.popleft()
             self._needed.append(span)
             if self._vote(*span):
-                self._board.write(f"{requests}/{self._board.add(requests, 1)}", span)
-        while span := self._board.read(f"{requests}/{self._requests_read + 1}"):
+                self._store.write(f"{requests}/{self._store.add(requests, 1)}", span)
+        while span := self._store.read(f"{requests}/{self._requests_read + 1}"):
             self._requests_read += 1
             self._requested.append(span)
         announced = ledger.head[0]
@@ -55,7 +55,7 @@ class Ballots:
                 self._cast[line.position] = line.hash
                 value = (line.hash + self._balance(line)) % self._modulus
                 ballot = value << self._count_bits | 1
-                opened |= self._board.add(self._key(line.position), ballot) == ballot
+                opened |= self._store.add(self._key(line.position), ballot) == ballot
         return opened
 
     def _count(self) -> int | None:
@@ -64,7 +64,7 @@ class Ballots:
         while self._needed:
             first, stop = self._needed[0]
             for position in range(max(first, ledger.verified), stop):
-                tally = self._board.add(self._key(position), 0)
+                tally = self._store.add(self._key(position), 0)
                 total, count = divmod(tally, 1 << self._count_bits)
                 if count < voters:
                     return None

@@ -5,7 +5,17 @@
 """
 
 from comms.codecs.choice import kernels_for
-from comms.codecs.formats import CODECS, DTYPES, ROW, Codec, codec_named, rows_for
+from comms.codecs.formats import CODECS, DTYPES, ROW, Codec, codec_dtypes, codec_named, rows_for
 from comms.codecs.kernels import Kernels
 
-__all__ = ["CODECS", "DTYPES", "ROW", "Codec", "Kernels", "codec_named", "kernels_for", "rows_for"]
+__all__ = [
+    "CODECS",
+    "DTYPES",
+    "ROW",
+    "Codec",
+    "Kernels",
+    "codec_dtypes",
+    "codec_named",
+    "kernels_for",
+    "rows_for",
+]

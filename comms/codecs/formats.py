@@ -32,7 +32,10 @@ def rows_for(numel: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Codec:
-    """One format of row."""
+    """A way to send floats in fewer bytes: its name, and the layout of one encoded row.
+
+    It holds no code that encodes. `kernels_for` gives that, for a codec and a device.
+    """
 
     name: str
     bits: int  # for each value
@@ -69,3 +72,13 @@ def codec_named(name: str) -> Codec:
     if name not in CODECS:
         raise ValueError(f"there is no codec {name!r}; choose from {', '.join(CODECS)}")
     return CODECS[name]
+
+
+def codec_dtypes(name: str) -> tuple[torch.dtype, ...]:
+    """The dtypes that the codec sends in fewer bytes.
+
+    Raises ValueError if there is no such codec, and ImportError if its kernels are not installed.
+    """
+    codec = codec_named(name)
+    codec.require()
+    return tuple(filter(codec.shrinks, DTYPES))

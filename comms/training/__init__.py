@@ -1,1 +1,1 @@
-"""The run time of `data_parallel`."""
+"""Averaging gradients: the run time of `data_parallel`, and the hook for DDP."""

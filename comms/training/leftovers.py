@@ -6,10 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from comms import compat, runtime
-from comms.agreement.forms import LEFTOVERS
-from comms.agreement.plan import Entry, Segment
-from comms.lane import Lane
+from comms import compat
+from comms.agreement.plan import Entry, Plan
+from comms.agreement.proposal import LEFTOVERS
+from comms.dispatch.bound import bind
+from comms.dispatch.check import announce
+from comms.dispatch.communicator import Communicator, communicator_for
 from comms.spec import Spec
 from comms.training.parameter import memory_order
 
@@ -26,7 +28,7 @@ class Leftovers:
 
     def __init__(self, group_name: str) -> None:
         self._group_name = group_name
-        self._plans: dict[tuple[object, ...], list[Segment]] = {}
+        self._plans: dict[tuple[object, ...], list[Plan]] = {}
 
     @torch.no_grad()
     def average(self, gradients: dict[str, Tensor], repeats: bool) -> None:
@@ -34,29 +36,32 @@ class Leftovers:
         group = compat.group_named(self._group_name)
         if not gradients or (group.size() == 1 and compat.has_fixed_members(group)):
             return
-        lane = runtime.lane_for(self._group_name, "")
-        key = (lane, *((label, each.dtype, each.device) for label, each in gradients.items()))
+        communicator = communicator_for(self._group_name)
+        key = (
+            communicator,
+            *((label, each.dtype, each.device) for label, each in gradients.items()),
+        )
         if repeats and key in self._plans:
-            for segment in self._plans[key]:
-                self._run(segment, lane, gradients)
+            for plan in self._plans[key]:
+                self._run(plan, communicator, gradients)
             return
-        plan = []
-        for segment in self._negotiate(lane, dict(gradients)):
-            self._run(segment, lane, gradients)
-            plan.append(segment)
+        plans = []
+        for plan in self._negotiate(communicator, dict(gradients)):
+            self._run(plan, communicator, gradients)
+            plans.append(plan)
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        self._plans[key] = plan
+        self._plans[key] = plans
 
-    def _negotiate(self, lane: Lane, waiting: dict[str, Tensor]) -> Iterator[Segment]:
+    def _negotiate(self, communicator: Communicator, waiting: dict[str, Tensor]) -> Iterator[Plan]:
         while waiting:
             entry = self._next_bucket(waiting)
-            answer = lane.answer_to(lane.propose(LEFTOVERS, entry.tag))
+            answer = communicator.answer_to(communicator.propose(LEFTOVERS, entry.tag))
             if isinstance(answer, dict):
                 theirs = Entry.from_json(answer)
                 if theirs.slots and waiting.keys() >= set(theirs.names):
                     entry = _like(theirs, [waiting[label] for label in theirs.names])
-            yield Segment([entry], self._group_name)
+            yield Plan([entry], self._group_name)
             for label in entry.names:
                 del waiting[label]
 
@@ -70,18 +75,18 @@ class Leftovers:
         entry = Entry("all_reduce", self._group_name, "avg", route="same_host", names=tuple(bucket))
         return _like(entry, list(bucket.values()))
 
-    def _run(self, segment: Segment, lane: Lane, gradients: dict[str, Tensor]) -> None:
-        (entry,) = segment.entries
+    def _run(self, plan: Plan, communicator: Communicator, gradients: dict[str, Tensor]) -> None:
+        (entry,) = plan.entries
         targets = [g.permute(memory_order(g)) for g in map(gradients.__getitem__, entry.names)]
         inputs = [target.resolve_conj().resolve_neg().contiguous() for target in targets]
         size, first = compat.group_named(entry.group).size(), inputs[0]
         spec = Spec(entry.kind, entry.group, size, first.device.type, entry.op, entry.route)
         spec = replace(spec, codec=entry.codec, min_bytes=entry.min_numel * first.itemsize)
-        route = runtime.route_for(str(replace(spec, tag=entry.tag or 1)))
+        bound = bind(str(replace(spec, tag=entry.tag or 1)))
         if entry.op == "sum":
             inputs = [each.div_(size) for each in inputs]
-        runtime.announce(segment, lane, ())
-        means = route.lane.track(route.start(inputs, (), (1 << len(inputs)) - 1)).result()
+        announce(plan, communicator, ())
+        means = bound.communicator.track(bound.start(inputs, (), (1 << len(inputs)) - 1)).result()
         for target, mean in zip(targets, means, strict=True):
             if mean is not target:
                 target.copy_(mean)

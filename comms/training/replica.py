@@ -17,11 +17,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from comms import compat, runtime
+from comms import compat
+from comms.dispatch.communicator import communicator_for
 from comms.text import log, warn_once
 from comms.training.leftovers import Leftovers
 from comms.training.parameter import REFUSED, Tracked
-from comms.training.roster import Roster
+from comms.training.parameter_hooks import ParameterHooks
 
 TRACED = (
     "data_parallel needs autograd to run the backward pass, but it was traced into a graph: turn "
@@ -42,8 +43,8 @@ class Replica:
         for parameter in model.parameters():
             if earlier := by_parameter.get(id(parameter)):
                 earlier.replica.release(earlier.name)
-        self.roster = Roster(model, functools.partial(_on_gradient, weakref.ref(self)))
-        self.tracked = {n: Tracked(n, p, self) for n, p in self.roster.parameters.items()}
+        self.hooks = ParameterHooks(model, functools.partial(_on_gradient, weakref.ref(self)))
+        self.tracked = {n: Tracked(n, p, self) for n, p in self.hooks.parameters.items()}
         self._leftovers = Leftovers(self.group_name)
         self._early: list[Tracked] = []
         self._open: set[int] = set()  # backward passes, which reentrant checkpointing nests
@@ -77,7 +78,7 @@ class Replica:
     def release(self, name: str) -> None:
         """A later `data_parallel` takes the parameter over."""
         del self.tracked[name]
-        self.roster.release(name)
+        self.hooks.release(name)
 
     def enter(self) -> int:
         """Identifies the running backward pass, and has `_finish` follow it."""
@@ -120,7 +121,7 @@ class Replica:
         self._early.append(tracked)
 
     def finish(self, backward: int) -> None:
-        self.roster.check()
+        self.hooks.check()
         for each in self._early:
             each.note_changes()
         self._early.clear()
@@ -132,6 +133,7 @@ class Replica:
 
     def abandon(self, backward: int) -> None:
         self._open.discard(backward)
+        self._early.clear()
         for each in self.tracked.values():
             each.forget_pass()
 
@@ -159,7 +161,7 @@ class _End:
 
     def __init__(self, replica: Replica, backward: int) -> None:
         self._replica: Replica | None = None
-        self._ledger = runtime.lane_for(replica.group_name, "").ledger
+        self._ledger = communicator_for(replica.group_name).ledger
         self._position = self._ledger.next_position()
         self._replica, self._backward = replica, backward
 
@@ -199,7 +201,7 @@ def _watch_modules_and_optimizers() -> None:
 def _on_parameter(owner: nn.Module, name: str, parameter: Tensor | None) -> None:
     if parameter is not None and not torch.compiler.is_compiling():
         for replica in _replicas:
-            replica.roster.notice(owner, parameter)
+            replica.hooks.notice(owner, parameter)
 
 
 def _on_module(owner: nn.Module, name: str, module: nn.Module | None) -> None:
@@ -231,8 +233,8 @@ def _on_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
     if torch.compiler.is_compiling():
         return
     for replica in _replicas:
-        if _steps_on(optimizer, replica.roster.late().values()):
-            replica.roster.check()
+        if _steps_on(optimizer, replica.hooks.late().values()):
+            replica.hooks.check()
         if not replica.has_run and compat.may_trace_backward():
             ours = (each.parameter for each in replica.tracked.values() if not each.wrapper())
             if _steps_on(optimizer, ours):

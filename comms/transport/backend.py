@@ -10,7 +10,7 @@ from torch import Tensor
 
 from comms import compat
 from comms.shapes import as_bytes, carve, gathered_shape, row_numel, scattered_shape
-from comms.transport.base import Outcome, Queued, Step, Transfer, then
+from comms.transport.base import Outcome, Transfer, then
 
 REDUCE_OPS = ("sum", "avg", "min", "max", "product", "band", "bor", "bxor")
 _ALIGN = 16  # values, so that each result starts on the 16 bytes that Inductor assumes
@@ -27,11 +27,12 @@ _LOCAL_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class Backend:
+    """The transport that can carry anything: a process group, or a Gloo group of our own."""
+
     def __init__(self, backend: Any, gloo: bool, nccl: bool = False) -> None:
         self.backend = backend
         self.rank, self.size = backend.rank(), backend.size()
         self._gloo, self._nccl = gloo, nccl
-        self._side_stream: Any = None
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         shapes = [value.shape for value in inputs]
@@ -83,29 +84,6 @@ class Backend:
     ) -> Outcome:
         work = self.backend.alltoall_base(output, value, received, sent, _ALL_TO_ALL_OPTIONS)
         return Transfer(work, lambda: [output])
-
-    def chain(self, first: Outcome, second: Step, device: torch.device) -> Outcome:
-        """Waiting for Gloo blocks the host, so there the lane issues the second step later.
-
-        Waiting for NCCL only orders two streams. So both steps are queued now, and a stream of
-        their own does the waiting in between.
-        """
-        both = then(first, second)
-        assert isinstance(both, Transfer)
-        if self._gloo:
-            return Transfer(both.work, both.finish, continues=True)
-        streams = torch.get_device_module(device)
-        with torch.accelerator.device_index(device.index):
-            # It has priority, or the link would idle while its kernels wait behind the model's.
-            self._side_stream = self._side_stream or streams.Stream(priority=-1)
-            self._side_stream.wait_stream(streams.current_stream())
-            with streams.stream(self._side_stream):
-                both.work.wait()
-                last = both.finish()
-                assert isinstance(last, Transfer)
-                last.work.wait()
-                (done := streams.Event()).record()
-        return Transfer(Queued(done, device, buffers=both), last.finish)
 
     def _terms(
         self, inputs: Sequence[Tensor], rows: int, op: str, donated: int

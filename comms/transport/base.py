@@ -9,45 +9,31 @@ from torch import Tensor
 
 
 @dataclass(slots=True)
-class Queued:
-    """Work on another stream, which ends with `event`."""
-
-    event: Any
-    device: torch.device  # It need not be the current one.
-    buffers: object  # Memory that it uses must not go back to this stream's allocator before then.
-
-    def wait(self) -> None:
-        self.event.wait(torch.get_device_module(self.device).current_stream(self.device))
-        self.buffers = None
-
-
-@dataclass(slots=True)
 class Transfer:
-    """A collective in flight. Once `work` is done, `finish` gives the results."""
+    """One step of a collective, in flight.
 
-    work: Any  # a `dist.Work`, or `Queued`
+    Once `work` is done, `finish` gives the results, or starts the next step and gives that.
+    """
+
+    work: Any  # a `dist.Work`, or anything with its `wait`
     finish: "Callable[[], Outcome]"
-    continues: bool = False  # `finish` communicates again, and may give another Transfer
+    continues_on: torch.device | None = None  # set while a later step has yet to communicate
 
 
 Outcome = list[Tensor] | Transfer
 Step = Callable[[list[Tensor]], Outcome]
 
 
-def then(outcome: Outcome, step: Step) -> Outcome:
-    """Apply `step` to the results of a one-part transfer, now or when they arrive."""
+def then(outcome: Outcome, step: Step, communicates_on: torch.device | None = None) -> Outcome:
+    """Apply `step` to the results, now or when they arrive. A collective may have any number.
+
+    A step that communicates must name its device. The communicator then sees to it that all ranks
+    issue that step at the same place among their collectives.
+    """
     if isinstance(outcome, list):
         return step(outcome)
-    finish = outcome.finish
-    return Transfer(outcome.work, lambda: step(finish()))  # type: ignore[arg-type]
-
-
-def finally_(outcome: Outcome, step: Callable[[list[Tensor]], list[Tensor]]) -> Outcome:
-    """Apply `step` to the results, however many parts the transfer has."""
-    if isinstance(outcome, list):
-        return step(outcome)
-    finish = outcome.finish
-    return Transfer(outcome.work, lambda: finally_(finish(), step), outcome.continues)
+    finish, device = outcome.finish, communicates_on or outcome.continues_on
+    return Transfer(outcome.work, lambda: then(finish(), step, communicates_on), device)
 
 
 class Transport(Protocol):
@@ -80,6 +66,3 @@ class Wire(Transport, Protocol):
         self, output: Tensor, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
     ) -> Outcome:
         """Both are uint8, and the counts are of their rows."""
-
-    def chain(self, first: Outcome, second: Step, device: torch.device) -> Outcome:
-        """`then`, for a step that communicates again. All ranks issue it in the same order."""

@@ -48,7 +48,7 @@ class Compressed:
             total = kernels.recode(self._cuts(received[0]), spare=self._cuts(rows)[self.rank])
             return then(wire.all_gather_into(rows, total, tag), decode)
 
-        return wire.chain(self._scatter(kernels, rows, tag), share, rows.device)
+        return then(self._scatter(kernels, rows, tag), share, communicates_on=rows.device)
 
     def all_gather(self, inputs: Sequence[Tensor], tag: int) -> Outcome:
         if self._codec.name == "int4":

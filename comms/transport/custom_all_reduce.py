@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from comms import fbgemm
-from comms.agreement.status import host_identity
+from comms.process import host_identity
 from comms.spec import Spec
 from comms.text import warn_once
 from comms.transport.backend import Backend, objects_from_all
@@ -28,7 +28,7 @@ def why_not(dtype: torch.dtype, op: str, numel: int, ranks: int) -> str | None:
     return None
 
 
-class _Buffers:
+class Buffers:
     """The memory that this rank's peers read. All ranks make theirs together."""
 
     def __init__(self, device: torch.device) -> None:
@@ -74,12 +74,17 @@ class _Buffers:
         return all(objects_from_all(all(matches)))
 
 
-# FBGEMM keeps one state a process and never frees it, so it can serve only one world.
-_buffers: _Buffers | None = None
-_served: dist.ProcessGroup | None = None
+# FBGEMM keeps one state a process and never frees it, so it can serve only one job.
+_buffers: Buffers | None = None
 
 
 class CustomAllReduce(Backend):
+    """The backend, except for the all-reduces that FBGEMM's kernels take."""
+
+    def __init__(self, backend: Backend, buffers: Buffers) -> None:
+        super().__init__(backend.backend, gloo=False)
+        self._buffers = buffers
+
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         reason = why_not(inputs[0].dtype, op, inputs[0].numel(), self.size)
         if len(inputs) > 1:
@@ -89,31 +94,28 @@ class CustomAllReduce(Backend):
         if reason:
             _decline(reason)
             return super().all_reduce(inputs, op, tag, donated)
-        assert _buffers
-        return [_buffers.sum(inputs[0])]
+        return [self._buffers.sum(inputs[0])]
 
 
-def wrap(backend: Backend, spec: Spec) -> Backend:
-    if _served is None or _served is not dist.group.WORLD:
-        return backend
-    if spec.size != _served.size():
+def serves(spec: Spec) -> bool:
+    if spec.size != dist.get_world_size():
         _decline("it serves only groups of the whole world")
     elif spec.recorded:  # Even while it warms up, as a peer may be replaying by then.
         _decline(_UNRECORDABLE)
     else:
-        return CustomAllReduce(backend.backend, gloo=False)
-    return backend
+        return True
+    return False
 
 
-def set_up(device: torch.device) -> None:
-    """All ranks call this together. It is used only if, on all of them, it matches NCCL."""
-    global _buffers, _served
-    if reason := _why_not_here(device):
-        return _decline(reason)
-    _buffers = _Buffers(device)
-    if not _buffers.match_nccl():
-        return _decline("its result differs from NCCL's")
-    _served = dist.group.WORLD
+def set_up(device: torch.device) -> Buffers | None:
+    """All ranks call this together. They get buffers only if, on all of them, it matches NCCL."""
+    global _buffers
+    if not (reason := _why_not_here(device)):
+        _buffers = Buffers(device)
+        if _buffers.match_nccl():
+            return _buffers
+    _decline(reason or "its result differs from NCCL's")
+    return None
 
 
 def _why_not_here(device: torch.device) -> str | None:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import torch
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from disthooks.compat import tracing
 
@@ -30,7 +29,9 @@ def _depends_on_data(node: Node) -> bool:
     """A scalar that was read from an input has its symbol already, and so binds none."""
     value = node.meta.get("example_value")
     scalar = isinstance(value, torch.types.py_sym_types)
-    return bool(node.meta.get("unbacked_bindings") or (scalar and free_unbacked_symbols(value)))
+    return bool(
+        node.meta.get("unbacked_bindings") or (scalar and tracing.has_unbacked_symbols(value))
+    )
 
 
 def may_communicate(node: Node) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.fx import GraphModule
@@ -12,10 +12,8 @@ from disthooks.compat import frames, lowering, slots  # noqa: F401
 from disthooks.compat.frames import capturing
 from disthooks.compat.private import BackendCompilerFailed, InductorWrapper, aot_autograd, dynamo
 from disthooks.compat.private_inductor import compiler, config
+from disthooks.compat.slots import Passes
 from disthooks.errors import PassError
-
-if TYPE_CHECKING:
-    from disthooks.hooks import Hooks
 
 
 class _Backend:
@@ -23,7 +21,7 @@ class _Backend:
 
     __name__ = compiler_name = "inductor"
 
-    def __init__(self, hooks: "Hooks", inductor: Any) -> None:
+    def __init__(self, hooks: Passes, inductor: Any) -> None:
         self.hooks, self._inductor = hooks, inductor
         self.reset = inductor.reset
 
@@ -49,7 +47,7 @@ class _Backend:
         return hash(_Backend)
 
 
-def compile_with(hooks: "Hooks", target: Any, arguments: dict[str, Any]) -> Any:
+def compile_with(hooks: Passes, target: Any, arguments: dict[str, Any]) -> Any:
     """What `torch.compile` does, with our backend."""
     rest = dict(arguments)
     if (backend := rest.pop("backend", None)) not in (None, "inductor"):
@@ -64,7 +62,7 @@ def compile_with(hooks: "Hooks", target: Any, arguments: dict[str, Any]) -> Any:
     return dynamo.optimize(_Backend(hooks, inductor), nopython=fullgraph, **rest)(target)
 
 
-def install(hooks: "Hooks") -> Callable[[], None]:
+def install(hooks: Passes) -> Callable[[], None]:
     """Returns the function that undoes it."""
     frames.try_capturing(_wants_capture)
     return slots.install(hooks)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import torch
 from torch.fx import Node
 
-from comms import ops
+from comms.dispatch import ops
 from disthooks.compat.private import pytree
 from disthooks.compat.private_inductor import V, config, ir, register_lowering
 from disthooks.compat.tracing import ENTRY
@@ -43,7 +43,7 @@ def _lower(op: Any, pinned: bool) -> None:
             arguments["inputs"] = list(map(_contiguous_buffer, arguments["inputs"]))
         direct = not (V.graph.cpp_wrapper or V.graph.fx_wrapper or lazy)
         donated = {}
-        if direct and op in (ops.RUN["all_reduce"], ops.START["all_reduce"]):
+        if direct and op in (ops.BLOCKING["all_reduce"], ops.START["all_reduce"]):
             donated = _spare_buffers(arguments["inputs"])
             arguments["spec"] += f",donated={sum(1 << index for index in donated)}"
         if direct and "after" in arguments:
@@ -79,7 +79,7 @@ def _has_lazy_bit(node: Node) -> bool:
 
 
 def _wrap_generated_code() -> None:
-    """Has the generated module pass its `call` through `disthooks.entry.wrap`, cached or not."""
+    """Has the generated module pass its `call` through the graph's wrapper, cached or not."""
     graph: Any = V.graph
     description = graph.current_node.graph.output_node().meta.get(ENTRY)
     needed = description and (description["counts"] or description["slots"])
@@ -93,7 +93,8 @@ def _wrap_generated_code() -> None:
         code, kernels = generate()
         layouts = [_layout(result) for result in graph.graph_outputs]
         text = json.dumps({**description, "layouts": layouts if description["source"] else []})
-        code.value += f"\nimport disthooks.entry\ncall = disthooks.entry.wrap(call, {text!r})\n"
+        module = description["wrapper"]
+        code.value += f"\nimport {module}\ncall = {module}.wrap(call, {text!r})\n"
         return code, kernels
 
     graph.codegen = generate_and_wrap
@@ -196,6 +197,6 @@ def _pin(kernel: Any) -> None:
     graph._disthooks_last = (kernel, len(graph.operations))
 
 
-for _op in (ops.CHECK, ops.WAIT, *ops.RUN.values(), *ops.START.values()):
+for _op in (ops.CHECK, ops.WAIT, *ops.BLOCKING.values(), *ops.START.values()):
     _lower(_op, pinned=True)
 _lower(ops.GRADIENT, pinned=False)

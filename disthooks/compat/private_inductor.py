@@ -5,7 +5,7 @@
 import importlib
 from types import ModuleType
 
-from torch._inductor import config, custom_graph_pass, ir, utils
+from torch._inductor import config, custom_graph_pass, ir, pattern_matcher, utils
 from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V
 

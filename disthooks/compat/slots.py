@@ -4,25 +4,35 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch.fx import Graph
 
 from comms import compat
 from comms.text import warn_once
-from disthooks.compat import tracing
+from disthooks.compat import foreign, tracing
 from disthooks.compat.private import UNSET, autograd_config
 from disthooks.compat.private_inductor import compiler, config, custom_graph_pass
 from disthooks.compat.settings import configured
 
-if TYPE_CHECKING:
-    from disthooks.hooks import Hooks
+
+class Passes(Protocol):
+    """What the slots need of the hooks that fill them."""
+
+    identity: object  # equal for hooks that compile alike
+    capture_data_dependent: bool
+
+    def run(self, graph: Graph, stage: str, others: Callable[[Graph], None] | None) -> None: ...
+
+    def cache_key(self) -> str | None: ...
+
+    def inside(self, outer: Any) -> "Passes": ...
+
 
 NO_PASSES = 'the hooks cannot run while use_post_grad_passes is off, as it is in mode="lite"'
 _SLOTS = {"pre": "post_grad_custom_pre_pass", "post": "post_grad_custom_post_pass"}
-_INFERENCE_AWARE = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())
 # By compilation, the installed hooks that its forward graph went through.
-_forward_hooks: "weakref.WeakKeyDictionary[Any, Hooks]" = weakref.WeakKeyDictionary()
+_forward_hooks: weakref.WeakKeyDictionary[Any, Passes] = weakref.WeakKeyDictionary()
 
 
 class _Slot(custom_graph_pass.CustomGraphPass):
@@ -31,7 +41,7 @@ class _Slot(custom_graph_pass.CustomGraphPass):
     With no hooks of its own, it runs those that are installed for the thread that compiles.
     """
 
-    def __init__(self, hooks: "Hooks | None", stage: str, others: Sequence[Any]) -> None:
+    def __init__(self, hooks: Passes | None, stage: str, others: Sequence[Any]) -> None:
         self._hooks, self.stage, self.others = hooks, stage, tuple(others)
 
     def __call__(self, graph: Graph) -> None:
@@ -55,7 +65,7 @@ class _Slot(custom_graph_pass.CustomGraphPass):
         parts.append(f"eager backward: {_keep_saved_tensors()}")
         return tuple(parts) if all(parts) else None
 
-    def _hooks_to_run(self) -> "Hooks | None":
+    def _hooks_to_run(self) -> Passes | None:
         """A backward is cached under its forward's key, so it gets the hooks that that one had."""
         if self._hooks:
             return self._hooks
@@ -70,10 +80,7 @@ class _Slot(custom_graph_pass.CustomGraphPass):
 
     def _run_others(self, graph: Graph) -> None:
         for other in self.others:
-            if isinstance(other, _INFERENCE_AWARE):
-                other(graph, is_inference=tracing.phase() == "inference")
-            else:
-                other(graph)
+            foreign.call(other, graph, tracing.phase())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Slot":
         return self  # Inductor copies its config often, and a hook may hold a whole model.
@@ -95,18 +102,18 @@ def _as_list(slot: Any) -> list[Any]:
     return [] if slot is None else list(slot) if isinstance(slot, list | tuple) else [slot]
 
 
-def _foreign(slot: Any) -> list[Any]:
+def _not_ours(slot: Any) -> list[Any]:
     """The passes in a slot that are not ours."""
     each = _as_list(slot)
     return [other for one in each for other in (one.others if isinstance(one, _Slot) else [one])]
 
 
-def filled(hooks: "Hooks | None", options: dict[str, Any]) -> dict[str, Any]:
+def filled(hooks: Passes | None, options: dict[str, Any]) -> dict[str, Any]:
     """Inductor's `options` with both slots filled. Passes in them or in the config stay."""
     patches = dict(options)
     for stage, name in _SLOTS.items():
-        others = _foreign(getattr(config, name))
-        others += [other for other in _foreign(options.get(name)) if other not in others]
+        others = _not_ours(getattr(config, name))
+        others += [other for other in _not_ours(options.get(name)) if other not in others]
         patches[name] = _Slot(hooks, stage, others)
     return patches
 
@@ -134,7 +141,7 @@ class _Installed(threading.local):
     """The hooks that this thread has installed."""
 
     def __init__(self) -> None:
-        self.stack: list[Hooks] = []
+        self.stack: list[Passes] = []
 
     def apply(self) -> None:
         hooks = None
@@ -144,7 +151,7 @@ class _Installed(threading.local):
         if hooks:
             _by_thread[threading.get_ident()] = hooks
         for stage, name in _SLOTS.items():
-            others = _foreign(getattr(config, name))
+            others = _not_ours(getattr(config, name))
             alone = others[0] if len(others) == 1 else others or None
             setattr(config, name, _Slot(None, stage, others) if hooks else alone)
             # Each thread has a config of its own. This default is what autograd's threads see.
@@ -153,10 +160,10 @@ class _Installed(threading.local):
 
 
 _thread = _Installed()
-_by_thread: "dict[int, Hooks]" = {}  # each thread's stack as one, the latest to change last
+_by_thread: dict[int, Passes] = {}  # each thread's stack as one, the latest to change last
 
 
-def installed_here() -> "Hooks | None":
+def installed_here() -> Passes | None:
     """On a GPU, autograd runs backward passes on threads of its own, which install nothing.
 
     What compiles there, as under reentrant checkpointing, gets the hooks that were installed last.
@@ -167,7 +174,7 @@ def installed_here() -> "Hooks | None":
     return everyones[-1] if everyones and compat.backward_id() >= 0 else None
 
 
-def install(hooks: "Hooks") -> Callable[[], None]:
+def install(hooks: Passes) -> Callable[[], None]:
     """Returns the function that undoes it."""
     stack = _thread.stack
     stack.append(hooks)

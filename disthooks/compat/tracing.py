@@ -28,7 +28,7 @@ from disthooks.compat.private import (
 leaves = private.pytree.tree_leaves
 functional_ops = private.functional_ops
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
-ENTRY = "disthooks_entry"  # in the meta of a graph's output: what `disthooks.entry.wrap` is to get
+ENTRY = "disthooks_entry"  # in the meta of a graph's output: what `entry.wrap` is to get
 E = TypeVar("E", bound=Exception)
 
 
@@ -51,10 +51,14 @@ def is_compiled(model: torch.nn.Module) -> bool:
     return hasattr(model, "_orig_mod")
 
 
+def fake_mode_of(graph: Graph) -> FakeTensorMode | None:
+    values = (leaf for node in graph.nodes for leaf in leaves(node.meta.get("val")))
+    return next((leaf.fake_mode for leaf in values if isinstance(leaf, FakeTensor)), None)
+
+
 def evaluate(node: Node, args: Any, kwargs: Any) -> Any:
     """Run a node on fake values."""
-    values = (leaf for other in node.graph.nodes for leaf in leaves(other.meta.get("val")))
-    mode = next((leaf.fake_mode for leaf in values if isinstance(leaf, FakeTensor)), None)
+    mode = fake_mode_of(node.graph)
     with mode or new_fake_mode(), enable_python_dispatcher(), torch.no_grad():
         result = node.target(*args, **kwargs)  # type: ignore[operator]
     shapes = mode and mode.shape_env
@@ -93,6 +97,10 @@ def unbacked_symbols(node: Node) -> tuple[list[Any], list[Any]]:
     return list(node.meta.get("unbacked_bindings", ())), [
         *symbolic_shapes.free_unbacked_symbols(value)
     ]
+
+
+def has_unbacked_symbols(value: Any) -> bool:
+    return bool(symbolic_shapes.free_unbacked_symbols(value))
 
 
 def is_outermost(graph: Graph) -> bool:

@@ -1,1 +1,1 @@
-"""Dump folders: writing them, and the commands that read them."""
+"""Reads dump folders, and reports on them. Nothing here imports torch."""

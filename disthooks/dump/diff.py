@@ -74,13 +74,13 @@ def _parting(dump: Dump) -> str | None:
     for name, ranks in failed.items():
         if set(ranks) != set(dump.ranks):
             return f"ranks part at pass {name!r}, which failed on {name_ranks(ranks)} alone"
-    for circle, graphs_by_rank in _comparable(dump):
+    for rank_set, graphs_by_rank in _comparable(dump):
         keys = step_keys([graph for graphs in graphs_by_rank.values() for graph in graphs])
-        if _first_difference(_streams(graphs_by_rank, circle, keys), circle) is None:
+        if _first_difference(_streams(graphs_by_rank, rank_set, keys), rank_set) is None:
             continue
         for count, key in enumerate(keys, 1):
-            streams = _streams(graphs_by_rank, circle, keys[:count])
-            if (position := _first_difference(streams, circle)) is not None:
+            streams = _streams(graphs_by_rank, rank_set, keys[:count])
+            if (position := _first_difference(streams, rank_set)) is not None:
                 return _describe(key, position, streams, dump)
     return None
 
@@ -104,43 +104,45 @@ def key_of(step: dict[str, Any]) -> StepKey:
 def _comparable(dump: Dump) -> Iterator[tuple[str, dict[int, list[GraphDump]]]]:
     """For each set of ranks, the graphs whose collectives should line up."""
     members: dict[str, set[int]] = defaultdict(set)
-    circles = {
+    rank_sets = {
         c["circle"]
         for gs in dump.ranks.values()
         for g in gs
         for s in g.steps
         for c in s["collectives"]
     }
-    for circle in sorted(circles):
-        members[circle] = {rank for rank in dump.ranks if rank in _members(circle)}
+    for rank_set in sorted(rank_sets):
+        members[rank_set] = {rank for rank in dump.ranks if rank in _members(rank_set)}
     # A backward graph may compile early or late, so it lines up only with other backward graphs.
-    for circle, backward, again in itertools.product(members, (False, True), (False, True)):
+    for rank_set, backward, again in itertools.product(members, (False, True), (False, True)):
         chosen = {
             rank: [
                 graph
                 for graph in dump.ranks[rank]
                 if (graph.record["phase"] == "backward", graph.record["recompile"])
                 == (backward, again)
-                and any(c["circle"] == circle for step in graph.steps for c in step["collectives"])
+                and any(
+                    c["circle"] == rank_set for step in graph.steps for c in step["collectives"]
+                )
             ]
-            for rank in sorted(members[circle])
+            for rank in sorted(members[rank_set])
         }
         # A rank may recompile alone.
         if not again or len({len(graphs) for graphs in chosen.values()}) == 1:
-            yield circle, chosen
+            yield rank_set, chosen
 
 
-def _members(circle: str) -> Sequence[int]:
+def _members(rank_set: str) -> Sequence[int]:
     try:
-        if ":" in circle:
-            return range(*map(int, circle.split(":")))
-        return [int(rank) for rank in circle.split(",")]
+        if ":" in rank_set:
+            return range(*map(int, rank_set.split(":")))
+        return [int(rank) for rank in rank_set.split(",")]
     except (TypeError, ValueError):
         return []
 
 
 def _streams(
-    graphs_by_rank: dict[int, list[GraphDump]], circle: str, keys: list[StepKey]
+    graphs_by_rank: dict[int, list[GraphDump]], rank_set: str, keys: list[StepKey]
 ) -> Streams:
     """As they stood after the last of `keys`. Steps that a crash cut off count on no rank."""
     graphs = [graph for own in graphs_by_rank.values() for graph in own]
@@ -151,17 +153,17 @@ def _streams(
     for rank, own in graphs_by_rank.items():
         for graph in own:
             steps = [step for step in graph.steps if key_of(step) in keys] or graph.steps[:1]
-            streams[rank] += [c for c in steps[-1]["collectives"] if c["circle"] == circle]
+            streams[rank] += [c for c in steps[-1]["collectives"] if c["circle"] == rank_set]
     return streams
 
 
-def _first_difference(streams: Streams, circle: str) -> int | None:
+def _first_difference(streams: Streams, rank_set: str) -> int | None:
     for position, row in enumerate(itertools.zip_longest(*streams.values())):
         if None in row:
             return position
         entries = [_DEFAULTS | collective["entry"] for collective in row]
         splits = {rank: entry["splits"] for rank, entry in zip(streams, entries, strict=True)}
-        if not (_alike(entries) and _splits_fit(splits, _members(circle))):
+        if not (_alike(entries) and _splits_fit(splits, _members(rank_set))):
             return position
     return None
 

@@ -1,1 +1,1 @@
-"""The graph surgery that passes share."""
+"""The graph surgery behind `PassContext`."""

@@ -1,11 +1,11 @@
-"""Finds collectives in a graph, and puts new ones there."""
+"""Finds the collectives in a graph."""
 
-import functools
 import operator
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -13,84 +13,101 @@ import torch.distributed as dist
 from torch.fx import Graph, Node
 
 import comms
-from comms import compat, ops
-from comms.agreement.ledger import circle_of
+from comms import compat
+from comms.agreement.ledger import rank_set_of
 from comms.codecs import CODECS
+from comms.dispatch import ops
+from comms.job import state
 from comms.spec import Spec, parse_spec
+from comms.text import warn_once
 from disthooks.compat import tracing
 from disthooks.graph import values
-from disthooks.graph.values import Size, arithmetic, call, value
+from disthooks.graph.origin import Origin, inputs_of, origins_of
+from disthooks.graph.values import Size, value
 
 _c10d = tracing.functional_ops
 STOCK_WAIT = _c10d.wait_tensor.default
+# The ops that start a collective, with its kind: PyTorch's own, and ours.
 STOCK: dict[Any, str] = {
     _c10d.all_reduce.default: "all_reduce",
     _c10d.all_gather_into_tensor.default: "all_gather",
     _c10d.reduce_scatter_tensor.default: "reduce_scatter",
     _c10d.all_to_all_single.default: "all_to_all",
 }
-_aten = torch.ops.aten
-_SIZE_QUERIES = (_aten.sym_size.int, _aten.sym_stride.int, _aten.sym_numel.default)
-_STARTS = frozenset(ops.START.values())
+OURS: dict[Any, str] = {op: kind for kind, op in ops.START.items()}
+STARTS = STOCK | OURS
+WAITS = (STOCK_WAIT, ops.WAIT)
 LIBRARIES = tuple(
     os.path.dirname(path) + os.sep
     for path in (torch.__file__, comms.__file__, os.path.dirname(__file__))
 )
-ORIGINS = "disthooks_origins"
+OPTIONS = "disthooks_options"  # in the meta of a collective's node: what `ctx.update` has set
 
 
 @dataclass(frozen=True)
-class Origin:
-    """What one input of a collective stands for."""
+class Part:
+    """One tensor that a collective carries. It reads the same inside a bucket and outside."""
 
-    circle: str = ""  # the set of ranks among whose collectives the indices count
-    indices: tuple[int, ...] = ()  # the program's own collectives; none if a pass added this one
-    names: tuple[str, ...] = ()
-    source: str = ""
-    changed_by: tuple[str, ...] = ()
-    is_gradient: bool = False
-
-    @staticmethod
-    def union(origins: Sequence["Origin"]) -> "Origin":
-        if len(origins) == 1:
-            return origins[0]
-        return Origin(
-            next((origin.circle for origin in origins if origin.circle), ""),
-            tuple(index for origin in origins for index in origin.indices),
-            tuple(name for origin in origins for name in origin.names),
-            next((origin.source for origin in origins if origin.source), ""),
-            tuple(dict.fromkeys(name for origin in origins for name in origin.changed_by)),
-            all(origin.is_gradient for origin in origins),
-        )
+    input: Node
+    result: Node
+    nbytes: int | None  # of the input; None if that is symbolic
+    source: str
+    parameters: tuple[str, ...]  # whose gradients it holds
 
 
 @dataclass(frozen=True, eq=False)
 class Collective:
-    """A collective and its wait. After `bucket`, it may have several `inputs` and `results`."""
+    """A collective in a graph: the `node` that starts it, and its wait.
+
+    It carries one tensor or, after `bucket`, several. `parts` lists them either way. It stays valid
+    through `ctx.update` and `ctx.move`, and until `ctx.replace` erases it.
+    """
 
     node: Node
-    wait: Node
-    _spec: Spec
-    _circle: str
+    _wait: Node
+    _found_spec: Spec
+    _rank_set: str
     _splits: tuple[Size, ...] = ()
 
     @property
+    def wait(self) -> Node:
+        """It gives the result, or a list of results once one of our ops carries the collective."""
+        became_result = self._wait.target is operator.getitem
+        return self._wait.args[0] if became_result else self._wait  # type: ignore[return-value]
+
+    @property
     def inputs(self) -> tuple[Node, ...]:
-        first: Any = self.node.args[0]
-        return (first,) if isinstance(first, Node) else tuple(first)
+        return inputs_of(self.node)
 
     @property
     def input(self) -> Node:
-        first: Any = self.node.args[0]
-        return first if isinstance(first, Node) else first[0]
+        first, *others = self.inputs
+        if others:
+            warn_once(
+                "a pass read `input` of a bucket, and so saw only the first of its tensors. Loop "
+                'over `parts`, or register the pass with before="bucket"'
+            )
+        return first
 
     @property
     def results(self) -> tuple[Node | None, ...]:
-        """The node that holds each input's result, or None where nothing reads it."""
-        if self.wait.target is STOCK_WAIT:
-            return (self.wait,)
-        picked = {user.args[1]: user for user in self.wait.users}
-        return tuple(picked.get(index) for index in range(len(self.inputs)))
+        """The node that holds each input's result, or None where there is no such node."""
+        return results_of(self.wait)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """Each tensor that it carries, with its result."""
+        parts = []
+        for index, (tensor, result, origin) in enumerate(
+            zip(self.inputs, self.results, self._origins, strict=True)
+        ):
+            if result is None:
+                with self.node.graph.inserting_after(self.wait):
+                    result = values.call(self.node.graph, operator.getitem, self.wait, index)
+            nbytes = tracing.constant(value(tensor).numel() * value(tensor).itemsize)
+            source = origin.source or source_of(self.node)
+            parts.append(Part(tensor, result, nbytes, source, _parameters(origin)))
+        return tuple(parts)
 
     @property
     def kind(self) -> str:
@@ -99,8 +116,20 @@ class Collective:
 
     @property
     def group(self) -> str:
-        """The process group's `group_name`."""
+        """The process group's `group_name`, as PyTorch's ops take it."""
         return self._spec.group
+
+    @property
+    def group_name(self) -> str:
+        """The mesh's name for the group, like `tp`. Without one, the same as `group`."""
+        own = compat.group_named(self.group).group_desc
+        fallback = own.removeprefix("mesh_") if own.startswith("mesh_") else self.group
+        named = state.current().reporter.group_names.items()
+        return next((name for name, group in named if group == self.group), fallback)
+
+    @property
+    def group_size(self) -> int:
+        return self._spec.size
 
     @property
     def op(self) -> str | None:
@@ -109,27 +138,58 @@ class Collective:
 
     @property
     def dtype(self) -> torch.dtype:
-        return value(self.input).dtype
+        return value(self.inputs[0]).dtype
+
+    @property
+    def device(self) -> torch.device:
+        return value(self.inputs[0]).device
 
     @property
     def nbytes(self) -> int | None:
         """The size of the inputs, or None if it is symbolic."""
-        return None if self._numels is None else sum(self._numels) * self.dtype.itemsize
+        numels = self._numels
+        return None if numels is None else sum(numels) * self.dtype.itemsize
+
+    @property
+    def splits(self) -> tuple[tuple[Size, ...], tuple[Size, ...]] | None:
+        """For an all-to-all: the rows that it receives from each rank, and those that it sends."""
+        size = self.group_size
+        return (self._splits[:size], self._splits[size:]) if self._splits else None
+
+    @property
+    def codec(self) -> str | None:
+        return self._spec.codec or None
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """What passes have set with `ctx.update`. A later pass should leave those as they are."""
+        return MappingProxyType(self.node.meta.get(OPTIONS, {}))
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The parameters of a data_parallel model whose gradients it carries."""
+        return tuple(name for origin in self._origins for name in _parameters(origin))
 
     @property
     def source(self) -> str:
         """Where the program has it, like `model.py:88`."""
-        return self._origin.source or source_of(self.node)
+        sources = (origin.source for origin in self._origins if origin.source)
+        return next(sources, None) or source_of(self.node)
 
-    @functools.cached_property
+    @property
+    def _spec(self) -> Spec:
+        is_ours = self.node.target in OURS
+        return parse_spec(str(self.node.args[1])) if is_ours else self._found_spec
+
+    @property
     def _numels(self) -> tuple[int, ...] | None:
         numels: Any = tuple(tracing.constant(value(each).numel()) for each in self.inputs)
         return None if None in numels else numels
 
     @property
     def _wire_bytes(self) -> int | None:
-        if self._spec.codec and self._numels is not None:
-            return CODECS[self._spec.codec].encoded_bytes(self._numels)
+        if self.codec and (numels := self._numels) is not None:
+            return CODECS[self.codec].encoded_bytes(numels)
         return self.nbytes
 
     @property
@@ -143,19 +203,37 @@ class Collective:
 
     @property
     def _origins(self) -> tuple[Origin, ...]:
-        return self.node.meta.get(ORIGINS) or (Origin(),) * len(self.inputs)
+        return origins_of(self.node)
 
     @property
     def _origin(self) -> Origin:
         return Origin.union(self._origins)
 
     def __repr__(self) -> str:
-        shapes = (
-            values.describe(value(self.input))
-            if len(self.inputs) == 1
-            else f"of {len(self.inputs)} tensors"
-        )
+        first, *others = self.inputs
+        shapes = f"of {len(others) + 1} tensors" if others else values.describe(value(first))
         return " ".join(word for word in (self.kind, self.op, shapes) if word)
+
+
+def _parameters(origin: Origin) -> tuple[str, ...]:
+    return origin.names if origin.is_gradient else ()
+
+
+def results_of(wait: Node) -> tuple[Node | None, ...]:
+    if wait.target is STOCK_WAIT:
+        return (wait,)
+    picked = {user.args[1]: user for user in wait.users if user.target is operator.getitem}
+    return tuple(picked.get(index) for index in range(len(wait.args[2])))  # type: ignore[arg-type]
+
+
+def carrier_of(result: Node) -> tuple[Node, int] | None:
+    """If the node is a collective's result: the node that starts that, and the tensor's place."""
+    wait: Any = result.args[0] if result.target is operator.getitem else result
+    if wait.target is not (STOCK_WAIT if wait is result else ops.WAIT):
+        return None
+    start = wait.args[0]
+    index: Any = 0 if wait is result else result.args[1]
+    return (start, index) if start.target in STARTS and len(start.users) == 1 else None
 
 
 def source_of(node: Node) -> str:
@@ -170,20 +248,28 @@ def memberships() -> dict[str, list[int]]:
     return {name: dist.get_process_group_ranks(group) for group, name in groups}
 
 
+def group_aliases() -> dict[str, str]:
+    """PyTorch's name of each group, by every name that a user may know it by."""
+    groups = compat.groups().items()
+    names = {name: name for _, name in groups}
+    names |= {group.group_desc.removeprefix("mesh_"): name for group, name in groups}
+    return names | state.current().reporter.group_names
+
+
 def find_collectives(graph: Graph, nodes: Sequence[Node] | None = None) -> list[Collective]:
     """In the order in which they start. Any other op that communicates is a fence."""
-    groups = {name: (len(ranks), circle_of(ranks)) for name, ranks in memberships().items()}
-    starts = (n for n in (graph.nodes if nodes is None else nodes) if n.op == "call_function")
-    found = (_recognize(n, groups) for n in starts if n.target in STOCK or n.target in _STARTS)
-    return [collective for collective in found if collective]
+    starts = [n for n in (graph.nodes if nodes is None else nodes) if n.target in STARTS]
+    members = memberships() if starts else {}
+    groups = {name: (len(ranks), rank_set_of(ranks)) for name, ranks in members.items()}
+    return [found for node in starts if (found := _recognize(node, groups))]
 
 
 def _recognize(node: Node, groups: dict[str, tuple[int, str]]) -> Collective | None:
     args: Any = (*node.args, *node.kwargs.values())
     wait = next(iter(node.users), None)
-    if wait is None or len(node.users) > 1 or wait.target not in (STOCK_WAIT, ops.WAIT):
+    if wait is None or len(node.users) > 1 or wait.target not in WAITS:
         return None
-    if node.target in _STARTS:
+    if node.target in OURS:
         spec = parse_spec(args[1])
         if spec.tag or spec.group not in groups:  # A tagged one has its plan already.
             return None
@@ -191,76 +277,10 @@ def _recognize(node: Node, groups: dict[str, tuple[int, str]]) -> Collective | N
     kind, group = STOCK[node.target], args[-1]
     if not isinstance(group, str) or group not in groups:
         return None
-    size, circle = groups[group]
+    size, rank_set = groups[group]
     splits = (*args[1], *args[2]) if kind == "all_to_all" else ()
     if kind == "all_to_all" and len(splits) != 2 * size:
         return None
     op = args[1] if kind in ("all_reduce", "reduce_scatter") else ""
     spec = Spec(kind, group, size, value(args[0]).device.type, op)
-    return Collective(node, wait, spec, circle, splits)
-
-
-def collapse_waits(graph: Graph) -> None:
-    """Leave each collective with one reader, its wait.
-
-    An explicit `wait_tensor` traces as a second wait, and a symbolic size may be read off the
-    collective itself.
-    """
-    for wait in graph.find_nodes(op="call_function", target=STOCK_WAIT):
-        if wait.args[0].target is STOCK_WAIT:
-            wait.replace_all_uses_with(wait.args[0])
-            graph.erase_node(wait)
-    for node in [node for node in graph.nodes if node.target in STOCK and len(node.users) > 1]:
-        waits = sorted(user for user in node.users if user.target is STOCK_WAIT)
-        queries = [user for user in node.users if user.target in _SIZE_QUERIES]
-        if waits and len(waits) + len(queries) == len(node.users):
-            node.append(waits[0])
-            for query in queries:
-                query.replace_input_with(node, waits[0])
-            for wait in waits[1:]:
-                wait.replace_all_uses_with(waits[0])
-                graph.erase_node(wait)
-
-
-def emit(
-    inputs: Sequence[Node], spec: Spec, origins: Sequence[Origin], splits: Sequence[Size] = ()
-) -> list[Node]:
-    """A `comms` collective at the graph's insertion point. Returns its results."""
-    graph = inputs[0].graph
-    shapes = [_result_shape(values.sizes(each), spec, splits) for each in inputs]
-    start = call(graph, ops.START[spec.kind], list(inputs), str(spec), list(splits), [])
-    start.meta[ORIGINS] = tuple(origins)
-    flat, dims = [size for shape in shapes for size in shape], [len(shape) for shape in shapes]
-    wait = call(graph, ops.WAIT, start, flat, dims, value(inputs[0]).dtype, [])
-    return [call(graph, operator.getitem, wait, index) for index in range(len(inputs))]
-
-
-def _result_shape(shape: list[Size], spec: Spec, splits: Sequence[Size]) -> list[Size]:
-    if spec.kind == "all_gather":
-        return [arithmetic(operator.mul, shape[0] if shape else 1, spec.size), *shape[1:]]
-    if spec.kind == "reduce_scatter":
-        return [arithmetic(operator.floordiv, shape[0], spec.size), *shape[1:]]
-    if spec.kind == "all_to_all":
-        add = functools.partial(arithmetic, operator.add)
-        return [functools.reduce(add, splits[: spec.size]), *shape[1:]]
-    return shape
-
-
-def erase(collective: Collective) -> None:
-    results = [result for result in collective.results if result not in (None, collective.wait)]
-    for node in (*results, collective.wait, collective.node):
-        collective.node.graph.erase_node(node)
-
-
-def respecify(collective: Collective, **changes: Any) -> None:
-    """Have a `comms` op carry the collective, with these fields of its spec changed."""
-    spec = replace(collective._spec, **changes)
-    if collective.node.target in _STARTS:
-        collective.node.update_arg(1, str(spec))
-        return
-    with collective.node.graph.inserting_before(collective.node):
-        (result,) = emit(collective.inputs, spec, collective._origins, collective._splits)
-    collective.wait.prepend(result.all_input_nodes[0])
-    collective.wait.prepend(result)
-    collective.wait.replace_all_uses_with(result)
-    erase(collective)
+    return Collective(node, wait, spec, rank_set, splits)

@@ -1,16 +1,19 @@
-"""Which nodes must stay ahead of which, and how to move the others."""
+"""Which nodes must stay ahead of which."""
 
-import heapq
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from comms import ops, retired
+from comms.dispatch import ops
+from comms.training import retired
 from disthooks.compat import tracing
-from disthooks.graph.collectives import Collective
+from disthooks.graph import values
+from disthooks.graph.collectives import WAITS, Collective, find_collectives
 
 _COMMUNICATING = {*tracing.COLLECTIVE_NAMESPACES, "comms"}
 _TORCHREC = ("torchrec.all_", "torchrec.reduce_scatter")
@@ -53,101 +56,104 @@ def hides_behind_work(start: Node, wait: Node) -> bool:
     return False
 
 
-def fences(graph: Graph, collectives: Sequence[Collective]) -> set[Node]:
-    """The nodes that nothing may cross."""
-    known = {node for each in collectives for node in (each.node, each.wait)}
-    return {node for node in graph.nodes if node not in known and has_effect(node)}
+def is_fence(node: Node) -> bool:
+    """Whether nothing may cross the node: it has an effect, and is no part of a `Collective`."""
+    if not has_effect(node):
+        return False
+    start: Any = node.args[0] if node.target in WAITS else node
+    return not find_collectives(node.graph, [start])
 
 
 def regions(graph: Graph, collectives: Sequence[Collective]) -> dict[Node, int]:
     """Numbers the stretches between fences."""
-    barriers, region, numbered = fences(graph, collectives), 0, {}
+    known = {node for each in collectives for node in (each.node, each.wait)}
+    region, numbered = 0, {}
     for node in graph.nodes:
-        region += node in barriers
+        region += node not in known and has_effect(node)
         numbered[node] = region
     return numbered
 
 
-def predecessors(graph: Graph, chains: Iterable[Sequence[Node]] = ()) -> dict[Node, list[Node]]:
-    """Each node's inputs, and the nodes that must precede it without being inputs.
-
-    The nodes of each of `chains` must also keep their order.
-    """
-    edges: dict[Node, list[Node]] = {}
-    definitions: dict[object, Node] = {}
-    last_random = None
-    for node in graph.nodes:
-        edges[node] = list(node.all_input_nodes)
-        if definitions or "unbacked_bindings" in node.meta:
-            defined, used = tracing.unbacked_symbols(node)
-            edges[node] += [definitions[symbol] for symbol in used if symbol in definitions]
-            definitions.update(dict.fromkeys(defined, node))
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-            edges[node] += [last_random] if last_random else []
-            last_random = node
-    for chain in chains:
-        for earlier, later in itertools.pairwise(chain):
-            edges[later].append(earlier)
-    return edges
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def successors(edges: dict[Node, list[Node]]) -> dict[Node, list[Node]]:
-    reverse: dict[Node, list[Node]] = {node: [] for node in edges}
-    for node, earlier in edges.items():
-        for each in earlier:
-            reverse[each].append(node)
-    return reverse
-
-
-def reachable(start: Iterable[Node], edges: dict[Node, list[Node]]) -> set[Node]:
-    found = set(start)
-    pending = list(found)
+def ancestors(
+    ends: Iterable[Node],
+    wanted: Callable[[Node], bool],
+    inputs: Callable[[Node], Iterable[Node]] = operator.attrgetter("all_input_nodes"),
+) -> set[Node]:
+    """The `wanted` nodes among `ends`, and those that they need through other wanted ones."""
+    found, pending = set(), list(ends)
     while pending:
-        fresh = [node for node in edges[pending.pop()] if node not in found]
-        found.update(fresh)
-        pending += fresh
+        if (node := pending.pop()) not in found and wanted(node):
+            found.add(node)
+            pending += inputs(node)
     return found
 
 
-def rearrange(graph: Graph, order: Sequence[Node]) -> None:
-    if list(graph.nodes) != list(order):
-        output = graph.output_node()
-        for node in order:
-            if node is not output:
-                output.prepend(node)
+class Dependencies:
+    """What each node must come after, for the length of one pass.
+
+    Inputs are read off the node each time, so no edit can outdate them. Only two kinds of edge are
+    kept: from a random op to the one before, and from a data-dependent size to where it is made.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._hidden: dict[Node, list[Node]] = {}
+        self._definitions: dict[object, Node] = {}
+
+    def of(self, node: Node) -> list[Node]:
+        if node not in self._hidden:
+            if not self._hidden or is_random(node) or "unbacked_bindings" in node.meta:
+                self._survey()
+            else:
+                self._hidden[node] = self._sizes(node)
+        hidden = self._hidden[node]
+        if hidden and any(map(values.is_erased, hidden)):
+            self._survey()
+        return node.all_input_nodes + self._hidden[node]
+
+    def edges(self, chains: Iterable[Sequence[Node]] = ()) -> dict[Node, list[Node]]:
+        """For the whole graph. The nodes of each of `chains` must also keep their order."""
+        edges = {node: self.of(node) for node in self._graph.nodes}
+        for chain in chains:
+            for earlier, later in itertools.pairwise(node for node in chain if node in edges):
+                edges[later].append(earlier)
+        return edges
+
+    def _survey(self) -> None:
+        self._definitions.clear()
+        last_random: list[Node] = []
+        for node in self._graph.nodes:
+            self._hidden[node] = self._sizes(node)
+            if is_random(node):
+                self._hidden[node] += last_random
+                last_random = [node]
+
+    def _sizes(self, node: Node) -> list[Node]:
+        if not self._definitions and "unbacked_bindings" not in node.meta:
+            return []
+        defined, used = tracing.unbacked_symbols(node)
+        found = [self._definitions[symbol] for symbol in used if symbol in self._definitions]
+        self._definitions.update(dict.fromkeys(defined, node))
+        return found
 
 
-def sort(graph: Graph, chains: Iterable[Sequence[Node]] = ()) -> None:
-    """Delay each node that comes before one of its inputs, and move nothing else."""
-    edges = predecessors(graph, chains)
-    nodes, later = list(edges), successors(edges)
-    position = {node: index for index, node in enumerate(nodes)}
-    missing = {node: len(earlier) for node, earlier in edges.items()}
-    ready = [position[node] for node in nodes if not missing[node]]
-    order = []
-    while ready:
-        order.append(nodes[heapq.heappop(ready)])
-        for node in later[order[-1]]:
-            missing[node] -= 1
-            if not missing[node]:
-                heapq.heappush(ready, position[node])
-    if len(order) < len(nodes):
-        raise ValueError(f"{next(node for node in nodes if missing[node])} depends on a cycle")
-    rearrange(graph, order)
-
-
-def move(node: Node, slot: Node, barriers: set[Node]) -> None:
-    """Put `node` right before `slot`, with whatever has to go along."""
-    edges = predecessors(node.graph)
-    nodes = list(edges)
-    here, there = nodes.index(node), nodes.index(slot)
-    crossed = nodes[there:here] if there <= here else nodes[here + 1 : there]
-    bound = reachable([node], edges if there <= here else successors(edges))
-    if fence := next((each for each in crossed if each in barriers), None):
-        raise ValueError(f"{node} cannot move across {fence}, which has an effect")
-    anchor = crossed and crossed[0 if there <= here else -1]
-    if anchor in list(bound) or (anchor and anchor.op == "placeholder"):
-        raise ValueError(f"{node} cannot move past {anchor}: one depends on the other")
-    for each in nodes[min(here, there) : max(here + 1, there)]:
-        if each in bound and each is not slot:
-            slot.prepend(each)
+def independent_sets(
+    members: Sequence[Collective], everything: Sequence[Collective], edges: dict[Node, list[Node]]
+) -> list[list[Collective]]:
+    """Members with equally long chains of members above them cannot depend on each other."""
+    starts, region = (
+        {each.node: each for each in members},
+        regions(members[0].node.graph, everything),
+    )
+    depth: dict[Node, int] = {}
+    sets = defaultdict(list)
+    for node, earlier in edges.items():
+        above = (depth[each] for each in earlier if region[each] == region[node])
+        depth[node] = max(above, default=0) + (node in starts)
+        if node in starts:
+            sets[region[node], depth[node]].append(starts[node])
+    return list(sets.values())

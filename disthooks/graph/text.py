@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from comms import ops
+from comms.dispatch import ops
 from disthooks.graph.collectives import source_of
 from disthooks.graph.values import describe
 

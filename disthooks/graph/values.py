@@ -11,6 +11,7 @@ from disthooks.compat import tracing
 
 aten = torch.ops.aten
 Size = int | Node
+_EVALUATED = "evaluated_for"  # in a node's meta, until the next `refresh`: its arguments then
 
 
 def value(node: Node) -> Any:
@@ -39,11 +40,23 @@ def _evaluate(node: Node) -> None:
     )
 
 
-def call(graph: Graph, target: Callable[..., Any], *args: Any) -> Node:
+def call(graph: Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
     """A new node at the graph's insertion point, with its value."""
-    node = graph.call_function(target, args)
+    node = graph.call_function(target, args, kwargs)
     value(node)
     return node
+
+
+def retarget(node: Node, target: Callable[..., Any], *args: Any) -> None:
+    """Have the node make another call. What Inductor had noted of the old one goes."""
+    node.target, node.args, node.kwargs = target, args, {}
+    node.meta = {k: v for k, v in node.meta.items() if k.startswith(("disthooks", "stack_trace"))}
+    value(node)
+    node.meta[_EVALUATED] = node.args
+
+
+def is_erased(node: Node) -> bool:
+    return bool(node._erased)
 
 
 def substitute(replacements: dict[Node, Node], spare: Container[Node] = ()) -> None:
@@ -87,46 +100,58 @@ class State(NamedTuple):
     meta: dict[str, Any]
 
 
-def snapshot(graph: Graph) -> dict[Node, State]:
+def states(graph: Graph) -> dict[Node, State]:
     return {
         node: State(node.target, node.args, node.kwargs, dict(node.meta)) for node in graph.nodes
     }
 
 
-def has_changed(graph: Graph, before: dict[Node, State]) -> bool:
-    now = [(node, node.target, node.args, node.kwargs) for node in graph.nodes]
-    return now != [(node, *state[:3]) for node, state in before.items()]
+def has_changed(graph: Graph, before: dict[Node, State], note: str) -> bool:
+    """Whether any call differs, or the `note` in any node's meta."""
+    now = [(n, n.target, n.args, n.kwargs, n.meta.get(note)) for n in graph.nodes]
+    return now != [(node, *state[:3], state.meta.get(note)) for node, state in before.items()]
 
 
 def refresh(graph: Graph, before: dict[Node, State]) -> None:
     """Recompute the values that a pass has outdated. Raises if the graph's results changed type."""
     changed: set[Node] = set()
     for node in graph.nodes:
-        old = before.get(node)
+        old, evaluated = before.get(node), node.meta.pop(_EVALUATED, None)
         if node.op == "output":
             _check_results(node, before)
         elif old is None:
             value(node)
-        elif node.op == "call_function" and _is_outdated(node, old, before, changed):
-            # Inductor matches these against the op's schema, and dies if the two have parted.
-            node.meta.pop("eager_input_vals", None)
-            if "val" in node.meta and not hasattr(node.target, "_inductor_lowering_function"):
-                del node.meta["val"]
-                if _layout(value(node)) != _layout(old.meta["val"]):
-                    changed.add(node)
+        elif node.op == "call_function":
+            if evaluated is not node.args or not changed.isdisjoint(node.all_input_nodes):
+                if not _is_outdated(node, old, before, changed):
+                    continue
+                _evaluate_again(node, old)
+            if "val" in old.meta and _layout(value(node)) != _layout(old.meta["val"]):
+                changed.add(node)
+
+
+def _evaluate_again(node: Node, old: State) -> None:
+    # Inductor matches these against the op's schema, and dies if the two have parted.
+    node.meta.pop("eager_input_vals", None)
+    if node.target is old.target is aten.view.default:  # Its input may have other strides now.
+        node.target = aten.reshape.default
+    if not hasattr(node.target, "_inductor_lowering_function"):
+        node.meta.pop("val", None)
 
 
 def _is_outdated(node: Node, old: State, before: dict[Node, State], changed: set[Node]) -> bool:
     if node.target is not old.target:
         return True
-    if (
-        node.args is old.args
-        and node.kwargs is old.kwargs
-        and changed.isdisjoint(node.all_input_nodes)
-    ):
+    untouched = node.args is old.args and node.kwargs is old.kwargs
+    if untouched and changed.isdisjoint(node.all_input_nodes):
         return False
-    then = map_arg((old.args, old.kwargs), lambda each: _layout(before[each].meta.get("val")))
-    return str(then) != str(map_arg((node.args, node.kwargs), lambda n: _layout(n.meta.get("val"))))
+    if node.target is operator.getitem:
+        return True
+    # Running these again would make new symbols or trace a body, which mere strides are not worth.
+    costly = "unbacked_bindings" in node.meta or tracing.is_higher_order(node.target)
+    see = describe if costly else _layout
+    then = map_arg((old.args, old.kwargs), lambda each: see(before[each].meta.get("val")))
+    return str(then) != str(map_arg((node.args, node.kwargs), lambda n: see(n.meta.get("val"))))
 
 
 def _layout(fake: Any) -> str:

@@ -2,16 +2,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from disthooks.context import PassContext
-from disthooks.graph import order
-from disthooks.graph.collectives import Collective, emit
-from disthooks.passes.base import Pass, require_size
+from disthooks.graph.collectives import Collective
+from disthooks.pass_base import Pass
+from disthooks.passes.options import require_size
 
-# A bucket leaves only when its last member is ready, so it should be no larger than it takes to
-# drown a collective's fixed cost. On Gloo that is about 0.5 ms, in which a fast link moves 0.5 MB.
-# NCCL needs tens of megabytes to reach its bandwidth; 25 is what DDP uses.
+# A bucket leaves only when its last member is ready, so smaller ones leave sooner. But each
+# collective costs about 0.5 ms on Gloo, in which a fast link moves 0.5 MB. NCCL needs tens of
+# megabytes to reach its bandwidth; 25 is what DDP uses.
 _DEFAULT_MB = {"cpu": 4.0}
 _GPU_MB = 25.0
 
@@ -27,44 +27,41 @@ class Bucket(Pass):
 
     def apply(self, graph: Graph, ctx: PassContext) -> None:
         classes: dict[object, list[Collective]] = defaultdict(list)
-        for collective in ctx.collectives():
-            if reason := _why_not(collective):
-                ctx.skip(collective, reason)
+        for each in ctx.collectives():
+            if reason := _why_not(each):
+                ctx.skip(each, reason)
             else:
-                # Apart from the program's own, which run even when gradients are not averaged.
-                is_gradient = collective._origin.is_gradient
-                classes[collective._spec, collective.dtype, is_gradient].append(collective)
+                # Gradients stay apart from the program's own, which run even under `no_sync`.
+                traits = (
+                    each.kind,
+                    each.group,
+                    each.op,
+                    each.dtype,
+                    each.device,
+                    bool(each.parameters),
+                )
+                classes[traits, frozenset(each.options.items())].append(each)
         # One class at a time: buckets chosen together could each need the other's result. Larger
-        # groups go first and then keep their order, as not all of their ranks see a smaller one.
-        by_size = sorted(ctx.collectives(), key=lambda collective: -collective._spec.size)
-        circles = list(dict.fromkeys(collective._circle for collective in by_size))
-        for index, circle in enumerate(circles):
-            for members in classes.values():
-                if len(members) > 1 and members[0]._circle == circle:
-                    self._bucket(graph, ctx, members, settled=circles[:index])
-
-    def _bucket(
-        self, graph: Graph, ctx: PassContext, members: list[Collective], settled: list[str]
-    ) -> None:
-        everything = ctx.collectives()
-        chains = [[c.node for c in everything if c._circle == circle] for circle in settled]
-        edges, region = order.predecessors(graph, chains), order.regions(graph, everything)
-        for independent in _independent_sets(members, edges, region):
-            for bucket in self._fill(independent):
-                if len(bucket) > 1:
-                    _pack(bucket, ctx)
-                elif len(independent) > 1:
-                    ctx.skip(bucket[0], "it and its neighbour would not fit in max_mb")
-                else:
-                    ctx.skip(bucket[0], "a dependency or an effect parts it from its like")
-        order.sort(graph, chains)
+        # groups go first, as not all of their ranks see a smaller one.
+        for members in sorted(classes.values(), key=lambda members: -members[0].group_size):
+            if len(members) == 1:
+                ctx.skip(members[0], "no other has its kind, group, op, dtype and options")
+                continue
+            for independent in ctx.independent(members):
+                for bucket in self._fill(independent):
+                    if len(bucket) > 1:
+                        _pack(bucket, ctx)
+                    elif len(independent) > 1:
+                        ctx.skip(bucket[0], "it and its neighbour would not fit in max_mb")
+                    else:
+                        ctx.skip(bucket[0], "a dependency or an effect parts it from its like")
 
     def _fill(self, collectives: Sequence[Collective]) -> list[list[Collective]]:
-        spec = collectives[0]._spec
-        megabytes = _DEFAULT_MB.get(spec.device, _GPU_MB) if self.max_mb is None else self.max_mb
-        room = megabytes * 2**20 / (spec.size if spec.kind == "all_gather" else 1)
-        gradients = all(collective._origin.is_gradient for collective in collectives)
-        if gradients and sum(collective.nbytes or 0 for collective in collectives) > room:
+        first, megabytes = collectives[0], self.max_mb
+        if megabytes is None:
+            megabytes = _DEFAULT_MB.get(first.device.type, _GPU_MB)
+        room = megabytes * 2**20 / (first.group_size if first.kind == "all_gather" else 1)
+        if first.parameters and sum(collective.nbytes or 0 for collective in collectives) > room:
             # The step waits for all of its last bucket, and for much of the one before. So buckets
             # are filled from the end, where they are small.
             return [each[::-1] for each in _buckets(collectives[::-1], room / 8, room)][::-1]
@@ -95,31 +92,15 @@ def _buckets(
 def _why_not(collective: Collective) -> str | None:
     if collective.kind == "all_to_all":
         return "an all-to-all's size differs from rank to rank"
+    if collective.options.get("alone"):
+        return "an earlier pass has split it off, or asked for it to travel alone"
     if collective.nbytes is None:
         return "its size is symbolic"
     return None
 
 
-def _independent_sets(
-    members: Sequence[Collective], edges: dict[Node, list[Node]], region: dict[Node, int]
-) -> list[list[Collective]]:
-    """Members with equally long chains of members above them cannot depend on each other."""
-    starts = {member.node: member for member in members}
-    depth: dict[Node, int] = {}
-    sets = defaultdict(list)
-    for node, earlier in edges.items():
-        above = (depth[each] for each in earlier if region[each] == region[node])
-        depth[node] = max(above, default=0) + (node in starts)
-        if node in starts:
-            sets[region[node], depth[node]].append(starts[node])
-    return list(sets.values())
-
-
 def _pack(bucket: Sequence[Collective], ctx: PassContext) -> None:
-    last = bucket[-1]
-    inputs = [value for member in bucket for value in member.inputs]
-    origins = [origin for member in bucket for origin in member._origins]
-    with last.node.graph.inserting_before(last.node):
-        ctx.replace(bucket, emit(inputs, last._spec, origins))
+    inputs = [tensor for member in bucket for tensor in member.inputs]
+    ctx.replace(bucket, ctx.emit(bucket[-1].kind, inputs, like=bucket[-1]))
     ctx.count("buckets")
     ctx.count("bucketed", len(bucket))

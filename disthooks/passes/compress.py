@@ -1,15 +1,15 @@
-from dataclasses import dataclass, replace
+import fnmatch
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
-from comms import compat, session
-from comms.codecs import codec_named
+from comms import codec_dtypes
 from disthooks.context import PassContext
-from disthooks.errors import unknown
-from disthooks.graph.collectives import Collective, emit, respecify
-from disthooks.passes.base import Pass, require_size
-
-_PHASES = ("forward", "backward", "inference", "export")
+from disthooks.graph.collectives import Collective, Part
+from disthooks.pass_base import Pass
+from disthooks.passes.options import require_choice, require_size
 
 
 @dataclass(frozen=True)
@@ -20,38 +20,50 @@ class Compress(Pass):
     min_kb: float = 64  # below this, a message's time is its latency
     group: str | None = None
     phase: str | None = None
+    exclude: str | None = None  # a pattern for the parameters whose gradients stay exact
 
     def __post_init__(self) -> None:
         require_size(self, "min_kb")
-        if self.phase is not None and self.phase not in _PHASES:
-            raise unknown("phase", self.phase, _PHASES)
-        codec_named(self.codec).require()
+        require_choice(self, "phase", ("forward", "backward", "inference", "export"))
+        codec_dtypes(self.codec)
+        if self.exclude is not None:
+            _compile(self.exclude)
 
     def apply(self, graph: Graph, ctx: PassContext) -> None:
         for collective in ctx.collectives():
             if reason := self._why_not(collective, ctx):
                 ctx.skip(collective, reason)
                 continue
+            parts = collective.parts
+            exact = self._exact_parts(parts)
+            lossy = [part for part in parts if part not in exact]
+            if not lossy or (exact and _nbytes(lossy) < self._min_bytes):
+                ctx.skip(collective, "what exclude leaves of it is nothing, or less than min_kb")
+                continue
+            if exact:  # They leave the bucket for one of their own.
+                apart = [part for part in parts if part in exact]
+                results = ctx.emit(collective.kind, [part.input for part in apart], like=collective)
+                ctx.replace([part.result for part in apart], results)
+                ctx.count("kept exact", len(apart))
+            ctx.update(collective, codec=self.codec, min_bytes=self._min_bytes)
             ctx.count("compressed")
-            if exact := self._stowaways(collective):
-                self._compress_all_but(exact, collective, ctx)
-            else:
-                respecify(collective, codec=self.codec, min_bytes=self._min_bytes)
 
     @property
     def _min_bytes(self) -> int:
         return int(self.min_kb * 1024)
 
     def _why_not(self, collective: Collective, ctx: PassContext) -> str | None:
-        if self.group is not None and collective.group != _group_name(self.group):
+        if self.group is not None and collective.group != ctx.group(self.group):
             return f"it is not on the group {self.group!r}"
         if self.phase not in (None, ctx.phase):
             return f"it is not in the phase {self.phase!r}"
-        if collective._spec.size == 1:
+        if "codec" in collective.options:
+            return f"an earlier pass has made it {collective.codec or 'exact'}"
+        if collective.group_size == 1:
             return "its group has one rank"
         if collective.op not in (None, "sum", "avg"):
             return f"it is a {collective.op}, not a sum or an average"
-        if not codec_named(self.codec).shrinks(collective.dtype):
+        if collective.dtype not in codec_dtypes(self.codec):
             return f"{self.codec} is not for {collective.dtype}"
         # An all-to-all's size is local, and a symbolic one unknown. Those decide as they run.
         size = None if collective.kind == "all_to_all" else collective.nbytes
@@ -59,36 +71,33 @@ class Compress(Pass):
             return "it is smaller than min_kb"
         return None
 
-    def _stowaways(self, bucket: Collective) -> list[int]:
+    def _exact_parts(self, parts: Sequence[Part]) -> set[Part]:
         """A loss or a count must not lose precision just because it shares a bucket."""
-        sizes = [numel * bucket.dtype.itemsize for numel in bucket._numels or ()]
-        if len(sizes) < 2:
-            return []
-        origins = bucket._origins
-        small = [
-            i for i, n in enumerate(sizes) if n < self._min_bytes and not origins[i].is_gradient
-        ]
-        exact = sum(sizes[index] for index in small)
-        return small if exact < self._min_bytes <= sum(sizes) - exact else []
-
-    def _compress_all_but(self, exact: list[int], bucket: Collective, ctx: PassContext) -> None:
-        lossy = [index for index in range(len(bucket.inputs)) if index not in exact]
-        coded = replace(bucket._spec, codec=self.codec, min_bytes=self._min_bytes)
-        results: dict[int, Node] = {}
-        with bucket.node.graph.inserting_before(bucket.node):
-            for indices, spec in ((exact, bucket._spec), (lossy, coded)):
-                inputs, origins = (
-                    [items[i] for i in indices] for items in (bucket.inputs, bucket._origins)
-                )
-                results.update(zip(indices, emit(inputs, spec, origins), strict=True))  # type: ignore[arg-type]
-        ctx.replace(bucket, [results[index] for index in sorted(results)])
+        if self.exclude is not None and any(part.parameters for part in parts):
+            matches = _compile(self.exclude).search
+            return {part for part in parts if any(map(matches, part.parameters))}
+        if len(parts) == 1 or any(part.nbytes is None for part in parts):
+            return set()
+        small = [p for p in parts if not p.parameters and _nbytes([p]) < self._min_bytes]
+        exact = _nbytes(small)
+        return set(small) if exact < self._min_bytes <= _nbytes(parts) - exact else set()
 
 
-def _group_name(name: str) -> str:
-    """PyTorch's name for a dimension of the mesh, or for a group that the user made."""
-    names = {raw: raw for raw in compat.groups().values()}
-    names |= {group.group_desc.removeprefix("mesh_"): raw for group, raw in compat.groups().items()}
-    names |= session.current().reporter.group_names
-    if name not in names:
-        raise unknown("group", name, names)
-    return names[name]
+def _nbytes(parts: Sequence[Part]) -> int:
+    return sum(part.nbytes or 0 for part in parts)
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    """Matches a regular expression anywhere in a name, or a shell pattern against all of it."""
+    if not isinstance(pattern, str) or not pattern or re.search("[,:]", pattern):
+        raise ValueError(
+            f"compress: exclude must be a pattern with no comma or colon, like 'norm|bias', "
+            f"not {pattern!r}"
+        )
+    shell = "|".join(f"^{fnmatch.translate(each)}" for each in pattern.split("|"))
+    if re.search(r"(^|\|)\*", pattern):  # Like `*.bias`, which is no regular expression.
+        return re.compile(shell)
+    try:
+        return re.compile(f"{re.compile(pattern).pattern}|{shell}")
+    except re.error as error:
+        raise ValueError(f"compress: exclude={pattern} is no regular expression: {error}") from None

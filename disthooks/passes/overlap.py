@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from disthooks.context import PassContext
-from disthooks.graph import order
 from disthooks.graph.collectives import Collective
-from disthooks.passes.base import Pass, require_size
+from disthooks.pass_base import Pass
+from disthooks.passes.options import require_size
 
 # Each byte in flight is a byte of extra memory. Eight default buckets keep a link busy while the
 # work between them varies.
@@ -34,20 +34,27 @@ class Overlap(Pass):
             return
         megabytes = self.max_in_flight_mb
         if megabytes is None:
-            megabytes = _DEFAULT_MB.get(collectives[0]._spec.device, _GPU_MB)
-        schedule = _Schedule(graph, collectives, megabytes * 2**20)
-        order.rearrange(graph, schedule.build(order.fences(graph, collectives)))
+            megabytes = _DEFAULT_MB.get(collectives[0].device.type, _GPU_MB)
+        schedule = _Schedule(graph, ctx, collectives, megabytes * 2**20)
+        ctx.reorder(schedule.build(set(filter(ctx.is_fence, graph.nodes))))
         for collective in collectives:
-            if not order.hides_behind_work(collective.node, collective.wait):
+            if not ctx.overlaps(collective):
                 ctx.skip(collective, "no independent work is left to hide it behind")
             else:
                 ctx.count("overlapped")
 
 
 class _Schedule:
-    def __init__(self, graph: Graph, collectives: Sequence[Collective], cap: float) -> None:
-        self._earlier = order.predecessors(graph)
-        self._later = order.successors(self._earlier)
+    """A new order for the graph's nodes, with at most `cap` bytes in flight."""
+
+    def __init__(
+        self, graph: Graph, ctx: PassContext, collectives: Sequence[Collective], cap: float
+    ) -> None:
+        self._earlier = {node: ctx.predecessors(node) for node in graph.nodes}
+        self._later: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+        for node, earlier in self._earlier.items():
+            for each in earlier:
+                self._later[each].append(node)
         self._nodes = list(self._earlier)
         self._position = {node: index for index, node in enumerate(self._nodes)}
         self._missing = {node: len(earlier) for node, earlier in self._earlier.items()}
@@ -98,7 +105,7 @@ class _Schedule:
     def _size(self, collective: Collective) -> float:
         if collective.nbytes is None:
             return self._cap / 4  # A hint would make the graph depend on the first input seen.
-        return collective.nbytes * (collective._spec.size if collective.kind == "all_gather" else 1)
+        return collective.nbytes * (collective.group_size if collective.kind == "all_gather" else 1)
 
     def _finish_oldest(self, before: int) -> None:
         self._emit(next(iter(self._in_flight)))

@@ -3,8 +3,7 @@ from dataclasses import dataclass
 from torch.fx import Graph
 
 from disthooks.context import PassContext
-from disthooks.graph.collectives import respecify
-from disthooks.passes.base import Pass
+from disthooks.pass_base import Pass
 
 
 @dataclass(frozen=True)
@@ -16,6 +15,10 @@ class SameHost(Pass):
 
     def apply(self, graph: Graph, ctx: PassContext) -> None:
         for collective in ctx.collectives():
-            if collective._spec.size > 1:
-                respecify(collective, route="same_host")
+            if collective.group_size == 1:
+                ctx.skip(collective, "its group has one rank")
+            elif "same_host" in collective.options:
+                ctx.skip(collective, "an earlier pass has set its route")
+            else:
+                ctx.update(collective, same_host=True)
                 ctx.count("routed")

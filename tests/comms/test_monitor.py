@@ -4,12 +4,12 @@ import threading
 
 import torch.distributed as dist
 
-from comms.agreement import board
+from comms.agreement import store as job_store
 from comms.agreement.ledger import Ledger
 from comms.agreement.monitor import Monitor
-from comms.agreement.plan import Entry, Segment
+from comms.agreement.plan import Entry, Plan
 from comms.agreement.reporter import Reporter
-from comms.rendezvous import wait_briefly
+from comms.polling import wait_briefly
 
 
 class Broken:
@@ -34,8 +34,8 @@ def monitor_on(store):
 def test_it_connects_again_and_goes_on_voting(caplog):
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     monitor, ledger = monitor_on(server.clone())
-    monitor.board.root = broken = Broken()
-    ledger.announce(Segment([Entry("all_reduce")], "0"), ())
+    monitor.store.root = broken = Broken()
+    ledger.announce(Plan([Entry("all_reduce")], "0"), ())
     assert broken.used.wait(30)
     assert wait_briefly(lambda: ledger.verified == 1, 30)
     assert not monitor.store_lost
@@ -44,7 +44,7 @@ def test_it_connects_again_and_goes_on_voting(caplog):
 
 
 def test_it_warns_when_it_gives_up(caplog, monkeypatch):
-    monkeypatch.setattr(board, "PATIENCE", 0.2)
+    monkeypatch.setattr(job_store, "PATIENCE", 0.2)
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     monitor, _ = monitor_on(server.clone())
     del server

@@ -2,9 +2,9 @@ import pickle
 
 import torch.distributed as dist
 
-from comms.agreement.board import Board
-from comms.agreement.ledger import Ledger, circle_of, members_of
-from comms.agreement.plan import Entry, Segment
+from comms.agreement.ledger import Ledger, members_of, rank_set_of
+from comms.agreement.plan import Entry, Plan
+from comms.agreement.store import JobStore
 from comms.agreement.votes import Ballots
 
 
@@ -14,27 +14,27 @@ def entry(numel, op="sum"):
 
 def test_the_hash_ignores_graph_breaks_and_which_sizes_are_symbolic():
     whole, broken, other = (Ledger("0:2:1") for _ in range(3))
-    whole.announce(Segment([entry(4), entry(8), entry(9)], "0"), ())
-    broken.announce(Segment([entry(4)], "0"), ())
-    broken.announce(Segment([entry(None), entry(9)], "0"), (8,))
-    other.announce(Segment([entry(8), entry(4), entry(9)], "0"), ())
+    whole.announce(Plan([entry(4), entry(8), entry(9)], "0"), ())
+    broken.announce(Plan([entry(4)], "0"), ())
+    broken.announce(Plan([entry(None), entry(9)], "0"), (8,))
+    other.announce(Plan([entry(8), entry(4), entry(9)], "0"), ())
     assert whole.head == broken.head != other.head
     assert whole.line(2).hash == broken.line(2).hash == whole.head[1]
 
 
 def test_circles():
     for members in ([0, 1, 2], [3], [1, 5, 9], [0, 1, 7]):
-        assert members_of(circle_of(members[::-1])) == members
+        assert members_of(rank_set_of(members[::-1])) == members
 
 
 def vote(store, ops):
     ledgers = [Ledger(f"0:{len(ops)}:1") for _ in ops]
-    boards = [Board(store) for _ in ops]
-    ballots = [Ballots(board, ledgers[rank], rank) for rank, board in enumerate(boards)]
-    for board, ledger, op in zip(boards, ledgers, ops, strict=True):
-        board.follow()
+    views = [JobStore(store) for _ in ops]
+    ballots = [Ballots(view, ledgers[rank], rank) for rank, view in enumerate(views)]
+    for view, ledger, op in zip(views, ledgers, ops, strict=True):
+        view.follow()
         if op:
-            ledger.announce(Segment([entry(4, op)], "0"), ())
+            ledger.announce(Plan([entry(4, op)], "0"), ())
     dissent = [[each.poll() for each in ballots] for _ in range(2)][-1]
     return dissent, [ledger.verified for ledger in ledgers]
 
@@ -47,7 +47,7 @@ def test_votes_of_an_earlier_attempt_do_not_count():
 
 
 def test_the_store_is_read_as_data():
-    board = Board(dist.HashStore())
-    board.root.set(f"{board.epoch}/alarm", pickle.dumps({"a": 1}))
-    assert board.read("alarm") is None
-    assert board.read("absent") is None
+    view = JobStore(dist.HashStore())
+    view.root.set(f"{view.epoch}/alarm", pickle.dumps({"a": 1}))
+    assert view.read("alarm") is None
+    assert view.read("absent") is None

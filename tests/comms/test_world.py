@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 import comms
-from comms import devices, fbgemm
-from comms.launcher import Placement, first_host, read_placement
+from comms import fbgemm
+from comms.job import devices
+from comms.job.launcher import Placement, first_host, read_placement
 from tests.helpers import cpu_only, free_port, python
 
 TORCHRUN = {

@@ -8,7 +8,7 @@ import sys
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
-from disthooks import ranks
+from disthooks.testing import ranks
 from tests.compat.architectures import ARCHITECTURES
 from tests.compat.table import report
 

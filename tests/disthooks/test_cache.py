@@ -14,7 +14,7 @@ import torch
 
 from disthooks import HookRegistry, Pass
 from disthooks.compat.tracing import fake_world
-from disthooks.fingerprint import Unkeyable, fingerprint
+from disthooks.driver.cache_key.fingerprint import Unkeyable, fingerprint
 from tests.helpers import cache_hits
 
 aten = torch.ops.aten

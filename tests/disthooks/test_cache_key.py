@@ -10,7 +10,7 @@ import uuid
 import pytest
 import torch
 
-from disthooks.fingerprint import Unkeyable, fingerprint
+from disthooks.driver.cache_key.fingerprint import Unkeyable, fingerprint
 
 torch.library.define("tests::fused", "(Tensor a, int b) -> Tensor")
 

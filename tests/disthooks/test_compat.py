@@ -32,5 +32,7 @@ def test_three_files_name_torchs_private_modules():
 
 
 def test_data_parallel_alone_does_not_load_inductors_lowering():
-    code = "import disthooks.parallel, sys; print('torch._inductor.lowering' in sys.modules)"
+    code = (
+        "import disthooks.parallel.replicate, sys; print('torch._inductor.lowering' in sys.modules)"
+    )
     assert python("-c", code).stdout == "False\n"

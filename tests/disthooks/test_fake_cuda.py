@@ -10,7 +10,7 @@ from comms.spec import parse_spec
 from disthooks import pipeline
 from disthooks.compat import tracing
 from disthooks.compat.tracing import fake_world
-from disthooks.runner import Run, Settings
+from disthooks.driver.runner import Runner, Settings
 from tests.helpers import (
     all_gather,
     all_reduce,
@@ -36,17 +36,17 @@ def test_every_pass_on_fake_cuda_tensors(size):
             module = make_fx(program)(
                 *(torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes)
             )
-        run = Run(
+        runner = Runner(
             Settings(tuple(pipeline.in_order(pipeline.parse("default,compress")))),
             module.graph,
             "inference",
         )
-        run.stage("post")
+        runner.stage("post")
         found = [
             (each.kind, len(each.inputs), each._spec.codec, each._spec.device)
             for each in collectives(module)
         ]
-        run.seal()
+        runner.finish()
     kinds = {"all_gather": 2, "all_reduce": 1, "reduce_scatter": 1, "all_to_all": 1}
     assert found == [(kind, count, "int8", "cuda") for kind, count in kinds.items()]
     work = [node for node in module.graph.nodes if node.op == "call_function"]
@@ -67,9 +67,9 @@ def sealed(program, passes="default", check_ranks=True, symbolic=False, **option
             rows = tracing.new_symbol(mode) if symbolic else 64
             module = make_fx(program)(*(torch.empty(n, 64, device="cuda") for n in (rows, 64)))
         settings = Settings(tuple(pipeline.in_order(pipeline.parse(passes))), (), None, check_ranks)
-        run = Run(settings, module.graph, "inference")
-        run.stage("post")
-        run.seal()
+        runner = Runner(settings, module.graph, "inference")
+        runner.stage("post")
+        runner.finish()
     return [node for node in module.graph.nodes if node.op == "call_function"]
 
 

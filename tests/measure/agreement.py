@@ -15,10 +15,9 @@ import disthooks
 from comms import compat
 from comms.agreement.ledger import Ledger
 from comms.agreement.monitor import Monitor
-from comms.agreement.plan import Entry, Segment
+from comms.agreement.plan import Entry, Plan
 from comms.agreement.reporter import Reporter
-from disthooks import ranks
-from disthooks.testing import run_ranks
+from disthooks.testing import ranks, run_ranks
 from tests.helpers import all_reduce
 
 
@@ -74,27 +73,27 @@ class Counting:
 def store_traffic(size):
     """Real monitors on a real store, driven in turn from one thread. Gives the busiest rank's."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    circle, monitors = f"0:{size}:1", []
+    rank_set, monitors = f"0:{size}:1", []
     for rank in range(size):
         reporter = Reporter(rank)
-        reporter.ledgers[circle] = Ledger(circle)
+        reporter.ledgers[rank_set] = Ledger(rank_set)
         monitors.append(Monitor(store, reporter, size, False))
     for monitor in monitors:
         monitor.poll()
-        monitor.board.root = Counting(monitor.board.root)
+        monitor.store.root = Counting(monitor.store.root)
         entries = [Entry("all_reduce", "0", "sum", "float32", numel) for numel in range(8)]
-        monitor._reporter.ledgers[circle].announce(Segment(entries, "0"), ())
+        monitor._reporter.ledgers[rank_set].announce(Plan(entries, "0"), ())
 
     def busiest(*actions):
         for monitor in monitors:
-            monitor.board.root.total.clear()
+            monitor.store.root.total.clear()
         for action in actions:
             for monitor in monitors:
                 action(monitor)
-        return dict(max((m.board.root.total for m in monitors), key=lambda total: total["calls"]))
+        return dict(max((m.store.root.total for m in monitors), key=lambda total: total["calls"]))
 
     vote = busiest(Monitor.poll, Monitor.poll)
-    assert all(monitor._reporter.ledgers[circle].verified == 8 for monitor in monitors)
+    assert all(monitor._reporter.ledgers[rank_set].verified == 8 for monitor in monitors)
     busiest(Monitor.tick)
     return vote, busiest(Monitor.poll, Monitor.tick)
 

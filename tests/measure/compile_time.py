@@ -11,9 +11,10 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import disthooks
-from disthooks import hooks, pipeline
+from disthooks import pipeline
 from disthooks.compat.tracing import fake_world
-from disthooks.runner import Run, Settings
+from disthooks.driver import snapshot
+from disthooks.driver.runner import Runner, Settings
 from tests.helpers import ROOT, all_reduce
 
 
@@ -30,10 +31,10 @@ def pipeline_seconds(count):
     module = make_fx(lambda x: program(x, count), tracing_mode="fake")(torch.ones(256, 256))
     gc.collect()  # the previous round's graph
     started = time.perf_counter()
-    run = Run(Settings(tuple(pipeline.parse("default"))), module.graph, "inference")
-    run.stage("pre")
-    run.stage("post")
-    run.seal()
+    runner = Runner(Settings(tuple(pipeline.parse("default"))), module.graph, "inference")
+    runner.stage("pre")
+    runner.stage("post")
+    runner.finish()
     return time.perf_counter() - started
 
 
@@ -41,14 +42,14 @@ def share_of_a_cold_compile():
     sys.path.insert(0, str(ROOT / "launch"))
     from models import ByteModel
 
-    spent, original = [], hooks.Hooks.run
+    spent, original = [], snapshot.Snapshot.run
 
     def timed(*args):
         started = time.perf_counter()
         original(*args)
         spent.append(time.perf_counter() - started)
 
-    hooks.Hooks.run = timed
+    snapshot.Snapshot.run = timed
     model = disthooks.HookRegistry().compile(disthooks.data_parallel(ByteModel(128, 4, 64)))
     started = time.perf_counter()
     model(torch.zeros(8, 64, dtype=torch.long)).backward()

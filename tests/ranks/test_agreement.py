@@ -12,6 +12,7 @@ import comms
 import disthooks
 from comms import PeerError, RankMismatchError
 from comms.agreement.monitor import Monitor
+from comms.job import state
 from tests.helpers import (
     all_reduce,
     all_to_all,
@@ -216,7 +217,7 @@ def test_the_message_groups_ranks():
 
 def disagree_ahead_of_rank_1():
     comms.init_comms(timeout=60)
-    while dist.get_rank() == 1 and not comms.session.current().verdict:
+    while dist.get_rank() == 1 and not state.current().verdict:
         time.sleep(0.05)
     comms.all_reduce(torch.ones(1), "max" if is_odd() else "sum")
 
@@ -230,7 +231,7 @@ def test_a_rank_that_is_still_on_its_way_is_listed_and_raises_too():
 def crossed_groups(late):
     comms.init_comms(timeout=60)
     pair = dist.new_group([0, 1])
-    while late and dist.get_rank() == 2 and not comms.session.current().verdict:
+    while late and dist.get_rank() == 2 and not state.current().verdict:
         time.sleep(0.05)
 
     def program(a, b):

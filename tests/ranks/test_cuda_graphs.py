@@ -9,7 +9,9 @@ from torch._inductor import scheduler, utils
 
 import comms
 import disthooks
-from comms import ops, runtime, session
+from comms.dispatch import ops
+from comms.dispatch.bound import BoundSpec
+from comms.job import state
 from disthooks.compat import capture
 from tests.helpers import all_reduce, cpu_only, on_ranks
 
@@ -80,16 +82,16 @@ def record_on_the_cpu():
 def _bookkeeping(replaying):
     """A replay moves the data, and runs none of our Python."""
 
-    def bare(route, inputs, splits):
-        return route.lane.backend.all_reduce(inputs, route.spec.op, 0, 0)
+    def bare(bound, inputs, splits):
+        return bound.communicator.backend.all_reduce(inputs, bound.spec.op, 0, 0)
 
-    return runtime.Route, "start", bare if replaying else runtime.Route.start
+    return BoundSpec, "start", bare if replaying else BoundSpec.start
 
 
 def pieces_of(program):
     pieces = record_on_the_cpu()
     run_steps(disthooks.HookRegistry().compile(program), program)
-    assert not session.current().verdict
+    assert not state.current().verdict
     return pieces
 
 

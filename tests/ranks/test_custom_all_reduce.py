@@ -10,6 +10,7 @@ from comms import fbgemm
 from comms.spec import Spec
 from comms.transport import custom_all_reduce
 from comms.transport.backend import Backend
+from comms.transport.choice import choose
 from tests.helpers import cpu_only, on_ranks, outcomes
 
 
@@ -96,15 +97,16 @@ def with_stand_ins(wrong_rank, warp):
     }
     cuda["get_device_properties"] = lambda device: mock.Mock(warp_size=warp)
     with mock.patch.multiple(torch.cuda, is_current_stream_capturing=lambda: False, **cuda):
-        custom_all_reduce.set_up(torch.device("cuda", rank))
+        buffers = custom_all_reduce.set_up(torch.device("cuda", rank))
         first, other = torch.cuda.current_stream(), mock.Mock()
         cuda["current_stream"].return_value = other
-        used = []
+        backend, used = Backend(dist.group.WORLD, gloo=False), []
+        links = mock.Mock(backend=backend, peer_buffers=buffers, shared_memory=None)
         for shape, recorded in (((3, 256), 0), ((3, 32), 0), ((7,), 0), ((2, 256), 1)):
-            spec = Spec("all_reduce", "0", size, "cuda", recorded=recorded)
-            transport = custom_all_reduce.wrap(Backend(dist.group.WORLD, gloo=False), spec)
+            spec = Spec("all_reduce", "0", size, "cuda", "sum", "same_host", recorded=recorded)
+            inputs = [torch.ones(shape).bfloat16()]
             kernels.calls.clear()
-            outcome = transport.all_reduce([torch.ones(shape).bfloat16()], "sum", 0, 0)
+            outcome = choose(spec, links, inputs).all_reduce(inputs, "sum", 0, 0)
             (total,) = outcome if kernels.calls else outcome.work.wait() and outcome.finish()
             assert torch.equal(total, torch.full(shape, size))
             used.append(" ".join(kernels.calls))

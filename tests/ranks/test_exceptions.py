@@ -10,7 +10,8 @@ from torch import nn
 
 import comms
 import disthooks
-from comms import ops, runtime
+from comms.dispatch.communicator import communicator_for
+from comms.job import state
 from tests.helpers import all_reduce, both_routes, on_ranks, outcomes
 from tests.ranks.sums import is_odd
 
@@ -108,8 +109,8 @@ def harmless(passes):
     for run, place in programs(passes).values():
         run_steps(run, place, fails=True)
     gc.collect()
-    assert not ops._started
-    assert not runtime.lane_for("0", torch.empty(0).device.type).orphans
+    assert not state.current().started
+    assert not communicator_for("0", torch.empty(0).device.type).orphans
     for run, _ in map(programs(passes).get, ("graph", "exported")):
         run_steps(run, "before", is_odd(), retries=True)
         run_steps(run, "after", is_odd())

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 import comms
 from comms import PeerError, RankMismatchError
+from comms.job import state
 from tests.helpers import cpu_only, on_ranks, outcomes
 
 pytestmark = cpu_only
@@ -45,9 +46,9 @@ def test_only_its_own_groups_are_destroyed():
 
 def timeouts():
     with comms.init_comms():
-        assert comms.session.current().timeout == 1800  # the adopted group's own
+        assert state.current().timeout == 1800  # the adopted group's own
     with comms.init_comms({"a": 1, "b": 2}, timeout=77) as world:
-        assert comms.compat.timeout_of(world.group("a")) == comms.session.current().timeout == 77
+        assert comms.compat.timeout_of(world.group("a")) == state.current().timeout == 77
 
 
 def test_the_timeout_reaches_every_group():

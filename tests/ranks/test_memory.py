@@ -5,7 +5,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import disthooks
-from comms import runtime
+from comms.dispatch.bound import BoundSpec
 from tests.helpers import all_reduce, on_ranks
 
 
@@ -16,15 +16,15 @@ def chain(x):
 
 
 def most_inputs_alive(program, passes):
-    start, seen, alive = runtime.Route.start, [], []
+    start, seen, alive = BoundSpec.start, [], []
 
-    def counting(route, inputs, splits):
-        assert route.spec.donated
+    def counting(bound, inputs, splits):
+        assert bound.spec.donated
         alive.append(len({ref.cdata for ref in seen if not ref.expired()}))
         seen.extend(StorageWeakRef(value.untyped_storage()) for value in inputs)
-        return start(route, inputs, splits)
+        return start(bound, inputs, splits)
 
-    runtime.Route.start = counting
+    BoundSpec.start = counting
     x = torch.eye(16)
     torch.testing.assert_close(disthooks.HookRegistry(passes).compile(program)(x), program(x))
     assert len(alive) >= 4

@@ -18,10 +18,12 @@ from torch.utils._pytree import tree_leaves
 
 import comms
 import disthooks
-from comms import compat, eager, runtime
+from comms import compat
 from comms.codecs import CODECS, kernels_for
+from comms.dispatch import eager
+from comms.dispatch.communicator import communicator_for
 from comms.transport.backend import Backend
-from disthooks.graph import gradients
+from disthooks.parallel import gradients
 from tests.helpers import cpu_only, needs_fbgemm, on_ranks, relative_error
 from tests.ranks.test_stack import assert_trains, mlp
 from tests.ranks.test_transports import compressed_collectives, exact_collectives, run
@@ -159,7 +161,7 @@ def what_is_queued():
     with mock.patch("torch.get_device_module", return_value=streams):
         pending = eager.call_for(x, "avg", None, "int8").pending([x])
         at_start, streams.log = streams.log, []
-        assert runtime.lane_for("0", "cpu").unfinished is None
+        assert communicator_for("0", "cpu").unfinished is None
         assert relative_error(pending.result()[0], x) < 0.015
     return at_start, streams.log
 

@@ -1,0 +1,74 @@
+"""Starts a collective from its spec."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from comms import compat
+from comms.dispatch.communicator import communicator_for
+from comms.job import state
+from comms.spec import Spec, parse_spec
+from comms.transport.base import Outcome, Transport
+from comms.transport.choice import choose
+
+_groups = compat.groups
+
+
+class BoundSpec:
+    """A spec together with its group's communicator in this job, and so ready to start."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.communicator = communicator_for(spec.group, spec.device)
+        self.group = self.communicator.group
+        self.communicator.ledger.replayed |= bool(spec.recorded)
+        if (size := compat.group_named(spec.group).size()) != spec.size:
+            raise RuntimeError(
+                f"this program was made for a group of {spec.size} ranks, "
+                f"but group {spec.group!r} has {size}"
+            )
+        self.transports: dict[object, Transport] = {}  # by dtype
+
+    def start(self, inputs: list[Tensor], splits: Sequence[int], donated: int = 0) -> Outcome:
+        """`inputs` must be contiguous."""
+        spec, communicator = self.spec, self.communicator
+        if communicator.job.verdict:
+            communicator.job.raise_verdict()
+        if communicator.unfinished or communicator.orphans:
+            communicator.catch_up()
+        if spec.tag:
+            ledger = communicator.ledger
+            communicator.position = position = ledger.cursor
+            ledger.cursor = position + 1
+            if position < ledger.gate:
+                communicator.await_vote(position)
+        else:
+            communicator.position = None
+        if not (transport := self.transports.get(inputs[0].dtype)):
+            transport = choose(spec, communicator, inputs)
+            if not spec.codec:
+                self.transports[inputs[0].dtype] = transport
+        kind = spec.kind
+        if kind == "all_reduce":
+            return transport.all_reduce(inputs, spec.op, spec.tag, donated or spec.donated)
+        if kind == "all_gather":
+            return transport.all_gather(inputs, spec.tag)
+        if kind == "reduce_scatter":
+            if any(not value.dim() or len(value) % spec.size for value in inputs):
+                raise ValueError(f"reduce_scatter needs a length that {spec.size} ranks divide")
+            return transport.reduce_scatter(inputs, spec.op, spec.tag)
+        received, sent = splits[: spec.size], splits[spec.size :]
+        if len(sent) != spec.size or sum(sent) != len(inputs[0]) or min(splits) < 0:
+            raise ValueError(
+                f"all_to_all cannot cut {len(inputs[0])} rows into {list(sent)} "
+                f"and receive {list(received)}"
+            )
+        return transport.all_to_all(inputs[0], received, sent, spec.tag, spec.donated)
+
+
+def bind(spec: str) -> BoundSpec:
+    job = state.latest
+    bound = job and job.bound.get(spec)
+    if not bound or bound.group() not in _groups():
+        bound = state.current().bound[spec] = BoundSpec(parse_spec(spec))
+    return bound

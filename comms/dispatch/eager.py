@@ -1,0 +1,139 @@
+"""The same-host path and the codecs for code that is not compiled."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from comms import compat
+from comms.agreement.plan import Entry, Plan
+from comms.codecs import codec_named
+from comms.dispatch.bound import BoundSpec
+from comms.dispatch.check import announce
+from comms.dispatch.communicator import Pending
+from comms.job import state
+from comms.spec import Spec
+from comms.transport.backend import REDUCE_OPS
+from comms.transport.shared_memory import SharedMemory
+
+_groups, _profiler = compat.groups, compat.profiler
+
+
+class AllReduce:
+    """One kind of eager all-reduce. It goes through the same check as a compiled one."""
+
+    def __init__(
+        self,
+        example: Tensor,
+        op: str,
+        group: dist.ProcessGroup | None,
+        codec: str | None,
+        names: Sequence[str] = (),
+    ) -> None:
+        if op not in REDUCE_OPS:
+            raise ValueError(f"there is no reduce op {op!r}; choose from {', '.join(REDUCE_OPS)}")
+        if op == "avg" and not (example.is_floating_point() or example.is_complex()):
+            raise ValueError(f"'avg' needs floats, not {example.dtype}")
+        if codec is not None:
+            codec_named(codec).require()
+            if op not in ("sum", "avg"):
+                raise ValueError(f"a codec applies to 'sum' and 'avg', not to {op!r}")
+        codec = codec if codec and codec_named(codec).shrinks(example.dtype) else ""
+        group = member_group(group)
+        name, dtype = group.group_name, str(example.dtype).removeprefix("torch.")
+        entry = Entry(
+            "all_reduce", name, op, dtype, None, codec=codec, route="same_host", names=tuple(names)
+        )
+        self._plan = Plan([entry], name)
+        tag = entry.tag if group.size() > 1 or not compat.has_fixed_members(group) else 0
+        spec = Spec(
+            "all_reduce", name, group.size(), example.device.type, op, "same_host", codec, 0, tag
+        )
+        self.bound = BoundSpec(spec)
+        # By size, once all is settled.
+        self._quick: dict[int, tuple[Plan, Callable[[Tensor], Tensor]]] = {}
+
+    def run(self, x: Tensor) -> Tensor:
+        bound, numel = self.bound, x.numel()
+        communicator, quick = bound.communicator, self._quick.get(numel)
+        # The layers that this skips cost more than a small all-reduce through shared memory.
+        if quick and not (
+            communicator.unfinished or communicator.job.verdict or communicator.ledger.was_left()
+        ):
+            communicator.position = communicator.ledger.repeat(quick[0])
+            return quick[1](x)
+        result = self.pending([x]).result()[0]
+        transport = bound.transports.get(x.dtype)
+        if isinstance(transport, SharedMemory) and numel in self._plan.seen:
+            entry = replace(self._plan.entries[0], numel=numel)
+            quickly = transport.bind_all_reduce(x.dtype, bound.spec.op, bound.spec.tag)
+            self._quick[numel] = (Plan([entry], bound.spec.group), quickly)
+        return result
+
+    def pending(self, inputs: list[Tensor], overwrite: bool = False) -> Pending:
+        bound = self.bound
+        if not bound.spec.tag:
+            return bound.communicator.track([value.clone() for value in inputs])
+        announce(self._plan, bound.communicator, (sum(value.numel() for value in inputs),))
+        return bound.communicator.track(
+            bound.start(inputs, (), (1 << len(inputs)) - 1 if overwrite else 0)
+        )
+
+
+def member_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    state.current()
+    chosen = dist.group.WORLD if group is None else group
+    if not isinstance(chosen, dist.ProcessGroup) or chosen not in _groups():
+        raise ValueError(
+            f"group must be a live process group of this rank, like world.group('dp'): {group!r}"
+        )
+    return chosen
+
+
+def call_for(
+    example: Tensor,
+    op: str,
+    group: dist.ProcessGroup | None,
+    codec: str | None,
+    names: tuple[str, ...] = (),
+) -> AllReduce:
+    key = (example.dtype, example.is_cpu, op, id(group), codec, names)
+    job = state.latest
+    call = job and job.bound.get(key)
+    if not call or call.bound.group() not in _groups():
+        call = state.current().bound[key] = AllReduce(example, op, group, codec, names)
+    return call
+
+
+def all_reduce(
+    x: Tensor, op: str = "sum", group: dist.ProcessGroup | None = None, *, codec: str | None = None
+) -> Tensor:
+    """The reduction of `x` over the group, as a new tensor that does not track gradients.
+
+    On one host it goes through shared memory. `codec` is "int8", "int4" or "bf16"; it leaves
+    integers and float64 exact.
+    """
+    if is_dynamo_compiling():
+        return _all_reduce_outside_graph(x, op, group, codec=codec)
+    if type(x) is not Tensor or x.requires_grad or x.is_neg() or x.is_conj():
+        x = _plain(x)
+    call = call_for(x, op, group, codec)
+    if _profiler._is_profiler_enabled:
+        with compat.profiled("comms::all_reduce", [x]):
+            return call.run(x.contiguous())
+    return call.run(x.contiguous())
+
+
+_all_reduce_outside_graph: Any = compat.without_dynamo(all_reduce)
+
+
+def _plain(x: Any) -> Tensor:
+    if hasattr(x, "trigger_wait"):  # the result of a functional collective
+        x = x.wait()
+    if type(x) not in (Tensor, torch.nn.Parameter):
+        raise TypeError(f"all_reduce takes a plain tensor, not {type(x).__name__}")
+    return x.detach().resolve_conj().resolve_neg()

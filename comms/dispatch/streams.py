@@ -1,0 +1,47 @@
+"""Queues all steps of a collective at once, for a backend whose waits only order streams."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from comms.transport.base import Outcome, Transfer
+
+
+@dataclass(slots=True)
+class _Queued:
+    """Work on another stream, which ends with `event`."""
+
+    event: Any
+    device: torch.device  # It need not be the current one.
+    buffers: object  # Memory that it uses must not go back to this stream's allocator before then.
+
+    def wait(self) -> None:
+        self.event.wait(torch.get_device_module(self.device).current_stream(self.device))
+        self.buffers = None
+
+
+class SideStream:
+    """Does the waiting between a collective's steps, so that the model's stream does not."""
+
+    def __init__(self) -> None:
+        self._stream: Any = None
+
+    def queue(self, first: Transfer, device: torch.device) -> Transfer:
+        """What is left for the caller is one event, and the local work behind the last step."""
+        streams, steps = torch.get_device_module(device), []
+        with torch.accelerator.device_index(device.index):
+            # It has priority, or the link would idle while its kernels wait behind the model's.
+            self._stream = self._stream or streams.Stream(priority=-1)
+            self._stream.wait_stream(streams.current_stream())
+            with streams.stream(self._stream):
+                outcome: Outcome = first
+                while isinstance(outcome, Transfer):
+                    outcome.work.wait()
+                    if not outcome.continues_on:
+                        break
+                    steps.append(outcome)
+                    outcome = outcome.finish()
+                (done := streams.Event()).record()
+        finish = outcome.finish if isinstance(outcome, Transfer) else outcome.copy
+        return Transfer(_Queued(done, device, buffers=steps), finish)

@@ -1,0 +1,1 @@
+"""Joining a job, and the state that lasts as long as its process group does."""

@@ -1,0 +1,242 @@
+"""The one object that owns this rank's state for a job, and its way of waiting."""
+
+import atexit
+import os
+import secrets
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from comms import compat
+from comms.agreement.diagnosis import Verdict
+from comms.agreement.ledger import Ledger, rank_set_of
+from comms.agreement.monitor import Monitor
+from comms.agreement.reporter import Reporter, Wait
+from comms.codecs import buffers
+from comms.errors import PeerError
+from comms.job.rendezvous import agent_hosts_store
+from comms.text import log, name_ranks
+from comms.transport.custom_all_reduce import Buffers
+
+# How long a rank that knows of trouble lets the monitors work out who caused it.
+_DIAGNOSIS_SECONDS = 4.5
+
+
+class Part:
+    """State that a layer above keeps for as long as the job lasts. `Job.part` makes it."""
+
+    def __init__(self, job: "Job") -> None:
+        self.job = job
+
+    def tick(self) -> None:
+        """Called twice a second on the monitor's thread, in a job of several ranks."""
+
+    def close(self) -> None:
+        """Called when the job ends."""
+
+
+P = TypeVar("P", bound=Part)
+
+
+class Job:
+    """All that this rank keeps for one default process group.
+
+    It begins when that group is first used, and ends when the group is destroyed or the world is
+    closed. What it owns goes with it, so the next job starts afresh.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = weakref.ref(group)  # A strong one would keep its sockets open.
+        self._process = os.getpid()
+        self.rank, self.size = group.rank(), group.size()
+        self.timeout = compat.timeout_of(group) or 600.0
+        self.verdict: Verdict | None = None  # why no collective can run any more
+        self.reporter = Reporter(self.rank)
+        self.world: Any = None  # the `World`, once `init_comms` has made it
+        self.peer_buffers: Buffers | None = None  # of FBGEMM's custom all-reduce
+        # `dispatch` fills these four. They are plain tables because every collective reads them.
+        self.communicators: dict[tuple[str, str], Any] = {}  # by group and type of device
+        self.plans: dict[str, Any] = {}  # by their text
+        self.bound: dict[
+            object, Any
+        ] = {}  # specs by their text, and eager calls by their arguments
+        self.started: dict[int, Any] = {}  # collectives in flight, by their ticket's address
+        self._parts: dict[type[Part], Any] = {}
+        self._unchecked: dict[str, Ledger] = {}  # which the monitor does not see
+        self._raised = False
+        self.monitor: Monitor | None = None
+        if self.size > 1 and dist.get_backend(group) != "fake":
+            store = compat.default_store()
+            # A clone has its own connection, so a blocking call elsewhere cannot silence it.
+            self.monitor = Monitor(store.clone(), self.reporter, self.size, _on_rank_zero(store))
+            self.monitor.on_verdict = self._accept
+            self.monitor.on_tick = self._tick
+            self.monitor.start(self.is_live)
+
+    def is_live(self) -> bool:
+        group = self._group()
+        return group is not None and group is dist.group.WORLD
+
+    def is_inherited(self) -> bool:
+        """In a forked child, such as a data loader's worker. It must not end its parent's job."""
+        return self._process != os.getpid()
+
+    def part(self, kind: type[P]) -> P:
+        """This job's one instance of `kind`."""
+        if kind not in self._parts:
+            self._parts[kind] = kind(self)
+        return self._parts[kind]
+
+    def ledger(self, group: dist.ProcessGroup, checked: bool) -> Ledger:
+        name = f"{rank_set_of(dist.get_process_group_ranks(group))}/{group.group_name}"
+        ledgers = self.reporter.ledgers if checked else self._unchecked
+        return ledgers.setdefault(name, Ledger(name))
+
+    def raise_verdict(self) -> None:
+        if self.verdict:
+            self._raised = True
+            raise self.verdict.error(self.rank)
+
+    def wait_until(self, done: Callable[[], Any], wait: Wait) -> Any:
+        """Returns the first true value of `done`."""
+        try:
+            while not (result := done()):
+                self.idle(wait)
+                time.sleep(min(max((time.monotonic() - wait.since) / 4, 0.0005), 0.1))
+            return result
+        finally:
+            self.reporter.end()
+
+    def idle(self, wait: Wait) -> None:
+        """Every blocked thread calls this regularly. It raises once the wait cannot end."""
+        self.reporter.begin(wait)
+        self.raise_verdict()
+        for communicator in list(self.communicators.values()):
+            communicator.keep_moving()
+        waited = time.monotonic() - wait.since
+        if waited > wait.timeout:
+            wait.overdue = wait.timeout
+        if waited > wait.timeout + 2 * _DIAGNOSIS_SECONDS:
+            self.give_up(wait, f"did not answer in {wait.timeout:g} s")
+        if self.monitor:
+            if waited < 2 or wait.ledger.verified < wait.ledger.gate:
+                self.monitor.nudge()
+            if self.monitor.store_lost and waited > 1 and self._needs_rank_zero(wait):
+                self.raise_verdict()
+                self.give_up(wait, "died or exited, and took the job's store along", [0])
+
+    def _needs_rank_zero(self, wait: Wait) -> bool:
+        ledger = wait.ledger
+        return 0 in ledger.members or ledger.verified < ledger.gate or bool(wait.proposal)
+
+    def await_verdict(self, wait: Wait) -> None:
+        """After a transport has failed: raises the monitors' explanation, if one comes in time."""
+        deadline = time.monotonic() + _DIAGNOSIS_SECONDS
+        self.wait_until(lambda: time.monotonic() > deadline, wait)
+
+    def give_up(self, wait: Wait, what: str, ranks: list[int] | None = None) -> None:
+        peers = ranks or [rank for rank in wait.ledger.members if rank != self.rank]
+        who = name_ranks(peers) if len(peers) == 1 else f"one of {name_ranks(peers)}"
+        where = self.reporter.describe(wait.ledger, wait.position)
+        self.verdict = Verdict(False, peers, f"{who} {what}\nThis rank was waiting for {where}")
+        self.raise_verdict()
+
+    def handshake(
+        self, topic: str, wait: Wait, offer: Callable[[], Any], accept: Callable[[Any], bool]
+    ) -> dist.Store | None:
+        """The group's first rank makes an offer. If all accept, they get a private key space."""
+        assert self.monitor
+        store, members = self.monitor.store, wait.ledger.members
+        key = f"offer/{wait.ledger.name}/{topic}"
+        try:
+            if self.rank == members[0]:
+                store.pin(key, [secrets.token_hex(8), offer()])
+            name, details = self.wait_until(lambda: store.read(key), wait)
+            space = dist.PrefixStore(name, store.root)
+            space.add("refusals", int(not accept(details)))
+            space.add("answers", 1)
+            self.wait_until(lambda: space.add("answers", 0) == len(members), wait)
+            return None if space.add("refusals", 0) else space
+        except dist.DistError as error:
+            self.raise_verdict()
+            raise PeerError("rank 0 died or exited, and took the job's store along", [0]) from error
+
+    def _tick(self) -> None:
+        for part in list(self._parts.values()):
+            part.tick()
+
+    def _accept(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+        if verdict.mismatch or not self.reporter.waits:  # No step may come to raise it.
+            log.error("disthooks: %s", verdict.text)
+
+    def close(self, cause: BaseException | None) -> RuntimeError | None:
+        """Returns a mismatch that was found but never raised."""
+        if cause and not isinstance(cause, SystemExit):
+            self.reporter.left = f"{type(cause).__name__}: {cause}".splitlines()[0][:300]
+        if self.monitor:
+            self.monitor.stop()
+        for each in (*self._parts.values(), *self.communicators.values()):
+            each.close()
+        # Compiled code may hold on to a closed job.
+        for table in (self._parts, self.communicators, self.plans, self.bound, self.started):
+            table.clear()
+        self.world = None
+        buffers.release()
+        if self.verdict and self.verdict.mismatch and not self._raised:
+            return self.verdict.error(self.rank)
+        return None
+
+
+def _on_rank_zero(store: dist.Store) -> bool:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return isinstance(store, dist.TCPStore) and not agent_hosts_store()
+
+
+# The latest job, which may have died since. Only a caller that checks its groups may read this.
+latest: Job | None = None
+_lock = threading.RLock()
+
+
+def current() -> Job:
+    """The job of the default process group, begun if need be."""
+    global latest
+    with _lock:
+        if latest is None or not latest.is_live():
+            close(None)
+            if not dist.is_initialized():
+                raise RuntimeError("there is no process group yet: call init_comms() first")
+            assert dist.group.WORLD is not None
+            latest = Job(dist.group.WORLD)
+        return latest
+
+
+def attach() -> Job | None:
+    """`current`, where a process group exists."""
+    return current() if dist.is_initialized() else None
+
+
+def close(cause: BaseException | None) -> RuntimeError | None:
+    global latest
+    with _lock:
+        ending, latest = latest, None
+    return ending.close(cause) if ending and not ending.is_inherited() else None
+
+
+def uncaught_exception() -> BaseException | None:
+    return getattr(sys, "last_value", None)
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+atexit.register(lambda: close(uncaught_exception()))

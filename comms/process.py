@@ -1,0 +1,34 @@
+"""Names this process and its host, and tells whether another process has died."""
+
+import contextlib
+import functools
+import os
+from pathlib import Path
+
+
+@functools.cache
+def host_identity() -> str:
+    """Equal for processes that share a kernel, process ids and a network. "" if unknown."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return boot + os.readlink("/proc/self/ns/pid") + os.readlink("/proc/self/ns/net")
+    return ""
+
+
+def process_identity() -> list[str]:
+    pid = str(os.getpid())
+    return [host_identity(), pid, _start_time(pid) or ""]
+
+
+def is_dead(process: list[str]) -> bool:
+    """Only a process on this host can be known dead. A silent one may just hold the GIL."""
+    host, pid, started = process
+    return bool(host) and host == host_identity() and _start_time(str(int(pid))) != started
+
+
+def _start_time(pid: str) -> str | None:
+    try:
+        state, *rest = Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
+    except (OSError, IndexError):
+        return None
+    return None if state in "ZX" else rest[18]

@@ -1,0 +1,132 @@
+"""Parses the arguments, and runs a command. Only `run`, `replay` and `doctor` import torch."""
+
+import argparse
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from disthooks.dump.diff import conclusion
+from disthooks.dump.layout import printable_lines, printable_output
+from disthooks.dump.page import render_page
+from disthooks.dump.reader import open_dump
+from disthooks.dump.report import render_report
+from disthooks.errors import BadInput
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        return int(options.command(options))
+    except BadInput as error:
+        print(printable_lines(f"disthooks: {error}"), file=sys.stderr)
+        return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="disthooks", description="Communication-aware passes for torch.compile."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: object, summary: str, more: str = "") -> argparse.ArgumentParser:
+        name = function.__name__.lstrip("_")  # type: ignore[attr-defined]
+        sub = commands.add_parser(
+            name, help=summary, description=f"{summary.capitalize()}. {more}", allow_abbrev=False
+        )
+        sub.set_defaults(command=function)
+        return sub
+
+    run = command(_run, "run a script with hooks on all that it compiles")
+    run.add_argument(
+        "--passes", default="default", metavar="TEXT", help="the pipeline (default: default)"
+    )
+    run.add_argument("--dump", metavar="DIR", help="write each graph after each pass to DIR")
+    run.add_argument(
+        "script", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, then its own arguments"
+    )
+
+    report = command(_report, "show what each pass did")
+    report.add_argument(
+        "--html", type=Path, metavar="FILE", help="also write one self-contained page"
+    )
+    diff = command(
+        _diff, "find where ranks part", "Exits 0 if they agree, 1 if not, 2 on bad input."
+    )
+    replay = command(
+        _replay,
+        "run passes again on dumped graphs, in one process",
+        "Without --passes, this imports the hooks that the dump names, and so runs their code: "
+        "do that only with a dump that you trust.",
+    )
+    replay.add_argument("--passes", metavar="TEXT", help="a pipeline in place of the recorded one")
+    replay.add_argument(
+        "--dump", type=Path, metavar="OUT", help="keep the result, for report and diff"
+    )
+    replay.add_argument(
+        "--print", action="store_true", help="print each graph when a pass changes it"
+    )
+    for reader in (report, diff, replay):
+        reader.add_argument("dir", type=Path, metavar="DIR", help="a dump folder")
+        reader.add_argument("--run", metavar="NAME", help="a run other than the latest")
+    command(_doctor, "check this installation", "Under torchrun, it also tries each transport.")
+    return parser
+
+
+def _run(options: argparse.Namespace) -> int:
+    script, *arguments = options.script
+    if not os.path.isfile(script):
+        raise BadInput(f"there is no script {script}")
+    sys.argv = [script, *arguments]
+    sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
+    from disthooks.registry import HookRegistry
+
+    try:
+        sys.path.append(os.getcwd())  # for the passes that the text names
+        hooks = HookRegistry(options.passes, dump_dir=options.dump)
+    except (ValueError, TypeError, ImportError) as error:
+        raise BadInput(str(error)) from error
+    with hooks.install():
+        runpy.run_path(script, run_name="__main__")
+    return 0
+
+
+def _show(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # As under `| head`. The command still finishes, with its own status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@printable_output()
+def _report(options: argparse.Namespace) -> int:
+    dump = open_dump(options.dir, options.run)
+    _show(render_report(dump))
+    if options.html:
+        try:
+            options.html.write_text(printable_lines(render_page(dump)), encoding="utf-8")
+        except OSError as error:
+            raise BadInput(f"cannot write {options.html}: {error.strerror}") from error
+        _show(f"\nWrote {options.html}")
+    return 0
+
+
+@printable_output()
+def _diff(options: argparse.Namespace) -> int:
+    verdict, text = conclusion(open_dump(options.dir, options.run))
+    _show(text)
+    return verdict
+
+
+@printable_output()
+def _replay(options: argparse.Namespace) -> int:
+    from disthooks.cli.replay import replay
+
+    return replay(options.dir, options.run, options.passes, options.dump, options.print)
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from disthooks.cli.doctor import examine
+
+    return examine()

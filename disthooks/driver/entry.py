@@ -1,0 +1,148 @@
+"""What runs around a compiled graph that communicates. Inductor's generated code calls `wrap`."""
+
+import copy
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from comms import compat
+from comms.agreement.ledger import Ledger
+from comms.agreement.plan import Pipeline
+from comms.agreement.proposal import PROGRAM
+from comms.dispatch.communicator import Communicator, communicator_for
+from comms.job import state
+from comms.text import log
+from comms.training.averaging import Averaging, Call, Slot
+from disthooks import pipeline
+from disthooks.compat import unhooked
+from disthooks.compat.tracing import ENTRY
+from disthooks.driver import fallback
+from disthooks.driver.runner import Runner, Settings
+
+# A refusal reaches the ranks of one more group in each round, and so all of a mesh of three
+# dimensions. Any rank that it does not reach gets an error from the check.
+_ROUNDS = 3
+_groups = compat.groups
+
+
+def wrap(call: Call, description: str) -> Call:
+    """`description` is what `Runner.finish` left in the graph, as JSON."""
+    return _Graph(call, json.loads(description)).run
+
+
+class _Graph:
+    """Settles the graph's form with the other ranks, and notes when an exception cuts it short."""
+
+    def __init__(self, call: Call, description: dict[str, Any]) -> None:
+        self._description = description
+        self._own = self._call = _averaging(call, description)
+        self._communicators: list[Communicator] = []
+        self._ledgers: list[Ledger] = []
+        self._counts: list[int] = []
+        self._regrouped: list[tuple[Ledger, int]] = []
+
+    def run(self, arguments: list[Any]) -> Sequence[Any]:
+        if not self._communicators or self._communicators[0].group() not in _groups():
+            return self._run_first(arguments)
+        return self._run(arguments)
+
+    def _run(self, arguments: list[Any]) -> Sequence[Any]:
+        starts = [ledger.next_position() for ledger in self._ledgers]
+        for ledger, count in self._regrouped:
+            ledger.forms.regrouped_until = ledger.next_position() + count
+        try:
+            return self._call(arguments)
+        except BaseException:
+            self._note_exception(starts)
+            raise
+
+    def _note_exception(self, starts: list[int]) -> None:
+        """The ranks are still in step if none of the graph's collectives started, or all did."""
+        started = [ledger.cursor - at for ledger, at in zip(self._ledgers, starts, strict=True)]
+        skipped = any(n < count for n, count in zip(started, self._counts, strict=True))
+        if skipped and (max(started) > 0 or any(ledger.replayed for ledger in self._ledgers)):
+            for ledger in self._ledgers:
+                ledger.interrupted = True
+
+    def _run_first(self, arguments: list[Any]) -> Sequence[Any]:
+        description = self._description
+        if not description["counts"]:
+            return self._call(arguments)
+        communicators = {group: communicator_for(group) for group in description["counts"]}
+        forms = [
+            (communicators[group], form, n) for group, (form, n) in description["forms"].items()
+        ]
+        falls_back = description["source"] and not _accepted(forms)
+        if falls_back:
+            self._call, description = _fall_back(description)
+        else:
+            self._call = self._own
+        self._regrouped = (
+            [] if falls_back else [(communicator.ledger, count) for communicator, _, count in forms]
+        )
+        self._ledgers = [communicator.ledger for communicator in communicators.values()]
+        self._counts = [description["counts"].get(group, 0) for group in communicators]
+        self._communicators = list(communicators.values())
+        results = self._run(arguments)
+        if falls_back:  # Only now, since the check may yet find that the programs disagree.
+            state.current().part(_FallBacks).report(self._description["where"])
+        return results
+
+
+def _accepted(forms: list[tuple[Communicator, int, int]]) -> bool:
+    accepted = True
+    for number in range(_ROUNDS):
+        asked = [
+            (communicator, communicator.propose(PROGRAM, form if accepted else None, number))
+            for communicator, form, _ in forms
+        ]
+        if not accepted:
+            break
+        accepted = all(communicator.answer_to(proposal) for communicator, proposal in asked)
+    return accepted
+
+
+def _fall_back(description: dict[str, Any]) -> tuple[Call, dict[str, Any]]:
+    module = fallback.from_text(description["source"])
+    steps = tuple(pipeline.parse(description["plain_passes"]))
+    settings = Settings(steps, reproduce=False, pipeline=Pipeline(*description["pipeline"]))
+    runner = Runner(settings, module.graph, description["phase"])
+    runner.stage("post")
+    runner.finish()
+    plain = module.graph.output_node().meta[ENTRY]
+    module.recompile()
+    compiled = unhooked.compile_graph(module)
+
+    def call(arguments: list[Any]) -> Sequence[Any]:
+        inputs, arguments[:] = arguments[:], []
+        with torch.no_grad():
+            return fallback.laid_out(compiled(*inputs), description.get("layouts", ()))
+
+    return _averaging(call, plain), plain
+
+
+def _averaging(call: Call, description: dict[str, Any]) -> Call:
+    if not description["slots"]:
+        return call
+    # Inductor has yet to swap the pieces of its own runner for CUDA graphs.
+    runner = getattr(call, "__self__", None)
+    unrecorded = copy.copy(runner).call if runner else call
+    slots = [Slot(*each) for each in description["slots"]]
+    return Averaging(call, unrecorded, slots, description["gradient_forms"])
+
+
+class _FallBacks(state.Part):
+    _reported = False
+
+    def report(self, where: str) -> None:
+        if self._reported:
+            return
+        self._reported = True
+        log.warning(
+            "disthooks: the ranks run the same collectives but their graphs differ, first around "
+            "%s, so such graphs run without merge and bucket. The values are the same. To keep "
+            "those passes, have all ranks read the same results and break the graph alike",
+            where or "an unknown line",
+        )

@@ -1,0 +1,71 @@
+"""Says so, once, when the hooks or Inductor's own passes find no collective to work on."""
+
+import time
+
+from comms.job.state import Job, Part
+from comms.text import warn_once
+from comms.training import replica
+from disthooks.compat import inductor, settings, tracing
+from disthooks.errors import HIDDEN_COLLECTIVES
+
+_PATIENCE = 60.0  # seconds without compiling, after which no new graph is to be expected
+# Inductor's options that work on collectives, each with our pass that does the same job.
+_COLLECTIVE_OPTIONS = {
+    "bucket_all_reduces_fx": "bucket",
+    "bucket_all_gathers_fx": "bucket",
+    "bucket_reduce_scatters_fx": "bucket",
+    "aten_distributed_optimizations.enable_overlap_scheduling": "overlap",
+    "reorder_for_compute_comm_overlap": "overlap",
+}
+
+
+class _Watch(Part):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.settled = False
+        self.can_tell = False  # A cached, unchecked graph may communicate without our knowing.
+        self.last_compile = time.monotonic()
+
+    def speak(self) -> None:
+        communicates = self.settled or self.job.communicators or replica.by_parameter
+        if self.job.monitor and self.can_tell and not communicates:
+            self.settled = True
+            warn_once(
+                f"the hooks have seen no collective so far, though the job has {self.job.size} "
+                f"ranks. {HIDDEN_COLLECTIVES} Passes see DTensor's collectives, and synchronous "
+                "torch.distributed calls"
+            )
+
+    def tick(self) -> None:
+        if inductor.is_compiling():
+            self.last_compile = time.monotonic()
+        elif time.monotonic() - self.last_compile > _PATIENCE:
+            self.speak()
+
+    def close(self) -> None:
+        self.speak()
+
+
+def compiled(job: Job, can_tell: bool) -> None:
+    watch = job.part(_Watch)
+    watch.last_compile = time.monotonic()
+    watch.can_tell |= can_tell
+
+
+def saw(job: Job, collectives: int) -> None:
+    watch = job.part(_Watch)
+    watch.can_tell = True
+    watch.settled |= collectives > 0
+    if tracing.inside_plain_ddp():
+        watch.speak()
+
+
+def hiding_collectives() -> None:
+    """For hooks whose graphs carry collectives in our ops, which Inductor does not recognize."""
+    for option in filter(settings.is_on, _COLLECTIVE_OPTIONS):
+        ours = _COLLECTIVE_OPTIONS[option]
+        warn_once(
+            f"Inductor's {option} has no effect on collectives that the hooks check or rewrite. "
+            f"Our {ours!r} pass, which is part of 'default', does its job. To keep Inductor's, "
+            'use HookRegistry("", check_ranks=False)'
+        )

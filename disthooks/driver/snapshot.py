@@ -1,0 +1,167 @@
+"""An immutable snapshot of a registry: what one `compile`, `install` or `export` runs."""
+
+import hashlib
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch.fx import Graph
+
+from comms.job import state
+from comms.text import warn_once
+from disthooks import pipeline
+from disthooks.compat import foreign, tracing
+from disthooks.driver import no_collectives
+from disthooks.driver.cache_key.fingerprint import Unkeyable, fingerprint, own_fingerprint
+from disthooks.driver.runner import Runner, Settings
+from disthooks.graph.collectives import group_aliases, memberships
+from disthooks.instruments import Instrument
+from disthooks.parallel import gradients
+from disthooks.pipeline import Step
+
+_RUNNER = "_disthooks_runner"  # on a graph, between its two stages
+
+
+class Snapshot:
+    """A registry's passes and settings as they were when it was used.
+
+    It fills Inductor's slots: it starts a `Runner` for each graph, and gives the cache its key.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        instruments: Sequence[Instrument],
+        dump_dir: Path | None,
+        check_ranks: bool,
+        capture_data_dependent: bool,
+    ) -> None:
+        ordered = tuple(pipeline.in_order(steps))
+        self.settings = Settings(ordered, tuple(instruments), dump_dir, check_ranks)
+        self.capture_data_dependent = capture_data_dependent
+        self.used = False
+        self._steps_key = self._key_of_steps(quiet=True)
+        # Equal for hooks that would compile alike, so that Dynamo can reuse its code.
+        steps_identity = self._steps_key or ordered
+        self.identity: object = (
+            steps_identity,
+            tuple(instruments),
+            dump_dir,
+            check_ranks,
+            capture_data_dependent,
+        )
+        self._edits = 0
+        self._edits_at_forward: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def inside(self, outer: "Snapshot | None") -> "Snapshot":
+        """These hooks, within installed ones. Built-in passes run once, as the inner ones say."""
+        if outer is None:
+            return self
+        outer.used = True
+        mine, theirs = self.settings, outer.settings
+        if _built_in_text(mine.steps) != _built_in_text(theirs.steps):
+            warn_once(
+                f"the passes {_built_in_text(mine.steps)!r} take the place of the installed "
+                f"{_built_in_text(theirs.steps)!r} in the code that they compile"
+            )
+        hooks = {step.name: step.hook for step in mine.steps}
+        steps = [
+            replace(step, name=f"installed {step.name}") if step.name in hooks else step
+            for step in theirs.steps
+            if not step.built_in and hooks.get(step.name) != step.hook
+        ]
+        instruments = [each for each in theirs.instruments if each not in mine.instruments]
+        return Snapshot(
+            [*steps, *mine.steps],
+            [*instruments, *mine.instruments],
+            mine.dump_dir or theirs.dump_dir,
+            mine.check_ranks,
+            self.capture_data_dependent,
+        )
+
+    def run(self, graph: Graph, stage: str, others: Callable[[Graph], None] | None) -> None:
+        self._note_compilation()
+        runner = graph.__dict__.pop(_RUNNER, None)
+        if runner is None:
+            runner = Runner(self.settings, graph, tracing.phase(), tracing.is_outermost(graph))
+            if stage == "post":  # Someone assigned to the pre slot after `install`.
+                if any(step.stage == "pre" for step in self.settings.steps):
+                    warn_once("another pass took Inductor's pre slot, so pre-stage hooks run late")
+                runner.stage("pre")
+        runner.stage(stage, others)
+        if stage == "pre":
+            setattr(graph, _RUNNER, runner)
+        else:
+            runner.finish()
+        self._steps_key = self._key_of_steps(quiet=True)  # What a hook does to itself is no edit.
+
+    def cache_key(self) -> str | None:
+        """None bypasses the cache."""
+        self._note_compilation()
+        settings = self.settings
+        if settings.instruments or settings.dump_dir or tracing.torch_trace_is_on():
+            return None  # They were asked to show the passes at work.
+        key = self._key_of_steps(quiet=False)
+        self._edits += key != self._steps_key
+        self._steps_key = key
+        if compilation := tracing.compilation():
+            # A forward and its lazy backward are cached as one, under the forward's key.
+            if tracing.phase() != "backward":
+                self._edits_at_forward[compilation] = self._edits
+            elif self._edits_at_forward.get(compilation) != self._edits:
+                return None
+        if key is None:
+            return None
+        current = state.attach()
+        reads_rank = current and not all(step.built_in for step in settings.steps)
+        world = (
+            memberships(),
+            current and group_aliases(),
+            reads_rank and dist.get_rank(),
+        )
+        parts = (own_fingerprint(), key, settings.check_ranks, world, gradients.replicated())
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def _key_of_steps(self, quiet: bool) -> str | None:
+        parts = []
+        for step in self.settings.steps:
+            try:
+                keys = _keys_given_for(step)
+                code = str(step) if step.built_in else fingerprint(step.hook, vouched=bool(keys))
+                extra = fingerprint(keys)
+            except Unkeyable as reason:
+                if not quiet:
+                    warn_once(
+                        f"the compile cache is bypassed, because the hook {step.name!r} {reason}. "
+                        "Register it with a cache_key= that covers what it depends on"
+                    )
+                return None
+            parts.append((step.name, step.stage, code, extra))
+        return repr(parts)
+
+    def _note_compilation(self) -> None:
+        self.used = True
+        gradients.replicated()
+        if current := state.attach():
+            current.reporter.compiling_again()
+            no_collectives.compiled(current, self.settings.check_ranks)
+            if self.settings.check_ranks or any(step.built_in for step in self.settings.steps):
+                no_collectives.hiding_collectives()
+
+
+def _keys_given_for(step: Step) -> tuple[object, ...]:
+    """With any of them, the user answers for what the fingerprint cannot follow."""
+    given = step.cache_key
+    keys = () if given is None else (given() if callable(given) else given,)
+    if not isinstance(step.hook, foreign.GraphPass):
+        return keys
+    if (uuid := step.hook.uuid()) is None and not keys:
+        raise Unkeyable("has None for its uuid()")
+    return (*keys, uuid)
+
+
+def _built_in_text(steps: Sequence[Step]) -> str:
+    return pipeline.to_text([step for step in steps if step.built_in])

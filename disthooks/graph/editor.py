@@ -1,0 +1,150 @@
+"""Keeps a graph in a legal order while one pass edits it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from comms.dispatch import ops
+from disthooks.compat import tracing
+from disthooks.graph import moving, order, replacing, values
+from disthooks.graph.collectives import STARTS, Collective, find_collectives
+
+
+class Editor:
+    """The state behind one `PassContext`.
+
+    A new local op goes right behind its inputs at first. When a collective or a replacement takes
+    its result, it moves down to there, so that work runs in the order in which the pass built it.
+    Edits that leave a reader ahead of its input are sorted out together, and only when needed.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.needs = order.Dependencies(graph)
+        self._known = set(graph.nodes)  # all but the new nodes that no `replace` has taken yet
+        self._unplaced: set[Node] = set()
+        self._orphaned: list[Node] = []  # inputs of erased collectives
+        self._fences: dict[tuple[Node, object], bool] = {}
+        self._unsorted = False
+        self._keep_order: list[list[Node]] = []  # chains of nodes, for the next sort
+
+    def sort(self, always: bool = False) -> None:
+        if self._unsorted or always:
+            moving.sort(self._graph, self.needs.edges(self._keep_order))
+            self._unsorted, self._keep_order = False, []
+
+    def finish(self) -> None:
+        """Only now, as the pass may have had another use for an erased collective's input."""
+        self.sort()
+        replacing.erase_unused(self._orphaned)
+
+    def require_present(self, item: Node | Collective) -> None:
+        if not isinstance(item, Node | Collective):
+            raise TypeError(f"expected a node or a Collective, not {item!r}")
+        node = item.node if isinstance(item, Collective) else item
+        if values.is_erased(node):
+            raise ValueError(f"{node} has been replaced already, and is no longer in the graph")
+
+    def is_fence(self, node: Node) -> bool:
+        if (key := (node, node.target)) not in self._fences:
+            self._fences[key] = order.is_fence(node)
+        return self._fences[key]
+
+    def depends(self, node: Node, on: Node) -> bool:
+        self.sort()
+        return on in order.ancestors(self.needs.of(node), lambda each: each >= on, self.needs.of)
+
+    def independent(self, members: Sequence[Collective]) -> list[list[Collective]]:
+        """Groups at least as large keep their order: not all of their ranks see these members."""
+        if not members:
+            return []
+        self.sort()
+        everything = find_collectives(self._graph)
+        own, size = {each._rank_set for each in members}, min(each.group_size for each in members)
+        chains: dict[str, list[Node]] = {}
+        for each in everything:
+            if each._rank_set not in own and each.group_size >= size:
+                chains.setdefault(each._rank_set, []).append(each.node)
+        self._keep_order = list(chains.values())
+        return order.independent_sets(members, everything, self.needs.edges(self._keep_order))
+
+    def call(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Node:
+        if isinstance(target, type(torch.ops.aten.add)) or _is_eager_function(target):
+            name = getattr(target, "__name__", "")
+            raise TypeError(
+                f"a post-grad graph calls one overload of an op, like torch.ops.aten.mul.Tensor, "
+                f"and {name!r} is none"
+            )
+        inputs: list[Node] = []
+        map_arg((args, kwargs), inputs.append)
+        for each in inputs:
+            self.require_present(each)
+        slot = moving.slot_after(inputs, next(iter(self._graph.nodes)))
+        with self._graph.inserting_before(slot):
+            node = values.call(self._graph, target, *args, **kwargs)
+        if not order.has_effect(node):
+            self._unplaced.add(node)
+        self._unsorted |= any(each > node for each in inputs)
+        return node
+
+    def sizes(self, node: Node) -> list[values.Size]:
+        known = map(tracing.constant, values.value(node).shape)
+        size_of = torch.ops.aten.sym_size.int
+        return [self.call(size_of, (node, d), {}) if n is None else n for d, n in enumerate(known)]
+
+    def add_collective(
+        self, make: Callable[[], list[Node]], inputs: Sequence[Any], like: Collective
+    ) -> list[Node]:
+        """`make` puts it at the graph's insertion point."""
+        nodes = [each for each in inputs if isinstance(each, Node)]
+        for each in nodes:
+            self.require_present(each)
+        earliest = like.node
+        while values.is_erased(earliest):  # An erased node still knows what followed it.
+            earliest = earliest.next
+        with self._graph.inserting_before(self._bring(nodes, earliest)):
+            return make()
+
+    def replace(self, pairs: dict[Node, Node]) -> None:
+        for old, new in pairs.items():
+            self.require_present(new)
+            if old.target in STARTS or old.target is ops.WAIT:
+                raise ValueError(
+                    f"{old} is not a collective's result: replace the Collective itself"
+                )
+            values.value(new)
+            self._bring([new], old)
+        self._orphaned += replacing.replace_nodes(pairs, self._known)
+
+    def move(self, node: Node, slot: Node) -> None:
+        if self.is_fence(node):
+            raise ValueError(f"{node} has an effect, and so cannot move")
+        self._unplaced.discard(node)
+        moving.move(node, slot, self.needs, self.is_fence)
+
+    def reorder(self, nodes: Sequence[Node]) -> None:
+        self.sort()
+        moving.reorder(self._graph, nodes, self.needs, self.is_fence)
+        self._unplaced.clear()
+
+    def _bring(self, ends: Sequence[Node], earliest: Node) -> Node:
+        """Moves the new work that feeds `ends` to `earliest` or soon after. Returns its end."""
+        self._unsorted = True
+        work = order.ancestors(ends, lambda node: node in self._unplaced and node is not earliest)
+        self._unplaced -= work
+        inputs = (*ends, *(each for node in work for each in node.all_input_nodes))
+        slot = moving.slot_after((each for each in inputs if each not in work), earliest)
+        while slot in work:
+            slot = slot.next
+        for node in sorted(work):
+            slot.prepend(node)
+        return slot
+
+
+def _is_eager_function(target: object) -> bool:
+    """Like `torch.add`. Python's operators and `torch.sym_max` are for sizes, and belong there."""
+    name, module = getattr(target, "__name__", ""), getattr(target, "__module__", None) or ""
+    is_op = tracing.is_op(target) or tracing.is_higher_order(target)
+    return not is_op and not name.startswith("sym_") and module not in ("_operator", "math")

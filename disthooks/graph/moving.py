@@ -1,0 +1,108 @@
+"""Changes the order of a graph's nodes, within what their dependencies allow."""
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+from torch.fx import Graph, Node
+
+from disthooks.graph import order
+from disthooks.graph.collectives import WAITS
+from disthooks.graph.order import Dependencies
+
+
+def sort(graph: Graph, edges: dict[Node, list[Node]] | None = None) -> None:
+    """Delay each node that comes before one that it needs, and move nothing else."""
+    edges = edges or Dependencies(graph).edges()
+    nodes = list(edges)
+    position = {node: index for index, node in enumerate(nodes)}
+    later: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for node, earlier in edges.items():
+        for each in earlier:
+            later[each].append(node)
+    missing = {node: len(earlier) for node, earlier in edges.items()}
+    ready = [position[node] for node in nodes if not missing[node]]
+    ordered = []
+    while ready:
+        ordered.append(nodes[heapq.heappop(ready)])
+        for node in later[ordered[-1]]:
+            missing[node] -= 1
+            if not missing[node]:
+                heapq.heappush(ready, position[node])
+    if len(ordered) < len(nodes):
+        raise ValueError(f"{next(node for node in nodes if missing[node])} depends on a cycle")
+    _rearrange(graph, ordered)
+
+
+def _rearrange(graph: Graph, ordered: Sequence[Node]) -> None:
+    output = graph.output_node()
+    if list(graph.nodes) != list(ordered) or ordered[-1] is not output:
+        for node in ordered:
+            if node is not output:
+                output.prepend(node)
+
+
+def reorder(
+    graph: Graph, ordered: Sequence[Node], needs: Dependencies, is_fence: Callable[[Node], bool]
+) -> None:
+    """Raises ValueError, and changes nothing, unless the graph computes the same in this order."""
+    nodes, position = list(graph.nodes), {node: index for index, node in enumerate(ordered)}
+    if len(ordered) != len(nodes) or position.keys() != set(nodes):
+        lacking = next((f", but lacks {node}" for node in nodes if node not in position), "")
+        raise ValueError(f"a new order has each of the graph's nodes once{lacking}")
+    if ordered[-1].op != "output":
+        raise ValueError("the graph's output must come last")
+    fences = [node for node in nodes if is_fence(node)]
+    then, now = (
+        dict(zip(each, itertools.accumulate(map(is_fence, each)), strict=True))
+        for each in (nodes, ordered)
+    )
+    for node in ordered:
+        if late := next((n for n in needs.of(node) if position[n] > position[node]), None):
+            raise ValueError(f"{node} cannot come before {late}, which it depends on")
+        # It is always safe to wait sooner.
+        if now[node] > then[node] or (now[node] < then[node] and node.target not in WAITS):
+            crossed = fences[min(now[node], then[node]) - is_fence(node)]
+            raise ValueError(f"{node} cannot move across {crossed}: one of them has an effect")
+    _rearrange(graph, ordered)
+
+
+def move(node: Node, slot: Node, needs: Dependencies, is_fence: Callable[[Node], bool]) -> None:
+    """Put `node` right before `slot`, with whatever has to go along.
+
+    It looks only at the nodes between the two.
+    """
+    earlier = slot <= node
+    crossed = list(_between(slot, node) if earlier else _between(node.next, slot))
+    if fence := next(filter(is_fence, crossed), None):
+        raise ValueError(f"{node} cannot move across {fence}, which has an effect")
+    if not crossed:
+        return
+    if earlier:
+        bound = order.ancestors([node], lambda each: each >= slot, needs.of)
+    else:
+        bound = {node}
+        for each in crossed:
+            if not bound.isdisjoint(needs.of(each)):
+                bound.add(each)
+    anchor = crossed[0 if earlier else -1]
+    if anchor in bound or anchor.op == "placeholder":
+        raise ValueError(f"{node} cannot move past {anchor}: one depends on the other")
+    for each in sorted(bound):
+        slot.prepend(each)
+
+
+def _between(first: Node, stop: Node) -> Iterable[Node]:
+    while first is not stop:
+        yield first
+        first = first.next
+
+
+def slot_after(inputs: Iterable[Node], earliest: Node) -> Node:
+    """The first node, from `earliest` on, that a reader of all of `inputs` can be put before."""
+    output = earliest.graph.output_node()
+    last = max((each for each in inputs if each < output), default=None)
+    slot = last.next if last and last >= earliest else earliest
+    while slot.op == "placeholder":
+        slot = slot.next
+    return slot

@@ -1,0 +1,176 @@
+"""Swaps nodes for others, and works out what the new collectives stand for.
+
+A new collective inherits from the old ones that it makes needless. So the ranks can still compare
+their plans after a pass has joined several, or cut one into pieces.
+"""
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from comms.dispatch import ops
+from disthooks.graph import order, values
+from disthooks.graph.collectives import OPTIONS, STARTS, carrier_of, results_of
+from disthooks.graph.origin import ORIGINS, Origin, inputs_of, origins_of
+
+aten = torch.ops.aten
+_PERMUTES = (aten.permute.default, aten.t.default, aten.transpose.int)
+Place = tuple[Node, int]  # one tensor of a collective: the node that starts it, and its index
+Freed = dict[Place, tuple[str, ...]]  # with the permutes between it and the replaced node
+
+
+def replace_nodes(pairs: dict[Node, Node], known: set[Node]) -> list[Node]:
+    """`known` has the nodes that are not new, and gains the new ones.
+
+    Returns the inputs of the collectives that were erased.
+    """
+    heirs, fresh = _trace(pairs.values(), known)
+    known.update(fresh)
+    values.substitute(pairs, spare=fresh)
+    kept = set(pairs.values())
+    freed = {old: _erase_unused(old, kept) for old in pairs}
+    _inherit([(freed[old], heirs.get(new, {}), new) for old, new in pairs.items()], fresh)
+    places: dict[Node, set[int]] = defaultdict(set)
+    for start, index in (place for each in freed.values() for place in each):
+        places[start].add(index)
+    return [tensor for start, indices in places.items() for tensor in _remove(start, indices)]
+
+
+def _trace(
+    ends: Iterable[Node], known: set[Node]
+) -> tuple[dict[Node, dict[Place, None]], set[Node]]:
+    """For each new node, the tensors of new collectives that feed it. And all the new nodes."""
+    heirs: dict[Node, dict[Place, None]] = {}
+    carriers, pending = set(), [end for end in ends if end not in known]
+    while pending:
+        node = pending[-1]
+        place = carrier_of(node)
+        inputs = [place[0].args[0]] if place else node.all_input_nodes
+        if place and not isinstance(inputs[0], Node):  # Only its own tensor of a bucket feeds it.
+            inputs = [inputs[0][place[1]]]  # type: ignore[index]
+        new: Any = [each for each in inputs if each not in known]
+        if missing := [each for each in new if each not in heirs]:
+            pending += missing
+            continue
+        heirs[pending.pop()] = {heir: None for each in new for heir in heirs[each]}
+        if place and place[0] not in known:
+            heirs[node][place] = None
+            carriers.add(place[0])
+    # A wait may read sizes off the inputs, and a later call may take another tensor of a bucket.
+    waits = [wait for start in carriers for wait in start.users]
+    sizes = order.ancestors(waits, lambda node: node not in known and node not in carriers)
+    return heirs, {*heirs, *carriers, *sizes}
+
+
+def _erase_unused(end: Node, kept: set[Node]) -> Freed:
+    """Erases the local work that only `end` needed, back to the results of collectives."""
+    freed: Freed = {}
+    pending: list[tuple[Node, tuple[str, ...]]] = [(end, ())]
+    while pending:
+        node, permutes = pending.pop()
+        if node.users or node in kept or values.is_erased(node):
+            continue
+        if place := carrier_of(node):
+            freed.setdefault(place, permutes)
+        elif _can_go(node):
+            permutes += (f"permuted{node.args[1:]}",) if node.target in _PERMUTES else ()
+            pending += [(each, permutes) for each in node.all_input_nodes]
+            node.graph.erase_node(node)
+    return freed
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    """Collectives stay, even if nothing reads them any more."""
+    for node in nodes:
+        _erase_unused(node, set())
+
+
+def _can_go(node: Node) -> bool:
+    """Sizes stay: Inductor may yet need one, and it is no reason to drop a collective."""
+    is_size = isinstance(node.meta.get("val"), torch.types.py_sym_types)
+    needed = is_size or "unbacked_bindings" in node.meta or order.is_random(node)
+    return node.op == "call_function" and not needed and not order.has_effect(node)
+
+
+def _inherit(swaps: Sequence[tuple[Freed, dict[Place, None], Node]], fresh: set[Node]) -> None:
+    legacy: dict[Place, dict[Place, tuple[Origin, tuple[str, ...]]]] = defaultdict(dict)
+    pieces: dict[Place, dict[Place, None]] = defaultdict(dict)
+    for freed, heirs, new in swaps:
+        for old in freed:
+            pieces[old] |= {heir: None for heir in heirs if _origin(heir) == Origin()}
+            if not pieces[old] and (twin := _twin(old, new, fresh)):
+                # A rank that has summed the same two instead must not pass for one that agrees.
+                repeat = _noted(_origin(old), ["a repeat"])
+                twin.meta[ORIGINS] = (Origin.union([*origins_of(twin), repeat]),)
+    permutes = {old: notes for freed, _, _ in swaps for old, notes in freed.items()}
+    for old, heirs in pieces.items():
+        kinds = Counter(STARTS[start.target] for start in {start for start, _ in heirs})
+        for number, heir in enumerate(heirs, 1):
+            origin = _noted(_origin(old), [f"piece {number}"] * (len(heirs) > 1))
+            legacy[heir][old] = (origin, permutes[old])
+            if kinds[STARTS[heir[0].target]] > 1:  # No later pass is to join them again.
+                heir[0].meta[OPTIONS] = {"alone": True, **heir[0].meta.get(OPTIONS, {})}
+    updated = {start: list(origins_of(start)) for start in {start for start, _ in legacy}}
+    for (start, index), sources in legacy.items():
+        # Ranks that permuted the terms of a sum differently would add unrelated elements.
+        terms = [sources[old] for old in sorted(sources)]
+        notes = [f"term {n} {note}" for n, (_, own) in enumerate(terms, 1) for note in own]
+        joined = Origin.union([origin for origin, _ in terms])
+        updated[start][index] = _noted(joined, notes if len(terms) > 1 else [])
+    for start, origins in updated.items():
+        start.meta[ORIGINS] = tuple(origins)
+
+
+def _origin(place: Place) -> Origin:
+    origins = place[0].meta.get(ORIGINS)
+    return origins[place[1]] if origins else Origin()
+
+
+def _noted(origin: Origin, notes: Sequence[str]) -> Origin:
+    """A gradient's names are its parameters, and nothing else."""
+    return (
+        origin
+        if origin.is_gradient or not notes
+        else replace(origin, names=(*origin.names, *notes))
+    )
+
+
+def _twin(old: Place, new: Node, fresh: set[Node]) -> Node | None:
+    """The same collective again, if its result is what `new` is made of."""
+    start = old[0]
+    made = order.ancestors([new], fresh.__contains__)
+    for node in (new, *(each for copy in made for each in copy.all_input_nodes)):
+        other = (carrier_of(node) or old)[0]
+        if other is not start and (other.target, other.args) == (start.target, start.args):
+            return other if len(inputs_of(other)) == 1 else None
+    return None
+
+
+def _remove(start: Node, indices: set[int]) -> list[Node]:
+    """Takes tensors out of a collective, and erases it if none is left. Returns their inputs."""
+    graph, inputs, wait = start.graph, inputs_of(start), next(iter(start.users))
+    results = results_of(wait)
+    for result in (results[index] for index in indices):
+        if result and result.target is operator.getitem:
+            graph.erase_node(result)
+    if not (left := [index for index in range(len(inputs)) if index not in indices]):
+        graph.erase_node(wait)
+        graph.erase_node(start)
+        return list(inputs)
+    arguments: Any = wait.args
+    _, sizes, dims, *rest = arguments
+    flat = iter(sizes)
+    shapes = [[next(flat) for _ in range(count)] for count in dims]
+    start.meta[ORIGINS] = tuple(map(origins_of(start).__getitem__, left))
+    start.update_arg(0, [inputs[index] for index in left])
+    sizes, dims = [n for i in left for n in shapes[i]], [len(shapes[i]) for i in left]
+    values.retarget(wait, ops.WAIT, start, sizes, dims, *rest)
+    for place, index in enumerate(left):
+        if result := results[index]:
+            result.update_arg(1, place)
+    return [inputs[index] for index in indices]

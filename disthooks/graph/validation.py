@@ -1,0 +1,61 @@
+"""What must hold of a graph after every pass, ours or a user's."""
+
+import operator
+
+import torch
+from torch.fx import Graph, Node
+
+from comms.dispatch import ops
+from disthooks.graph import values
+from disthooks.graph.collectives import OURS, STARTS, STOCK, STOCK_WAIT, WAITS
+
+aten = torch.ops.aten
+_SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+_CHAINED = {ops.CHECK, *WAITS, *OURS, *ops.BLOCKING.values()}  # A finished graph links these.
+
+
+def validate(graph: Graph, before: dict[Node, values.State]) -> None:
+    """Raises if a pass has broken the graph. Otherwise brings its fake values up to date."""
+    graph.lint()
+    if next(reversed(graph.nodes)).op != "output" or len(graph.find_nodes(op="output")) != 1:
+        raise ValueError("the graph must end in its one output node")
+    if graph.find_nodes(op="placeholder") != [node for node in before if node.op == "placeholder"]:
+        raise ValueError("the graph's inputs changed")
+    collapse_waits(graph)
+    _require_waits(graph, before)
+    values.refresh(graph, before)
+
+
+def _require_waits(graph: Graph, before: dict[Node, values.State]) -> None:
+    """A pass that loses a wait would have the graph read a result that is still arriving."""
+    waited = {state.args[0] for state in before.values() if state.target in WAITS}
+    for node in graph.nodes:
+        if node.target in STARTS and (node in waited or node not in before):
+            if any(user.target not in _CHAINED for user in node.users) or (
+                not node.users and node.target in OURS
+            ):
+                raise ValueError(f"{node} is a collective, so only its wait may read it")
+        elif node.target is ops.WAIT and any(u.target is not operator.getitem for u in node.users):
+            raise ValueError(f"{node} gives a list of results, and cannot be read as a tensor")
+
+
+def collapse_waits(graph: Graph) -> None:
+    """Leave each collective with one reader, its wait.
+
+    An explicit `wait_tensor` traces as a second wait, and a symbolic size may be read off the
+    collective itself.
+    """
+    for wait in graph.find_nodes(op="call_function", target=STOCK_WAIT):
+        if wait.args[0].target is STOCK_WAIT:
+            wait.replace_all_uses_with(wait.args[0])
+            graph.erase_node(wait)
+    for node in [node for node in graph.nodes if node.target in STOCK and len(node.users) > 1]:
+        waits = sorted(user for user in node.users if user.target is STOCK_WAIT)
+        queries = [user for user in node.users if user.target in _SIZE_QUERIES]
+        if waits and len(waits) + len(queries) == len(node.users):
+            node.append(waits[0])
+            for query in queries:
+                query.replace_input_with(node, waits[0])
+            for wait in waits[1:]:
+                wait.replace_all_uses_with(waits[0])
+                graph.erase_node(wait)

@@ -1,0 +1,1 @@
+"""`data_parallel`: its entry point, and its step in the backward graph."""

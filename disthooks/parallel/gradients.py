@@ -1,0 +1,200 @@
+"""Puts all-reduces on the gradients of data_parallel's parameters, in a backward graph."""
+
+import re
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from comms import compat
+from comms.agreement.plan import digest
+from comms.dispatch.ops import GRADIENT
+from comms.spec import Spec
+from comms.training.averaging import Slot
+from comms.training.parameter import Tracked, inverse, memory_order
+from comms.training.replica import TRACED, by_parameter
+from disthooks.compat import tracing
+from disthooks.graph.collectives import (
+    STOCK_WAIT,
+    Collective,
+    find_collectives,
+    memberships,
+    source_of,
+)
+from disthooks.graph.emitting import respecify
+from disthooks.graph.origin import ORIGINS, Origin
+from disthooks.graph.values import call, value
+
+aten = torch.ops.aten
+
+
+class Replicated(NamedTuple):
+    """An argument of the forward graph that is a parameter of a data_parallel model."""
+
+    name: str  # within its block, if the model has other blocks that may share the graph
+    group: str
+    order: list[int]
+
+
+_replicated: weakref.WeakKeyDictionary[Any, dict[int, Replicated]] = weakref.WeakKeyDictionary()
+
+
+def replicated() -> dict[int, Replicated]:
+    """By place among the arguments. Noted with the forward graph, as its backward may come late."""
+    compilation = tracing.compilation()
+    if compilation is None:
+        return {}
+    if by_parameter and tracing.phase() != "backward" and compilation not in _replicated:
+        _replicated[compilation] = dict(_find_replicated())
+    return _replicated.get(compilation, {})
+
+
+def _find_replicated() -> Iterator[tuple[int, Replicated]]:
+    groups, found = memberships(), {}
+    for place, argument in enumerate(tracing.real_arguments()):
+        tracked = by_parameter.get(id(argument.value))
+        if not tracked or not tracked.parameter.requires_grad or tracked.wrapper():
+            continue
+        if argument.differentiated:
+            raise RuntimeError(TRACED)
+        if tracked.replica.group_name in groups:
+            path = re.findall(r"\._(?:modules|parameters)\['([^']*)'\]", argument.source)
+            found[place] = (tracked, ".".join(path) or tracked.name)
+    shared = _has_like_blocks(list(found.values()))
+    for place, (tracked, within) in found.items():
+        order = memory_order(compat.local_part(tracked.parameter))
+        yield (
+            place,
+            Replicated(within if shared else tracked.name, tracked.replica.group_name, order),
+        )
+
+
+def _has_like_blocks(found: Sequence[tuple[Tracked, str]]) -> bool:
+    """Whether several modules have parameters of these shapes, under these relative names."""
+    blocks: set[str] | None = None
+    for tracked, within in found:
+        prefixes = {
+            name.removesuffix(within)
+            for name, other in tracked.replica.tracked.items()
+            if f".{name}".endswith(f".{within}")
+            and other.parameter.shape == tracked.parameter.shape
+        }
+        if len(blocks := prefixes if blocks is None else blocks & prefixes) < 2:
+            return False
+    return True
+
+
+def average(graph: Graph) -> None:
+    """They go in the reverse of the order in which forward first used the parameters.
+
+    That is about when their gradients are ready, and unlike the graph's own order it is the same on
+    a rank whose batch has another size, or is empty.
+    """
+    output, parameters = graph.output_node(), replicated()
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    last = None
+    for slot, place in sorted(tracing.gradient_places(graph).items(), reverse=True):
+        total = results[place]
+        fake = value(total) if isinstance(total, Node) else None
+        if slot not in parameters or not isinstance(fake, torch.Tensor):
+            continue
+        if tracing.constant(fake.numel()) == 0 or fake.dim() != len(parameters[slot].order):
+            continue
+        ready = max(graph.find_nodes(op="placeholder")) if total.op == "placeholder" else total
+        with graph.inserting_before(max(ready, last or ready).next):
+            last = results[place] = _average(total, slot, place, parameters[slot])
+        tracing.set_result_strides(graph, place, value(last).stride())
+    if last:
+        output.update_arg(0, tuple(results))
+
+
+def _average(total: Node, slot: int, place: int, parameter: Replicated) -> Node:
+    graph, order = total.graph, parameter.order
+    mine = total if order == sorted(order) else call(graph, aten.permute.default, total, order)
+    mine = call(graph, GRADIENT, mine, slot, place, parameter.group, order)
+    start = call(graph, tracing.functional_ops.all_reduce.default, mine, "avg", parameter.group)
+    origin = Origin(names=(parameter.name,), source=source_of(total), is_gradient=True)
+    start.meta[ORIGINS] = (origin,)
+    mean = call(graph, STOCK_WAIT, start)
+    return (
+        mean if order == sorted(order) else call(graph, aten.permute.default, mean, inverse(order))
+    )
+
+
+def make_conditional(graph: Graph) -> list[Slot]:
+    """Has each collective of gradients run only when they are to be averaged."""
+    labels: Any = graph.find_nodes(op="call_function", target=GRADIENT)
+    if not labels:
+        return []
+    slots = sorted(Slot(*label.args[1:]) for label in labels)
+    upstream: dict[Node, frozenset[Any]] = {}
+    for node in graph.nodes:
+        if node.target is GRADIENT:
+            upstream[node] = frozenset([node.args[1]])
+        elif found := [upstream[each] for each in node.all_input_nodes if each in upstream]:
+            upstream[node] = found[0].union(*found[1:]) if found[1:] else found[0]
+    for each in [c for c in find_collectives(graph) if c.node in upstream]:
+        if _is_direct(each):
+            _absorb_labels(each)
+        else:
+            respecify(each, slots="+".join(map(str, sorted(upstream[each.node]))))
+    return slots
+
+
+def _is_direct(collective: Collective) -> bool:
+    """Whether it is still nothing but the average of gradients, whatever the passes have done."""
+    results: Any = collective.node.graph.output_node().args[0]
+    if (collective.kind, collective.op) != ("all_reduce", "avg"):
+        return False
+    for label, mean in zip(collective.inputs, collective.results, strict=True):
+        if label.target is not GRADIENT or len(label.users) > 1 or mean is None:
+            return False
+        _, _, place, group, order = arguments = label.args
+        end = results[place]
+        restored = end.target is aten.permute.default and end.args == (mean, inverse(arguments[4]))  # type: ignore[arg-type]
+        if group != collective.group or not (end is mean if order == sorted(order) else restored):  # type: ignore[arg-type,type-var]
+            return False
+        if len(mean.users) > 1 or len(end.users) > 1:
+            return False
+    return True
+
+
+def _absorb_labels(collective: Collective) -> None:
+    """The collective's own op can do their work, without a copy.
+
+    A GPU's exact average becomes a sum, which NVLink SHARP can take. In the graph, the scaling
+    fuses with a cast or a reduction that ends a gradient. The backend would take a pass of its own
+    for it. Shared memory and the codecs scale at no cost.
+    """
+    graph, spec, labels = collective.node.graph, collective._spec, collective.inputs
+    op = "avg" if _scales_freely(spec) else "sum"
+    slots = "+".join(str(label.args[1]) for label in labels)
+    respecify(collective, op=op, slots=slots, direct=1)
+    for label in labels:
+        share: Any = label.args[0]
+        if op == "sum":
+            with graph.inserting_before(label):
+                share = call(graph, aten.mul.Tensor, share, 1 / spec.size)
+        label.replace_all_uses_with(share)
+        graph.erase_node(label)
+
+
+def _scales_freely(spec: Spec) -> bool:
+    return spec.device == "cpu" or bool(spec.codec) or spec.size == 1
+
+
+def gradient_forms(collectives: Sequence[Collective], slots: Sequence[int]) -> dict[str, int]:
+    """A digest for each group that averages gradients. Other collectives count by their place."""
+    forms = {}
+    for group in dict.fromkeys(each.group for each in collectives if each._spec.slots):
+        specs = [each._spec for each in collectives if each.group == group]
+        while not specs[-1].slots:
+            specs.pop()
+        # Slots by their order, since a rank with symbolic sizes has more arguments.
+        rank = {slot: index for index, slot in enumerate(slots)}
+        forms[group] = digest(
+            [(s.kind, s.op, s.route, s.codec, [rank[n] for n in s.slot_numbers]) for s in specs]
+        )
+    return forms

@@ -1,0 +1,66 @@
+"""Writes the plan into the graph, as `comms::check` ops ahead of the collectives."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from comms.agreement.plan import Pipeline, Plan
+from comms.dispatch import ops
+from disthooks.graph import order, values
+from disthooks.graph.collectives import Collective, find_collectives
+from disthooks.graph.emitting import respecify
+from disthooks.plan.lineage import Lineage, Planned
+
+
+def add_checks(graph: Graph, lineage: Lineage, pipeline: Pipeline, summary: dict[str, Any]) -> None:
+    """Our own ops then carry every collective, so that each can wait for its vote."""
+    collectives = find_collectives(graph)
+    region = order.regions(graph, collectives)
+    openers: dict[int, Node] = {}
+    for node, number in region.items():
+        if node.op not in ("placeholder", "get_attr"):
+            openers.setdefault(number, node)
+    graph_summary: dict[str, Any] | None = summary
+    by_rank_set = lineage.plan(collectives)
+    for rank_set, planned in by_rank_set.items():
+        batches = _batches(planned, region)
+        for index, batch in enumerate(batches):
+            entry, first = batch[0]
+            anchor = next(
+                (c.node for later in batches[index:] if (c := later[0][1])), graph.output_node()
+            )
+            if index == 0 and first and entry.numel is not None and region[anchor] == 0:
+                anchor = openers[0]  # Ahead of all work, which can then be one CUDA graph.
+            group = first.group if first else lineage.group_of(rank_set)
+            plan = Plan([entry for entry, _ in batch], group, pipeline, graph_summary)
+            graph_summary = None
+            with graph.inserting_before(anchor):
+                sizes = _run_time_sizes(first) if first and entry.numel is None else []
+                values.call(graph, ops.CHECK, plan.to_text(), sizes, [])
+    tags = {c.node: entry.tag or 1 for planned in by_rank_set.values() for entry, c in planned if c}
+    for collective in collectives:
+        if collective.node in tags:
+            respecify(collective, tag=tags[collective.node])
+
+
+def _batches(planned: Sequence[Planned], region: dict[Node, int]) -> list[list[Planned]]:
+    """One check covers a batch of entries. A fence may communicate too, so it ends a batch."""
+    batches: list[list[Planned]] = []
+    for entry, collective in planned:
+        previous = batches[-1][-1][1] if batches else None
+        follows = previous and collective and region[previous.node] == region[collective.node]
+        if not follows or entry.numel is None:
+            batches.append([])
+        batches[-1].append((entry, collective))
+    return batches
+
+
+def _run_time_sizes(collective: Collective) -> list[values.Size]:
+    multiply = functools.partial(values.arithmetic, operator.mul)
+    add = functools.partial(values.arithmetic, operator.add)
+    skip = collective.kind == "all_to_all"
+    numels = [functools.reduce(multiply, values.sizes(x)[skip:] or [1]) for x in collective.inputs]
+    return [functools.reduce(add, numels), *collective._splits_by_rank]
