@@ -2,16 +2,18 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple, overload
 
 import torch.distributed as dist
 from torch.fx import Graph, Node
+from torch.fx.node import Target
 
+from comms.spec import KINDS
 from disthooks.errors import unknown
 from disthooks.graph import emitting, order
-from disthooks.graph.collectives import Collective, find_collectives, group_aliases, source_of
+from disthooks.graph.collectives import Collective, Part, find_collectives, group_aliases, source_of
 from disthooks.graph.editor import Editor
 from disthooks.graph.emitting import Splits
 from disthooks.graph.values import Size
@@ -46,6 +48,13 @@ class PassContext:
         self._editor.sort()
         return find_collectives(self._graph)
 
+    def parts(self, kind: str | None = None) -> list[Part]:
+        """Each tensor that the collectives carry, or those of one kind, whether bucketed or not."""
+        if kind not in (None, *KINDS):
+            raise unknown("kind of collective", str(kind), KINDS)
+        chosen = (each for each in self.collectives() if kind in (None, each.kind))
+        return [part for each in chosen for part in each.parts]
+
     def group(self, name: str) -> str:
         """What `Collective.group` is for a name like `tp`. Raises ValueError if no group has it."""
         if name not in (groups := group_aliases()):
@@ -78,7 +87,7 @@ class PassContext:
 
     # Changing it
 
-    def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    def call(self, target: Target, *args: Any, **kwargs: Any) -> Node:
         """Add a local op, like `torch.ops.aten.mul.Tensor`. Its `meta["val"]` is there at once."""
         return self._editor.call(target, args, kwargs)
 

@@ -2,8 +2,9 @@ import gc
 import os
 import uuid
 
-# Read when torch is imported. The first spares every rank a probe of the compiler.
-os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# Read when torch is imported. With the first, Inductor does not probe the compiler for vector
+# instructions, and writes scalar kernels, which build in two thirds of the time.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING", "1")  # as torch has it in CI
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -44,17 +44,6 @@ LIBRARIES = tuple(
 OPTIONS = "disthooks_options"  # in the meta of a collective's node: what `ctx.update` has set
 
 
-@dataclass(frozen=True)
-class Part:
-    """One tensor that a collective carries. It reads the same inside a bucket and outside."""
-
-    input: Node
-    result: Node
-    nbytes: int | None  # of the input; None if that is symbolic
-    source: str
-    parameters: tuple[str, ...]  # whose gradients it holds
-
-
 @dataclass(frozen=True, eq=False)
 class Collective:
     """A collective in a graph: the `node` that starts it, and its wait.
@@ -95,19 +84,14 @@ class Collective:
         return results_of(self.wait)
 
     @property
-    def parts(self) -> tuple[Part, ...]:
-        """Each tensor that it carries, with its result."""
-        parts = []
-        for index, (tensor, result, origin) in enumerate(
-            zip(self.inputs, self.results, self._origins, strict=True)
-        ):
-            if result is None:
-                with self.node.graph.inserting_after(self.wait):
-                    result = values.call(self.node.graph, operator.getitem, self.wait, index)
-            nbytes = tracing.constant(value(tensor).numel() * value(tensor).itemsize)
-            source = origin.source or source_of(self.node)
-            parts.append(Part(tensor, result, nbytes, source, _parameters(origin)))
-        return tuple(parts)
+    def parts(self) -> tuple["Part", ...]:
+        """Each tensor that it carries."""
+        graph, wait = self.node.graph, self.wait
+        with graph.inserting_after(wait):
+            return tuple(
+                Part(self, result or values.call(graph, operator.getitem, wait, index))
+                for index, result in enumerate(self.results)
+            )
 
     @property
     def kind(self) -> str:
@@ -213,6 +197,45 @@ class Collective:
         first, *others = self.inputs
         shapes = f"of {len(others) + 1} tensors" if others else values.describe(value(first))
         return " ".join(word for word in (self.kind, self.op, shapes) if word)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One tensor of a `collective`, and the node that gives its `result`.
+
+    It reads the same inside a bucket and outside, and follows the edits of the running pass.
+    """
+
+    collective: Collective
+    result: Node
+
+    @property
+    def input(self) -> Node:
+        carried: Any = self.collective.node.args[0]
+        return carried if isinstance(carried, Node) else carried[self._index]
+
+    @property
+    def nbytes(self) -> int | None:
+        """The size of the input, or None if it is symbolic."""
+        fake = value(self.input)
+        return tracing.constant(fake.numel() * fake.itemsize)
+
+    @property
+    def source(self) -> str:
+        return self._origin.source or source_of(self.collective.node)
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """Those whose gradients it holds."""
+        return _parameters(self._origin)
+
+    @property
+    def _index(self) -> int:
+        return self.result.args[1] if self.result.target is operator.getitem else 0  # type: ignore[return-value]
+
+    @property
+    def _origin(self) -> Origin:
+        return origins_of(self.collective.node)[self._index]
 
 
 def _parameters(origin: Origin) -> tuple[str, ...]:

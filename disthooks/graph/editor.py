@@ -70,7 +70,7 @@ class Editor:
         self._keep_order = list(chains.values())
         return order.independent_sets(members, everything, self.needs.edges(self._keep_order))
 
-    def call(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Node:
+    def call(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Node:
         if isinstance(target, type(torch.ops.aten.add)) or _is_eager_function(target):
             name = getattr(target, "__name__", "")
             raise TypeError(

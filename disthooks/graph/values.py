@@ -170,6 +170,8 @@ def _check_results(output: Node, before: dict[Node, State]) -> None:
         if isinstance(first, torch.Tensor) and first is not second:
             alike = isinstance(second, torch.Tensor) and first.dtype == second.dtype
             if not alike or not tracing.same_shape(first.shape, second.shape):  # type: ignore[union-attr]
+                symbolic = alike and tracing.constant(first.numel()) is None
                 raise ValueError(
                     f"result {index} was {describe(first)}, and is now {describe(second) or new}"
+                    + symbolic * ". If the sizes are equal, reshape it to ctx.sizes() of an input"
                 )

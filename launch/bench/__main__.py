@@ -22,21 +22,23 @@ class Row(NamedTuple):
     title: str
     workload: str
     ranks: int = 2
-    slow: bool = False  # over the 1 Gbit/s link, with int8
+    slow: bool = False  # over the 1 Gbit/s link
+    codec: str | None = None
     width: int | None = None  # in place of the workload's own
 
 
 ROWS = {
     "decode": Row("Tensor-parallel decode", "decode"),
+    "prefill-slow": Row("Prefill, 1 Gbit/s, exact", "prefill", slow=True),
     "dp": Row("Data parallel", "data_parallel"),
     "dp-wide": Row("Data parallel, width 640", "data_parallel", width=640),
-    "dp-slow": Row("Data parallel, 1 Gbit/s", "data_parallel", slow=True),
+    "dp-slow": Row("Data parallel, 1 Gbit/s", "data_parallel", slow=True, codec="int8"),
     "llama": Row("Llama, data parallel", "llama"),
     "sharded": Row("Sharded weights", "sharded"),
     "experts": Row("Experts", "experts"),
-    "experts-slow": Row("Experts, 1 Gbit/s", "experts", slow=True),
+    "experts-slow": Row("Experts, 1 Gbit/s", "experts", slow=True, codec="int8"),
     "recommender": Row("Recommender", "recommender"),
-    "recommender-slow": Row("Recommender, 1 Gbit/s", "recommender", slow=True),
+    "recommender-slow": Row("Recommender, 1 Gbit/s", "recommender", slow=True, codec="int8"),
     "decode-4": Row("Decode, 4 ranks", "decode", ranks=4),
     "dp-4": Row("Data parallel, 4 ranks", "data_parallel", ranks=4),
     "none": Row("No collectives", "no_collectives"),
@@ -48,7 +50,7 @@ def run_row(row: Row, rounds: int, width: int | None, cuda: bool) -> Any:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         output = Path(folder, "result.json")
         job = {"workload": row.workload, "rounds": rounds, "width": width, "output": str(output)}
-        job["codec"] = "int8" if row.slow else None
+        job["codec"] = row.codec
         command = [sys.executable, "-m", "bench.rank", json.dumps(job)]
         # Batch scheduling stops Gloo's threads from preempting each other, and is Gloo at its best.
         batch = ["chrt", "-b", "0"] if shutil.which("chrt") else []

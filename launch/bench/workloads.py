@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
+from chunked_overlap import chunked_overlap
 from experts import ExpertLayer, make_expert
 from models import Block
 from torch import Tensor, nn
@@ -25,10 +26,9 @@ def _everyone() -> Any:
     return dist.group.WORLD
 
 
-def hooked(model: nn.Module, codec: str | None) -> Any:
-    return disthooks.HookRegistry(
-        f"default,compress:codec={codec}" if codec else "default"
-    ).compile(model)
+def hooked(model: nn.Module, codec: str | None, *own_passes: Any) -> Any:
+    text = f"default,compress:codec={codec}" if codec else "default"
+    return disthooks.HookRegistry([text, *own_passes]).compile(model)
 
 
 def training(model: Any, *inputs: Any) -> Step:
@@ -48,11 +48,11 @@ def local_input(world: comms.World, *shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(world.rank)).to(world.device)
 
 
-def decode(world: comms.World, codec: str | None, width: int = 512) -> Variants:
-    """Tensor parallel: 8 blocks, one token, 16 all-reduces."""
-    x = torch.randn(1, 1, width, device=world.device)
+def _tensor_parallel(
+    world: comms.World, codec: str | None, x: Tensor, depth: int, **more_passes: list[Any]
+) -> Variants:
     torch.manual_seed(world.rank)
-    alone = nn.Sequential(*(Block(width, world.size) for _ in range(8))).to(world.device)
+    alone = nn.Sequential(*(Block(x.shape[-1], world.size) for _ in range(depth))).to(world.device)
     # One set of weights for all variants: this step's time depends on where they lie in memory.
     model = copy.deepcopy(alone, {id(parameter): parameter for parameter in alone.parameters()})
     for block in model:
@@ -62,10 +62,23 @@ def decode(world: comms.World, codec: str | None, width: int = 512) -> Variants:
         "torch.compile": torch.compile(model),
         "disthooks": hooked(model, codec),
     }
+    for name, passes in more_passes.items():
+        variants[f"disthooks, {name}"] = hooked(model, codec, *passes)
     return {
         name: torch.no_grad()(functools.partial(lambda m: [m(x)], each))
         for name, each in variants.items()
     }
+
+
+def decode(world: comms.World, codec: str | None, width: int = 512) -> Variants:
+    """Tensor parallel: 8 blocks, one token, 16 all-reduces."""
+    return _tensor_parallel(world, codec, torch.randn(1, 1, width, device=world.device), depth=8)
+
+
+def prefill(world: comms.World, codec: str | None, width: int = 1024) -> Variants:
+    """Tensor parallel: one block, 4 prompts of 512 tokens, 2 all-reduces."""
+    x = torch.randn(4, 512, width, device=world.device)
+    return _tensor_parallel(world, codec, x, depth=1, chunked=[chunked_overlap])
 
 
 class _Averaged(torch.autograd.Function):
@@ -225,5 +238,14 @@ def recommender(world: comms.World, codec: str | None, width: int = 64) -> Varia
 
 WORKLOADS: dict[str, Callable[..., Variants]] = {
     each.__name__: each
-    for each in (decode, data_parallel, llama, sharded, no_collectives, experts, recommender)
+    for each in (
+        decode,
+        prefill,
+        data_parallel,
+        llama,
+        sharded,
+        no_collectives,
+        experts,
+        recommender,
+    )
 }

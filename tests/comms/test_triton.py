@@ -55,9 +55,9 @@ def interpreted(name):
     gpu = gpu_module()
     gpu._MAX_ROWS = 30  # Some buckets then go in blocks.
     kernels, real = gpu.GpuKernels(CODECS[name]), gpu._fbgemm
-    gpu._fbgemm = lambda *args: with_mode(AsOnCuda(), real, *args)
-    assert_same_bits(kernels, CpuKernels(CODECS[name]))
-    return choice._checked(kernels, torch.device("cpu"), torch.bfloat16) is kernels
+    with mock.patch.object(gpu, "_fbgemm", lambda *args: with_mode(AsOnCuda(), real, *args)):
+        assert_same_bits(kernels, CpuKernels(CODECS[name]))
+        return choice._checked(kernels, torch.device("cpu"), torch.bfloat16) is kernels
 
 
 def with_mode(mode, function, *args):
@@ -65,9 +65,12 @@ def with_mode(mode, function, *args):
         return function(*args)
 
 
-@pytest.mark.parametrize("name", CODECS)
-def test_in_the_interpreter_they_give_the_bits_of_the_cpu(name):
-    assert in_a_process(interpreted, name)
+def interpreted_all():
+    return {name: interpreted(name) for name in CODECS}
+
+
+def test_in_the_interpreter_they_give_the_bits_of_the_cpu():
+    assert in_a_process(interpreted_all) == dict.fromkeys(CODECS, True)
 
 
 def cost_of_all_reduce(numel, count, dtype, run_kernels):

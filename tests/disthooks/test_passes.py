@@ -6,7 +6,11 @@ import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
 
-from disthooks import HookRegistry, PassError, data_parallel
+from disthooks import HookRegistry, Instrument, PassError, data_parallel, pipeline
+from disthooks.compat import inductor
+from disthooks.driver.runner import Runner, Settings
+from disthooks.graph import order
+from disthooks.graph.collectives import find_collectives
 from disthooks.testing import apply_passes
 from tests.helpers import (
     all_gather,
@@ -177,7 +181,7 @@ def test_what_compress_applies_to():
         return lossy, exact, all_reduce(big, "avg", "pair")
 
     def coded(passes):
-        return "".join("y" if each._spec.codec else "n" for each in after(passes, program, big, A))
+        return "".join("y" if each.codec else "n" for each in after(passes, program, big, A))
 
     assert coded("compress") == "yyynnnny"
     assert coded("compress:codec=bf16:min_kb=0") == "ynyynnny"
@@ -186,12 +190,73 @@ def test_what_compress_applies_to():
     with pytest.raises(PassError, match="did you mean 'pair'"):
         coded("compress:group=pear")
     exact, lossy = after("bucket,compress", lambda x, y: (all_reduce(x), all_reduce(y)), big, A)
-    assert (exact.nbytes, exact._spec.codec, lossy.nbytes, lossy._spec.codec) == (
+    assert (exact.nbytes, exact.codec, lossy.nbytes, lossy.codec) == (
         256,
-        "",
+        None,
         65536,
         "int8",
     )
+
+
+def test_compress_can_be_named_for_each_group_or_phase():
+    def program(a):
+        return all_reduce(a), all_reduce(a, group="pair"), all_reduce(a.half())
+
+    first, second = "compress:codec=bf16:min_kb=0:group=pair", "compress:codec=bf16:min_kb=1"
+    found = after([first, second], program, torch.ones(1024))
+    assert [(each._spec.min_bytes, each._origin.changed_by) for each in found] == [
+        (1024, ("compress#2",)),
+        (0, ("compress",)),
+        (0, ()),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "exact"),
+    [
+        ("bias", "0.bias 1.bias"),
+        ("*.bias", "0.bias 1.bias"),
+        (r"^1\.|0.w", "0.weight 1.bias 1.weight"),
+        ("none_such", ""),
+    ],
+)
+@pytest.mark.parametrize("earlier", ["", "bucket"])
+def test_compress_excludes_parameters(pattern, exact, earlier):
+    codecs, hooks = {}, HookRegistry([earlier, f"compress:codec=bf16:min_kb=0:exclude={pattern}"])
+
+    def record(graph, ctx):
+        codecs.update({name: c.codec for c in ctx.collectives() for name in c.parameters})
+
+    hooks.register(record, after="compress")
+    model = data_parallel(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)))
+    hooks.compile(model)(A).backward(A)
+    assert len(codecs) == 4
+    assert sorted(name for name, codec in codecs.items() if codec is None) == exact.split()
+
+
+@pytest.mark.parametrize("name", ["merge", "bucket", "compress:codec=bf16", "same_host", "overlap"])
+def test_each_collective_is_changed_or_has_a_reason(name):
+    def program(a, b, big):
+        untouchable = all_to_all(a.int(), [2] * 4, [2] * 4), all_reduce(b.double(), "max")
+        lone, repeated = all_reduce(a, group="lone"), [all_gather(big, 4) for _ in range(2)]
+        results = [*untouchable, lone, *repeated, all_reduce(a) + all_reduce(b), all_reduce(a @ b)]
+        return all_reduce(sum(each.sum() for each in results))
+
+    class Tally(Instrument):
+        def before(self, graph, info):
+            self.origins = {each.node: each._origins for each in find_collectives(graph)}
+
+        def after(self, graph, info):
+            same = [c for c in find_collectives(graph) if self.origins.get(c.node) == c._origins]
+            alone = [c for c in same if not order.hides_behind_work(c.node, c.wait)]
+            self.found = (sorted(map(repr, alone)), sorted(skip.what for skip in info.skipped))
+
+    module = inductor.trace(program, [A, B, torch.ones(1 << 15)])
+    steps = tuple(pipeline.parse(name))
+    Runner(Settings(steps, (tally := Tally(),)), module.graph, "inference").stage("post")
+    left_alone, explained = tally.found
+    assert left_alone
+    assert left_alone == explained
 
 
 def generated_order(passes, function, *inputs):

@@ -3,8 +3,10 @@ from dataclasses import dataclass
 import pytest
 
 from disthooks import HookRegistry, Pass
-from disthooks.passes import Bucket
+from disthooks.passes import Bucket, Compress
 from disthooks.testing import apply_passes
+
+BY_PHASE = "compress:codec=bf16:phase=forward,compress:codec=bf16:phase=backward:exclude=a|b"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ def first(graph, ctx):
             f"{__name__}.MyPass:times=3:loud=true,merge",
         ),
         (f"{__name__}.first,merge,-first", "merge"),
+        (f"{BY_PHASE},default", f"default,{BY_PHASE}"),
+        (f"{BY_PHASE},merge,-compress", "merge"),
+        (f"{BY_PHASE},-compress#2", BY_PHASE.split(",")[0]),
         (["overlap", Bucket(max_mb=2), first], f"{__name__}.first,bucket:max_mb=2,overlap"),
     ],
 )
@@ -50,6 +55,9 @@ def test_text_prints_back(text, printed):
         ("bucket:max_mb=-1", "zero or more"),
         ("bucket:max_mb", "max_mb=VALUE"),
         ("bucket,bucket", "twice"),
+        ("compress:codec=bf16,compress:codec=bf16", "twice"),
+        ("compress:codec=bf16:exclude=(", "no regular expression"),
+        ("compress:codec=bf16:exclude=", "must be a pattern"),
         ("compress:codec=int9", "no codec 'int9'"),
         ("compress:phase=backwards", "did you mean 'backward'"),
         ("no_such.module", "cannot import"),
@@ -95,6 +103,16 @@ def test_order():
     assert order(hooks) == ["first", "a", "b", "my_pass", "bucket", "middle", "overlap", "late"]
     hooks.unregister("bucket")
     assert "bucket" not in order(hooks)
+
+
+def test_before_and_after_compress_mean_all_of_them():
+    hooks = HookRegistry(BY_PHASE)
+    hooks.register(first, name="late", after="compress")
+    hooks.register(first, name="early", before="compress", after="bucket")
+    hooks.register(Compress("bf16"))
+    assert order(hooks) == ["early", "compress", "compress#2", "compress#3", "late"]
+    hooks.unregister("compress")
+    assert order(hooks) == ["early", "late"]
 
 
 def test_what_is_refused():

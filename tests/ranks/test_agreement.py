@@ -1,6 +1,7 @@
 """Ranks that disagree get an error before their collectives run."""
 
 import os
+import re
 import time
 
 import pytest
@@ -19,6 +20,7 @@ from tests.helpers import (
     c10d,
     cache_hits,
     cpu_only,
+    on_ranks,
     outcomes,
 )
 from tests.ranks.sums import are_right, broken_in_two, inputs, is_odd, two_sums
@@ -186,19 +188,30 @@ def test_a_disagreement_raises_on_every_hooked_rank_cold_and_warm(name):
                 assert text in str(outcome.error)
 
 
-def disagree_unchecked(name):
+# What ends the others when nothing checks them. The rest finish, with wrong values.
+HANGS, ABORTS = r"PeerError\('rank \d (stalled|exited)", "killed by SIGABRT"
+FAILURES = dict.fromkeys(["drop", "add", "pipelines", "uncompiled"], HANGS)
+FAILURES |= {"size": ABORTS, "hook and graph break": ABORTS, "splits": r"enforce fail.*alltoallv"}
+
+
+def disagree_unchecked(*names):
     os.environ["DISTHOOKS_SAME_HOST"] = "0"  # Its headers would catch some of them.
-    return disagree(name, False, timeout=3)
+    are_correct = {}
+    for name in names:
+        torch._dynamo.reset()
+        are_correct[name] = disagree(name, False, timeout=3 if name in FAILURES else 60)
+    return are_correct
 
 
 @cpu_only
-@pytest.mark.parametrize("name", DISAGREEMENTS)
+@pytest.mark.parametrize("name", [*FAILURES, "the rest"])
 def test_each_goes_wrong_without_the_check(name):
-    results = outcomes(disagree_unchecked, 2, name, grace=2)
-    assert not all(outcome.result for outcome in results)
-    assert not any(
-        isinstance(outcome.error, RankMismatchError | disthooks.PassError) for outcome in results
-    )
+    if name in FAILURES:
+        results = outcomes(disagree_unchecked, 2, name, grace=2)
+        assert any(re.search(FAILURES[name], repr(each.error)) for each in results), results
+    else:
+        rest = [name for name in DISAGREEMENTS if name not in FAILURES]
+        assert on_ranks(disagree_unchecked, 2, *rest) == [dict.fromkeys(rest, False)] * 2
 
 
 def disagree_in_a_full_vote():

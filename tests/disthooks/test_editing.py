@@ -1,0 +1,265 @@
+"""Adding and changing collectives through the context, on a fake world of four."""
+
+import itertools
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+
+import comms
+from disthooks import HookRegistry, PassError, data_parallel, pipeline
+from disthooks.compat import inductor
+from disthooks.driver.runner import Runner, Settings
+from disthooks.graph import order
+from disthooks.testing import apply_passes
+from tests.helpers import all_gather, all_reduce, all_to_all, collectives
+
+pytestmark = pytest.mark.usefixtures("fake_groups")
+aten = torch.ops.aten
+X = torch.ones(8, 4)
+
+
+def two(x):
+    return all_reduce(x * 2), all_reduce(x * 3)
+
+
+def after(passes, function=two, *inputs):
+    return collectives(apply_passes(passes, function, *(inputs or [X])).after)
+
+
+def behind(earlier, hook, function=two, then=""):
+    """The collectives, when `hook` runs after the built-in pass `earlier`."""
+    steps = [*pipeline.parse([earlier, then]), pipeline.make_step(hook, after=earlier)]
+    module = inductor.trace(function, [X])
+    Runner(
+        Settings(tuple(pipeline.in_order(steps)), reproduce=False), module.graph, "inference"
+    ).stage("post")
+    return collectives(module)
+
+
+def test_what_a_collective_tells():
+    comms.init_comms({"dp": 2, "tp": 2})
+    ours = comms.init_comms().group("tp").group_name
+    theirs = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")).get_group("a").group_name
+
+    def program(x):
+        sums = [all_reduce(x, group=group) for group in (ours, theirs, "pair")]
+        return sums, all_to_all(x, [1, 2, 3, 4], [2] * 4)
+
+    found = after("", program)
+    assert [(each.group_name, each.group_size) for each in found] == [
+        ("tp", 2), ("a", 2), ("pair", 2), ("0", 4),
+    ]  # fmt: skip
+    assert [each.splits for each in found[2:]] == [None, ((1, 2, 3, 4), (2, 2, 2, 2))]
+    assert {(each.device.type, each.codec, each.parameters) for each in found} == {
+        ("cpu", None, ())
+    }
+
+
+def parameters_seen(compile_model):
+    seen, hooks = [], HookRegistry("bucket")
+    hooks.register(
+        lambda graph, ctx: seen.extend(c.parameters for c in ctx.collectives()), after="bucket"
+    )
+    blocks = [torch.nn.Sequential(torch.nn.Linear(4, n, bias=False)) for n in (4, 4, 2)]
+    model = data_parallel(torch.nn.Sequential(*blocks))
+    compile_model(hooks, model)(X).backward(X[:, :2])
+    return seen
+
+
+def test_parameters_have_full_names_unless_blocks_share_the_graph():
+    whole = parameters_seen(lambda hooks, model: hooks.compile(model))
+    assert whole == [("2.0.weight", "1.0.weight", "0.0.weight")]
+    torch._dynamo.reset()
+    apart = parameters_seen(lambda hooks, m: torch.nn.Sequential(*map(hooks.compile, m)))
+    assert set(apart) == {("2.0.weight",), ("0.weight",)}
+
+
+def test_emit_places_itself_and_takes_after_like():
+    def add(graph, ctx):
+        first, second = ctx.collectives()
+        ctx.update(first, codec="bf16", same_host=True)
+        late = ctx.emit("reduce_scatter", second.wait, like=first)
+        largest = ctx.emit("all_reduce", first.input, like=first, op="max")
+        gathered, _ = ctx.emit("all_gather", [late, largest], like=second)
+        swapped = ctx.emit("all_to_all", gathered, like=second)
+        assert [each.meta["val"].shape for each in (late, swapped)] == [(2, 4), (8, 4)]
+
+    assert [(each.kind, each.op, each.codec, each._spec.route) for each in after(add)] == [
+        ("all_reduce", "max", None, "same_host"),
+        ("all_reduce", "sum", "bf16", "same_host"),
+        ("all_reduce", "sum", None, "backend"),
+        ("reduce_scatter", "sum", "bf16", "same_host"),
+        ("all_gather", None, None, "backend"),
+        ("all_to_all", None, None, "backend"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda ctx, c: ctx.emit("allreduce", c.input, like=c), "did you mean 'all_reduce'"),
+        (lambda ctx, c: ctx.emit("all_reduce", c.input, like=c, op="mean"), "unknown op"),
+        (lambda ctx, c: ctx.emit("all_gather", c.input, like=c, op="sum"), "takes no op"),
+        (lambda ctx, c: ctx.emit("all_reduce", c.input, like=c.node), "like= takes"),
+        (lambda ctx, c: ctx.emit("all_reduce", X, like=c), "takes nodes"),
+        (lambda ctx, c: ctx.emit("all_reduce", [], like=c), "cannot carry 0"),
+        (lambda ctx, c: ctx.emit("all_reduce", [c.input, half(ctx, c)], like=c), "one dtype"),
+        (lambda ctx, c: ctx.emit("reduce_scatter", rows(ctx, c, 3), like=c), "4 ranks divide"),
+        (lambda ctx, c: ctx.emit("all_to_all", c.input, like=c, splits=([1] * 4,) * 2), "send 4"),
+        (lambda ctx, c: ctx.update(c, codec="int9"), "no codec 'int9'"),
+        (lambda ctx, c: (ctx.replace(c, c.input), ctx.update(c, alone=True)), "replaced already"),
+        (lambda ctx, c: ctx.replace(c, rows(ctx, c, 4)), r"was float32\[8, 4\]"),
+        (lambda ctx, c: ctx.call(torch.add, c.input, 1), "one overload of an op"),
+        (lambda ctx, c: ctx.call(aten.add, c.input, 1), "one overload of an op"),
+        (lambda ctx, c: ctx.reorder([c.node]), "each of the graph's nodes once"),
+        (lambda ctx, c: ctx.reorder(swapped(c.node, c.wait)), "which it depends on"),
+    ],
+)
+def test_a_bad_edit_names_its_cause(edit, message):
+    with pytest.raises(PassError, match=message):
+        after(lambda graph, ctx: edit(ctx, ctx.collectives()[0]))
+
+
+def half(ctx, collective):
+    return ctx.call(aten._to_copy.default, collective.input, dtype=torch.half)
+
+
+def rows(ctx, collective, count):
+    return ctx.call(aten.slice.Tensor, collective.input, 0, 0, count)
+
+
+def swapped(one, other):
+    return [{one: other, other: one}.get(node, node) for node in one.graph.nodes]
+
+
+def test_reorder_crosses_no_fence():
+    def mutate(x, y):
+        x.add_(1)
+        return y * 2
+
+    def delay(graph, ctx):
+        (fence,) = filter(ctx.is_fence, graph.nodes)
+        ctx.reorder(swapped(fence.prev, fence))
+
+    with pytest.raises(PassError, match="one of them has an effect"):
+        apply_passes(delay, mutate, X.clone(), X)
+
+
+def test_later_passes_respect_an_update():
+    def program(x):
+        return [all_reduce(x * n) for n in range(2, 7)]
+
+    def choose(graph, ctx):
+        exact, apart, remote, *_ = ctx.collectives()
+        ctx.update(exact, codec=None)
+        ctx.update(apart, alone=True)
+        ctx.update(remote, same_host=False)
+
+    found = after([choose, "default,compress:codec=bf16:min_kb=0"], program)
+    assert [(len(each.inputs), each.codec, each._spec.route) for each in found] == [
+        (1, None, "same_host"),
+        (1, "bf16", "same_host"),
+        (1, "bf16", "backend"),
+        (2, "bf16", "same_host"),
+    ]
+
+
+def in_halves(graph, ctx):
+    part = ctx.parts()[0]
+    halves = [ctx.call(aten.slice.Tensor, part.input, 0, at, at + 4) for at in (0, 4)]
+    sums = [ctx.emit("all_reduce", each, like=part.collective) for each in halves]
+    ctx.replace(part.result, ctx.call(aten.cat.default, sums))
+
+
+def test_a_split_is_neither_undone_nor_blamed_on_later_passes():
+    def uneven(graph, ctx):
+        part = ctx.parts()[0]
+        pieces = [ctx.call(aten.slice.Tensor, part.input, 0, *at) for at in ((0, 3), (3, 8))]
+        sums = [ctx.emit("all_reduce", each, like=part.collective) for each in pieces]
+        ctx.replace(part.result, ctx.call(aten.cat.default, sums))
+
+    found = after([uneven, lambda graph, ctx: None, "merge,bucket,overlap"])
+    assert [(each.nbytes, each._origin.changed_by, each._origin.names) for each in found] == [
+        (48, ("uneven",), ("piece 1",)),
+        (80, ("uneven",), ("piece 2",)),
+        (128, (), ()),
+    ]
+
+
+def test_a_pass_does_the_same_after_bucket():
+    for found in (after([in_halves, "bucket"]), behind("bucket", in_halves)):
+        assert [(each.nbytes, each._origin.indices) for each in found] == [
+            (64, (0,)), (64, (0,)), (128, (1,)),
+        ]  # fmt: skip
+
+
+def test_a_pass_that_expects_one_tensor_is_told_what_to_change(caplog):
+    def double(graph, ctx):
+        for each in ctx.collectives():
+            with graph.inserting_after(each.wait):
+                graph.call_function(aten.mul.Tensor, (each.wait, 2))
+
+    assert len(after([double, "bucket"])) == 1
+    with pytest.raises(PassError, match=r'(?s)gives a list of results.*`parts`.*before="bucket"'):
+        behind("bucket", double)
+    behind("bucket", lambda graph, ctx: ctx.collectives()[0].input)
+    assert "saw only the first of its tensors" in caplog.text
+
+
+def test_replacing_a_node_erases_only_what_it_alone_needed():
+    def program(x):
+        shared = all_reduce(x @ x.T)
+        return (all_reduce(x.T @ x).sum() + shared).relu(), shared
+
+    def cut(graph, ctx):
+        (relu,) = graph.find_nodes(op="call_function", target=aten.relu.default)
+        ctx.replace(relu, ctx.parts()[0].result)
+
+    graph = apply_passes(cut, program, X).after.graph
+    assert [node.name for node in graph.nodes][1:-1] == [
+        "permute",
+        "mm",
+        "all_reduce",
+        "wait_tensor",
+    ]
+
+
+def test_independent_sets():
+    def program(x):
+        return all_reduce(all_reduce(x) * 2), all_gather(x, 4)
+
+    def look(graph, ctx):
+        first, second, third = found = ctx.collectives()
+        assert ctx.independent(found) == [[first, third], [second]]
+        assert ctx.predecessors(first.wait) == [first.node]
+
+    assert len(after(look, program)) == 3
+
+
+def test_move_and_depends_survey_the_graph_once(monkeypatch):
+    surveys, survey = [], order.Dependencies._survey
+
+    def program(x):
+        return [all_reduce(x * n) for n in range(2, 22)]
+
+    def reverse(graph, ctx):
+        monkeypatch.setattr(order.Dependencies, "_survey", lambda s: surveys.append(survey(s)))
+        monkeypatch.delattr(order.Dependencies, "edges")
+        found = ctx.collectives()
+        for earlier, later in itertools.pairwise(found):
+            assert not ctx.depends(later, earlier)
+            ctx.move(later, before=earlier)
+
+    assert [each._origin.indices[0] for each in after(reverse, program)] == [*range(20)][::-1]
+    assert len(surveys) == 1
+
+
+def test_a_built_in_pass_is_validated_like_any_other(monkeypatch):
+    def impatient(self, graph, ctx):
+        first = ctx.collectives()[0]
+        first.wait.replace_all_uses_with(first.node)
+
+    monkeypatch.setattr(pipeline.Overlap, "apply", impatient)
+    with pytest.raises(PassError, match=r"'overlap'.*only its wait may read it"):
+        after("overlap")

@@ -1,0 +1,108 @@
+"""The passes in launch/, against eager on 3 ranks, both ahead of `bucket` and behind it."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import disthooks
+from launch.chunked_overlap import chunked_overlap
+from launch.nan_guard import nan_guard
+from launch.sequence_parallel import sequence_parallel
+from tests.helpers import all_reduce, all_to_all, on_ranks
+
+PLACES = [(), "bucket"]
+
+
+def with_hook(hook, after):
+    """Also returns a list that gains the kind of each tensor's collective, as the graph ends up."""
+    hooks, kinds = disthooks.HookRegistry(), []
+    hooks.register(hook, after=after)
+    hooks.register(
+        lambda graph, ctx: kinds.extend(p.collective.kind for p in ctx.parts()), after="overlap"
+    )
+    torch._dynamo.reset()
+    torch.manual_seed(dist.get_rank())
+    return hooks, kinds
+
+
+def norms():
+    torch.manual_seed(0)
+    layer_norm, rms_norm, weight = nn.LayerNorm(8), nn.RMSNorm(8), torch.randn(8, 8)
+    nn.init.normal_(layer_norm.weight), nn.init.normal_(rms_norm.weight)
+
+    def program(x, odd):
+        first, other = layer_norm(all_reduce(x)), layer_norm(all_reduce(odd))
+        return rms_norm(all_reduce(first)) @ weight, other
+
+    for after in PLACES:
+        hooks, kinds = with_hook(sequence_parallel, after)
+        x, odd = torch.randn(6, 2, 8), torch.randn(4, 8)  # Three ranks cannot share four rows.
+        with torch.no_grad():
+            torch.testing.assert_close(hooks.compile(program)(x, odd), program(x, odd))
+        assert sorted(kinds) == [*["all_gather"] * 2, "all_reduce", *["reduce_scatter"] * 2]
+
+
+def matmuls():
+    def program(x, w, bias, rows):
+        linear, plain = nn.functional.linear(x, w, bias), torch.addmm(rows, x[0], w)
+        return all_reduce(linear), all_reduce(plain), all_reduce(x)
+
+    for after in PLACES:
+        hooks, kinds = with_hook(chunked_overlap, after)
+        inputs = [torch.randn(shape) for shape in ((2, 7, 8), (8, 8), (8,), (7, 8))]
+        torch.testing.assert_close(hooks.compile(program)(*inputs), program(*inputs))
+        assert len(kinds) == 4 + 4 + 1
+
+
+class Model(nn.Sequential):
+    def forward(self, x):
+        return self[0](x)
+
+
+def guards():
+    for after in PLACES:
+        hooks, _ = with_hook(nan_guard, after)
+        model = disthooks.data_parallel(Model(nn.Linear(4, 4)))
+        reference, compiled, x = copy.deepcopy(model), hooks.compile(model), torch.randn(2, 4)
+        compiled(x).backward(x), reference(x).backward(x)
+        for mine, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+            torch.testing.assert_close(mine.grad, all_reduce(theirs.grad) / 3)
+        poisoned = x * (torch.nan if dist.get_rank() == 1 else 1)  # It reaches the weight alone.
+        with pytest.raises(
+            FloatingPointError, match=r"passes\.py:\d+, for the gradient of 0\.weight,"
+        ):
+            compiled(poisoned).backward(x)
+        with pytest.raises(FloatingPointError, match=r"the all_reduce at helpers\.py:\d+ gave"):
+            hooks.compile(lambda a, b: (all_reduce(a), all_reduce(b)))(x, poisoned)
+
+
+def by_other_kinds(graph, ctx):
+    """An all-reduce is an all-to-all, a sum, and an all-gather."""
+    for part in ctx.parts("all_reduce"):
+        like, (_, *rest) = part.collective, ctx.sizes(part.input)
+        terms = ctx.emit("all_to_all", part.input, like=like)
+        terms = ctx.call(torch.ops.aten.reshape.default, terms, [like.group_size, -1, *rest])
+        mine = ctx.call(torch.ops.aten.sum.dim_IntList, terms, [0])
+        whole = ctx.emit("all_gather", mine, like=like)
+        whole = ctx.call(torch.ops.aten.reshape.default, whole, ctx.sizes(part.input))
+        ctx.replace(part.result, whole)
+
+
+def symbolic_sizes():
+    def program(x):
+        return all_reduce(x), all_to_all(x[:3], [1] * 3, [1] * 3)
+
+    hooks, kinds = with_hook(by_other_kinds, ())
+    compiled = hooks.compile(program, dynamic=True)
+    for rows in (6, 12):
+        x = torch.randn(rows, 5)
+        torch.testing.assert_close(compiled(x), program(x))
+    assert kinds == ["all_to_all", "all_gather", "all_to_all"]
+
+
+@pytest.mark.parametrize("check", [norms, matmuls, guards, symbolic_sizes])
+def test_it_equals_eager(check):
+    on_ranks(check, 3)
