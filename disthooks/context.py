@@ -87,8 +87,12 @@ class PassContext:
 
     # Changing it
 
-    def call(self, target: Target, *args: Any, **kwargs: Any) -> Node:
-        """Add a local op, like `torch.ops.aten.mul.Tensor`. Its `meta["val"]` is there at once."""
+    def call(self, target: Target, *args: Any, **kwargs: Any) -> Any:
+        """Add local work, and return the node of its result, which has its `meta["val"]` at once.
+
+        `target` is an op, like `torch.ops.aten.mul.Tensor`, or any function of tensors, like
+        `torch.relu` or a lambda. A function is traced, and may return a tuple.
+        """
         return self._editor.call(target, args, kwargs)
 
     def sizes(self, node: Node) -> list[Size]:

@@ -27,8 +27,8 @@ from comms.transport.custom_all_reduce import Buffers
 _DIAGNOSIS_SECONDS = 4.5
 
 
-class Part:
-    """State that a layer above keeps for as long as the job lasts. `Job.part` makes it."""
+class Attachment:
+    """State that a layer above keeps for as long as the job lasts. `Job.attachment` makes it."""
 
     def __init__(self, job: "Job") -> None:
         self.job = job
@@ -40,7 +40,7 @@ class Part:
         """Called when the job ends."""
 
 
-P = TypeVar("P", bound=Part)
+A = TypeVar("A", bound=Attachment)
 
 
 class Job:
@@ -66,7 +66,7 @@ class Job:
             object, Any
         ] = {}  # specs by their text, and eager calls by their arguments
         self.started: dict[int, Any] = {}  # collectives in flight, by their ticket's address
-        self._parts: dict[type[Part], Any] = {}
+        self._attachments: dict[type[Attachment], Any] = {}
         self._unchecked: dict[str, Ledger] = {}  # which the monitor does not see
         self._raised = False
         self.monitor: Monitor | None = None
@@ -86,11 +86,11 @@ class Job:
         """In a forked child, such as a data loader's worker. It must not end its parent's job."""
         return self._process != os.getpid()
 
-    def part(self, kind: type[P]) -> P:
+    def attachment(self, kind: type[A]) -> A:
         """This job's one instance of `kind`."""
-        if kind not in self._parts:
-            self._parts[kind] = kind(self)
-        return self._parts[kind]
+        if kind not in self._attachments:
+            self._attachments[kind] = kind(self)
+        return self._attachments[kind]
 
     def ledger(self, group: dist.ProcessGroup, checked: bool) -> Ledger:
         name = f"{rank_set_of(dist.get_process_group_ranks(group))}/{group.group_name}"
@@ -167,8 +167,8 @@ class Job:
             raise PeerError("rank 0 died or exited, and took the job's store along", [0]) from error
 
     def _tick(self) -> None:
-        for part in list(self._parts.values()):
-            part.tick()
+        for attachment in list(self._attachments.values()):
+            attachment.tick()
 
     def _accept(self, verdict: Verdict) -> None:
         self.verdict = verdict
@@ -181,10 +181,10 @@ class Job:
             self.reporter.left = f"{type(cause).__name__}: {cause}".splitlines()[0][:300]
         if self.monitor:
             self.monitor.stop()
-        for each in (*self._parts.values(), *self.communicators.values()):
+        for each in (*self._attachments.values(), *self.communicators.values()):
             each.close()
         # Compiled code may hold on to a closed job.
-        for table in (self._parts, self.communicators, self.plans, self.bound, self.started):
+        for table in (self._attachments, self.communicators, self.plans, self.bound, self.started):
             table.clear()
         self.world = None
         buffers.release()

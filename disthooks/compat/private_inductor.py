@@ -6,7 +6,8 @@ import importlib
 from types import ModuleType
 
 from torch._inductor import config, custom_graph_pass, ir, pattern_matcher, utils
-from torch._inductor.lowering import register_lowering
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.lowering import lowerings, register_lowering
 from torch._inductor.virtualized import V
 
 from disthooks.compat import COMPILER_MODULE

@@ -87,7 +87,7 @@ class _Graph:
         self._communicators = list(communicators.values())
         results = self._run(arguments)
         if falls_back:  # Only now, since the check may yet find that the programs disagree.
-            state.current().part(_FallBacks).report(self._description["where"])
+            state.current().attachment(_FallBacks).report(self._description["where"])
         return results
 
 
@@ -133,7 +133,7 @@ def _averaging(call: Call, description: dict[str, Any]) -> Call:
     return Averaging(call, unrecorded, slots, description["gradient_forms"])
 
 
-class _FallBacks(state.Part):
+class _FallBacks(state.Attachment):
     _reported = False
 
     def report(self, where: str) -> None:

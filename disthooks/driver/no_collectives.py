@@ -2,7 +2,7 @@
 
 import time
 
-from comms.job.state import Job, Part
+from comms.job.state import Attachment, Job
 from comms.text import warn_once
 from comms.training import replica
 from disthooks.compat import inductor, settings, tracing
@@ -19,7 +19,7 @@ _COLLECTIVE_OPTIONS = {
 }
 
 
-class _Watch(Part):
+class _Watch(Attachment):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.settled = False
@@ -47,13 +47,13 @@ class _Watch(Part):
 
 
 def compiled(job: Job, can_tell: bool) -> None:
-    watch = job.part(_Watch)
+    watch = job.attachment(_Watch)
     watch.last_compile = time.monotonic()
     watch.can_tell |= can_tell
 
 
 def saw(job: Job, collectives: int) -> None:
-    watch = job.part(_Watch)
+    watch = job.attachment(_Watch)
     watch.can_tell = True
     watch.settled |= collectives > 0
     if tracing.inside_plain_ddp():

@@ -223,11 +223,13 @@ def _unknown(graph: Graph, step: str) -> list[dict[str, str]]:
 def _run_folder(root: Path) -> Path:
     job = state.attach()
     return (
-        root / f"rank{job.rank if job else 0}" / (job.part(_RunName).name if job else _proposal())
+        root
+        / f"rank{job.rank if job else 0}"
+        / (job.attachment(_RunName).name if job else _proposal())
     )
 
 
-class _RunName(state.Part):
+class _RunName(state.Attachment):
     """The same on all ranks: the first to ask leaves its proposal in the store."""
 
     @functools.cached_property

@@ -25,8 +25,12 @@ def in_a_process(function, *args, interpret=True):
 
 
 def gpu_module():
-    from comms.codecs import gpu
+    from comms.codecs import gpu, triton_kernels
 
+    for name, helper in list(vars(triton_kernels).items()):
+        # The interpreter would spend most of its time setting itself up again for each helper.
+        if name.startswith("_") and hasattr(helper, "rewrite"):
+            setattr(triton_kernels, name, helper.rewrite())
     fbgemm.kernels()
     return gpu
 

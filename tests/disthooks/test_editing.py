@@ -1,6 +1,7 @@
 """Adding and changing collectives through the context, on a fake world of four."""
 
 import itertools
+import operator
 
 import pytest
 import torch
@@ -110,8 +111,8 @@ def test_emit_places_itself_and_takes_after_like():
         (lambda ctx, c: ctx.update(c, codec="int9"), "no codec 'int9'"),
         (lambda ctx, c: (ctx.replace(c, c.input), ctx.update(c, alone=True)), "replaced already"),
         (lambda ctx, c: ctx.replace(c, rows(ctx, c, 4)), r"was float32\[8, 4\]"),
-        (lambda ctx, c: ctx.call(torch.add, c.input, 1), "one overload of an op"),
-        (lambda ctx, c: ctx.call(aten.add, c.input, 1), "one overload of an op"),
+        (lambda ctx, c: ctx.call(torch.Tensor.add_, c.input, 1), "must not mutate"),
+        (lambda ctx, c: ctx.call(torch.add, c.input, X), "not real tensors"),
         (lambda ctx, c: ctx.reorder([c.node]), "each of the graph's nodes once"),
         (lambda ctx, c: ctx.reorder(swapped(c.node, c.wait)), "which it depends on"),
     ],
@@ -131,6 +132,31 @@ def rows(ctx, collective, count):
 
 def swapped(one, other):
     return [{one: other, other: one}.get(node, node) for node in one.graph.nodes]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_call_takes_any_function_of_tensors(dynamic):
+    def work(x, rows):
+        mean, rest = x.softmax(0).mean(1, keepdim=True), x.half().T.reshape(rows, -1)
+        return mean, torch.nn.functional.silu(rest)[:, :1]
+
+    def whole(x):
+        mean, rest = work(x, len(x))
+        return (x + x) * mean + rest.float()
+
+    def rebuild(graph, ctx):
+        (old,) = graph.find_nodes(op="call_function", target=aten.sin.default)
+        (x,) = old.all_input_nodes
+        mean, rest = ctx.call(work, x, ctx.sizes(x)[0])
+        scaled = ctx.call(operator.mul, ctx.call(aten.add, x, x), mean)
+        rest = ctx.call(
+            aten._to_copy.default, rest, dtype=torch.float32
+        )  # Inductor refuses it raw.
+        ctx.replace(old, ctx.call(torch.add, scaled, other=rest))
+
+    compiled = HookRegistry([rebuild]).compile(lambda x: x.sin(), dynamic=dynamic)
+    for x in (torch.randn(8, 4), torch.randn(6, 4))[: 1 + dynamic]:
+        torch.testing.assert_close(compiled(x), whole(x), atol=2e-3, rtol=2e-3)
 
 
 def test_reorder_crosses_no_fence():

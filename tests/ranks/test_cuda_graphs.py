@@ -9,7 +9,6 @@ from torch._inductor import scheduler, utils
 
 import comms
 import disthooks
-from comms.dispatch import ops
 from comms.dispatch.bound import BoundSpec
 from comms.job import state
 from disthooks.compat import capture
@@ -67,7 +66,7 @@ def record_on_the_cpu():
             runs += 1
             with torch.profiler.profile() as profile, mock.patch.object(*_bookkeeping(runs > 2)):
                 results = piece(arguments)
-            assert not ops._started, "the recording ends with a collective under way"
+            assert not state.current().started, "the recording ends with a collective under way"
             pieces.append({e.name[7:] for e in profile.events() if e.name.startswith("comms::")})
             return results
 

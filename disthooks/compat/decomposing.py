@@ -1,0 +1,33 @@
+"""Breaks a function of tensors down to the ops that a post-grad graph may hold."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from disthooks.compat import tracing
+from disthooks.compat.private import enable_python_dispatcher
+from disthooks.compat.private_inductor import lowerings, select_decomp_table
+
+
+def is_final(target: Any) -> bool:
+    """Whether Inductor takes a call of it as it is, rather than decomposing it earlier."""
+    if tracing.is_op(target):
+        return target in lowerings or target not in select_decomp_table()
+    on_sizes = getattr(target, "__name__", "").startswith("sym_")
+    return on_sizes or tracing.is_higher_order(target)
+
+
+def decomposed(function: Callable[..., Any], fakes: Sequence[Any], within: Graph) -> Graph:
+    """The graph of `function(*fakes)`, where those are values of the graph `within`."""
+    mode = tracing.fake_mode_of(within) or tracing.new_fake_mode()
+    # The caller runs each op again, and only then are its data-dependent sizes real.
+    shapes = mode.shape_env
+    trial = shapes.ignore_fresh_unbacked_symbols() if shapes else contextlib.nullcontext()
+    with mode, trial, enable_python_dispatcher(), torch.no_grad():
+        graph = make_fx(function, select_decomp_table())(*fakes).graph
+    graph.eliminate_dead_code()
+    return graph
