@@ -15,10 +15,13 @@ FBGEMM_PACKAGE ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),fbgemm-g
 # torchvision, which timm needs, loads only beside PyPI's own build of one torch release.
 VISION_2.14.1 := torchvision==0.29.1 timm
 
-.PHONY: demo test test-gpu lint compat bench bench-gpu measure
+.PHONY: demo quick test test-gpu lint compat bench bench-gpu measure
 
 demo: $(VENV)/.base
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(RANKS) launch/train.py $(ARGS)
+
+quick: $(VENV)/.test
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" tests/comms tests/disthooks tests/test_layout.py $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)

@@ -8,8 +8,6 @@ import venv
 import zipfile
 from pathlib import Path
 
-import pytest
-
 from tests.helpers import ROOT, cpu_only, environment, free_port
 
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
@@ -24,7 +22,7 @@ before, x = model.weight.detach().clone(), torch.full((1, 2), 1.0 + 2 * world.ra
 torch.compile(lambda x: model(x))(x).backward(torch.ones(1, 2))
 torch.optim.SGD(model.parameters(), lr=1).step()
 assert torch.allclose(model.weight, before - world.size)
-assert world.size == 1 or communicator_for("0", "cpu").shared_memory
+assert communicator_for("0", "cpu").shared_memory
 """
 
 
@@ -61,20 +59,31 @@ def new_environment(folder):
     return folder / "bin"
 
 
-@cpu_only
-@pytest.mark.parametrize(("form", "size"), [(wheel, 2), (git_url, 1)])
-def test_install_and_train(form, size, tmp_path):
-    source, bin = tmp_path / "source", new_environment(tmp_path / "env")
+def install(form, folder):
+    source, bin = folder / "source", new_environment(folder / "env")
     for name in ("comms", "disthooks", "launch", "tests"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    call(bin / "python", "-m", "pip", "install", *OFFLINE, form(source))
+    call(bin / "python", "-m", "pip", "install", "--no-compile", *OFFLINE, form(source))
     shutil.rmtree(source)
+    return bin
+
+
+def installed_files(bin):
+    packages = next(bin.parent.glob("lib/*/site-packages"))
+    paths = (path for name in ("comms", "disthooks") for path in (packages / name).rglob("*.*"))
+    return {path.relative_to(packages): path.read_bytes() for path in paths}
+
+
+@cpu_only
+def test_install_and_train(tmp_path):
+    bin, from_git = (install(form, tmp_path / form.__name__) for form in (wheel, git_url))
+    assert installed_files(bin) == installed_files(from_git)
     (tmp_path / "job.py").write_text(SCRIPT)
     options = {"cwd": tmp_path, "env": environment(PET_MASTER_PORT=free_port())}
     del options["env"]["PYTHONPATH"]
     torchrun = [bin / "python", "-m", "torch.distributed.run", "--nproc-per-node", 2, "--no-python"]
-    launcher = torchrun if size > 1 else []
-    call(*launcher, bin / "disthooks", "run", "--dump", "dump", "job.py", **options)
-    assert "2 graphs, pipeline 'default'" in call(bin / "disthooks", "report", "dump", **options)
+    call(*torchrun, bin / "disthooks", "run", "--dump", "dump", "job.py", **options)
+    report = call(from_git / "disthooks", "report", "dump", **options)
+    assert "2 graphs, pipeline 'default'" in report

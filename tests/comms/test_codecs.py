@@ -163,6 +163,7 @@ class WithoutDeviceGuards(torch.overrides.TorchFunctionMode):
 @pytest.mark.parametrize(
     ("dtype", "size"), [*itertools.product(codecs.DTYPES, [2, 8]), (torch.bfloat16, 64)]
 )
+@pytest.mark.slow
 def test_no_value_is_read_on_the_host(name, dtype, size):
     """A fake CUDA tensor has no values, so `.item()` or a branch on one would raise."""
     CODECS[name].require()

@@ -16,7 +16,7 @@ from comms.transport.compressed import Compressed
 from tests.codec_cases import FakeWire, assert_fit_for_fbgemm, assert_same_bits, buckets
 from tests.helpers import ROOT, needs_fbgemm, python
 
-pytestmark = needs_fbgemm
+pytestmark = [needs_fbgemm, pytest.mark.slow]
 
 
 def in_a_process(function, *args, interpret=True):

@@ -18,7 +18,7 @@ from disthooks import HookRegistry, PassError
 from disthooks.compat import tracing
 from tests.helpers import all_reduce, all_to_all, cache_hits, graphs_compiled
 
-pytestmark = pytest.mark.usefixtures("fake_groups")
+pytestmark = [pytest.mark.usefixtures("fake_groups"), pytest.mark.slow]
 LABELS = torch.tensor([0, -100, 1, 2, -100, 3])
 FELL_BACK = "does not compile with its data-dependent sizes in the graph"
 

@@ -3,6 +3,8 @@
 import ast
 import re
 
+import pytest
+
 from tests.helpers import ROOT, python
 
 
@@ -31,6 +33,7 @@ def test_three_files_name_torchs_private_modules():
     }
 
 
+@pytest.mark.slow
 def test_data_parallel_alone_does_not_load_inductors_lowering():
     code = (
         "import disthooks.parallel.replicate, sys; print('torch._inductor.lowering' in sys.modules)"

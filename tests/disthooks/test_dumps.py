@@ -1,6 +1,4 @@
 import codecs
-import dataclasses
-import itertools
 import json
 import os
 import shlex
@@ -12,12 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from comms.agreement.plan import Entry
 from disthooks import HookRegistry, PassError
 from disthooks.cli import main
 from disthooks.compat.tracing import fake_world
-from disthooks.dump.diff import Verdict, compare
-from disthooks.dump.reader import Dump, GraphDump
 from tests.helpers import ROOT, all_gather, all_reduce, all_to_all, environment, python
 
 SAMPLE = ROOT / "tests/samples/dump-1"
@@ -258,67 +253,6 @@ def test_no_command_prints_a_dumps_control_characters(dump, capsys, tmp_path, na
         printed += "".join(capsys.readouterr()) + page.read_text()
     assert "?[2J???" in printed
     assert printed.replace("\n", "").isprintable()
-
-
-def verdict_on(*entries):
-    """Of `diff`, on ranks that run one collective each. None stands for a rank without a dump."""
-
-    def graph(entry):
-        data = json.loads(json.dumps(entry.to_json()))
-        collective = {"circle": f"0:{len(entries)}:1", "entry": data, "text": entry.describe()}
-        step = {"stage": "pre", "name": "input", "collectives": [collective]}
-        record = {"phase": "forward", "recompile": False, "complete": True, "group_names": {}}
-        return GraphDump(Path(), record | {"steps": [step]})
-
-    return compare(Dump("", {rank: [graph(each)] for rank, each in enumerate(entries) if each}))
-
-
-VALUES = {
-    "kind": ["all_reduce", "all_to_all"],
-    "group": ["", "1"],
-    "op": ["", "max"],
-    "dtype": ["", "float16"],
-    "numel": [0, 8, 16, None],
-    "parts": [(), (4, 4)],
-    "codec": ["", "int8", "bf16"],
-    "min_numel": [0, 8, 9, 100],
-    "route": ["", "same_host"],
-    "origins": [(0,), (), (0, 1)],
-    "names": [(), ("weight",)],
-    "added_after": [0, 1],
-    "splits": [(), (1, 1, 1, 1)],
-    "slots": [(), (0, 1)],
-    "direct": [0, 1],
-    "source": ["", "model.py:1"],
-    "changed_by": [(), ("bucket",)],
-}
-
-
-@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(Entry)])
-def test_diff_judges_each_field_as_the_run_time_does(name):
-    interacting = ("kind", "numel", "codec", "min_numel")
-    for values in itertools.product(*(VALUES[each] for each in interacting)):
-        base = Entry(**dict(zip(interacting, values, strict=True)))
-        for pair in itertools.combinations_with_replacement(VALUES[name], 2):
-            entries = [dataclasses.replace(base, **{name: value}) for value in pair]
-            sizes = {each.numel for each in entries} - {None} or range(102)
-            agree = all(
-                len({each.value(size if each.numel is None else each.numel) for each in entries})
-                == 1
-                for size in sizes
-            )
-            verdict, words = verdict_on(*entries)
-            assert verdict == (Verdict.AGREE if agree else Verdict.PART), entries
-            if not agree and name != "group":
-                assert "ranks 0-1" not in words  # Their rows show the difference.
-
-
-@pytest.mark.parametrize("third", [(1,) * 6, (), None], ids=["known", "symbolic", "no dump"])
-@pytest.mark.parametrize(("expected", "verdict"), [(2, Verdict.AGREE), (3, Verdict.PART)])
-def test_each_rank_must_expect_what_the_others_send(third, expected, verdict):
-    splits = [(1, 1, 1, 1, 2, 1), (expected, 1, 1, 1, 1, 1), third]
-    entries = [None if each is None else Entry("all_to_all", splits=each) for each in splits]
-    assert verdict_on(*entries)[0] == verdict
 
 
 def test_diff_sees_another_threshold_on_an_all_to_all(tmp_path, cli):

@@ -58,5 +58,6 @@ def all_reduces_with_the_remedy():
     return sum(event.name == "c10d::allreduce_" for event in profile.events())
 
 
+@pytest.mark.slow
 def test_the_remedy_keeps_inductors_bucketing():
     assert on_ranks(all_reduces_with_the_remedy, 2) == [1, 1]

@@ -121,6 +121,7 @@ class Sums(torch.nn.Module):
         ([512, 512, 512, 1, 1], [1, 1, 3]),  # A few small ones do not make a bucket.
     ],
 )
+@pytest.mark.slow
 def test_buckets_of_gradients_get_smaller_towards_the_end(kib, expected):
     found = []
 
