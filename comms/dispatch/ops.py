@@ -15,12 +15,13 @@ from torch import Tensor
 
 from comms import compat
 from comms.dispatch import conditional
-from comms.dispatch.bound import bind
+from comms.dispatch.bound import BoundSpec, bind
 from comms.dispatch.check import check
 from comms.dispatch.communicator import Pending
 from comms.job import state
 from comms.shapes import result_shapes
 from comms.spec import KINDS, parse_spec
+from comms.transport.base import Outcome
 
 library = torch.library.Library("comms", "DEF")
 _profiler = compat.profiler
@@ -44,12 +45,14 @@ def _check_directly(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
     return _SPARE_TICKET
 
 
-def _start_and_wait(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensors:
-    bound = bind(spec)
+def _begin(bound: BoundSpec, inputs: Tensors, splits: Sizes) -> Outcome:
     if bound.spec.slots:
-        outcome = conditional.current().start(bound, inputs, splits)
-    else:
-        outcome = bound.start(inputs, splits)
+        return conditional.current().start(bound, inputs, splits)
+    return bound.start(inputs, splits)
+
+
+def _start_and_wait(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensors:
+    outcome = _begin(bound := bind(spec), inputs, splits)
     return outcome if isinstance(outcome, list) else bound.communicator.track(outcome).result()
 
 
@@ -60,11 +63,7 @@ def _stays_local(spec: str) -> bool:
 
 
 def _start(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensor:
-    bound = bind(spec)
-    if bound.spec.slots:
-        outcome = conditional.current().start(bound, inputs, splits)
-    else:
-        outcome = bound.start(inputs, splits)
+    outcome = _begin(bound := bind(spec), inputs, splits)
     pending, ticket = bound.communicator.track(outcome), _ticket(inputs[0].device)
     started, address = bound.communicator.job.started, ticket.data_ptr()
     watch = weakref.ref(ticket.untyped_storage(), functools.partial(_orphan, started, address))

@@ -1,15 +1,14 @@
 """Keeps a graph in a legal order while one pass edits it."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from comms.dispatch import ops
-from disthooks.compat import decomposing, tracing
-from disthooks.graph import moving, order, replacing, values
+from disthooks.compat import tracing
+from disthooks.graph import inlining, moving, order, replacing, values
 from disthooks.graph.collectives import STARTS, Collective, find_collectives
 
 
@@ -72,44 +71,12 @@ class Editor:
         return order.independent_sets(members, everything, self.needs.edges(self._keep_order))
 
     def call(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        inputs: list[Node] = []
-        map_arg((args, kwargs), inputs.append)
-        for each in inputs:
+        for each in inlining.nodes_in(args, kwargs):
             self.require_present(each)
-        if any(map(torch.is_tensor, tracing.leaves((args, kwargs)))):
-            raise TypeError("call takes nodes and numbers, not real tensors")
-        on_sizes = bool(inputs) and all(_is_size(values.value(each)) for each in inputs)
-        is_pythons = getattr(target, "__module__", None) in ("_operator", "math")
-        picks = target is operator.getitem and not torch.is_tensor(values.value(inputs[0]))
-        if decomposing.is_final(target) or picks or (is_pythons and on_sizes):
-            return self._add(target, args, kwargs)
-
-        def function(*fakes: Any) -> Any:
-            remaining = iter(fakes)
-            given: Any = map_arg((args, kwargs), lambda _: next(remaining))
-            return target(*given[0], **given[1])
-
-        # Apart, as tracing would take two uses of one value for a single input.
-        fakes = [v.detach() if torch.is_tensor(v) else v for v in map(values.value, inputs)]
-        return self._inline(decomposing.decomposed(function, fakes, self._graph), inputs)
-
-    def _inline(self, traced: Graph, inputs: Sequence[Node]) -> Any:
-        copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
-        if odd := next(
-            (n for n in traced.nodes if n.op == "get_attr" or order.has_effect(n)), None
-        ):
-            raise ValueError(
-                "a function for call must not mutate, communicate or hold a tensor of its own, "
-                f"but this one has {odd.target}"
-            )
-        for node in (node for node in traced.nodes if node.op == "call_function"):
-            given: Any = map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = self._add(node.target, *given)
-        return map_arg(traced.output_node().args[0], copies.__getitem__)
+        return inlining.inline(self._graph, self._add, target, args, kwargs)
 
     def _add(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Node:
-        inputs: list[Node] = []
-        map_arg((args, kwargs), inputs.append)
+        inputs = inlining.nodes_in(args, kwargs)
         slot = moving.slot_after(inputs, next(iter(self._graph.nodes)))
         with self._graph.inserting_before(slot):
             node = values.call(self._graph, target, *args, **kwargs)
@@ -170,7 +137,3 @@ class Editor:
         for node in sorted(work):
             slot.prepend(node)
         return slot
-
-
-def _is_size(fake: object) -> bool:
-    return isinstance(fake, (int, float, *torch.types.py_sym_types))

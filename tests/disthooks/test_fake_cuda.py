@@ -61,7 +61,7 @@ def test_every_pass_on_fake_cuda_tensors(size):
     )
 
 
-def sealed(program, passes="default", check_ranks=True, symbolic=False, **options):
+def finished(program, passes="default", check_ranks=True, symbolic=False, **options):
     with fake_world(1, 8, {}), config.patch({"triton.cudagraphs": True, **options}):
         with tracing.new_fake_mode() as mode:
             rows = tracing.new_symbol(mode) if symbolic else 64
@@ -86,7 +86,7 @@ def names(nodes):
 
 
 def test_under_cuda_graphs_collectives_overlap_and_avoid_the_custom_all_reduce(caplog):
-    nodes = sealed(overlappable)
+    nodes = finished(overlappable)
     assert names(nodes)[1:] == ["comms.all_reduce.start", "aten.mm.default", "comms.wait.default"]
     assert parse_spec(nodes[1].args[1]).recorded
     assert not caplog.text
@@ -101,16 +101,19 @@ def test_under_cuda_graphs_collectives_overlap_and_avoid_the_custom_all_reduce(c
     ],
 )
 def test_a_cut_ends_the_overlap_and_says_so(program, options, warning, caplog):
-    assert names(sealed(program, **options))[1:] == ["comms.all_reduce.default", "aten.mm.default"]
+    assert names(finished(program, **options))[1:] == [
+        "comms.all_reduce.default",
+        "aten.mm.default",
+    ]
     assert warning in caplog.text
 
 
 def test_a_cut_also_ends_the_overlap_of_pytorchs_own_ops():
-    assert "wait_tensor" in names(sealed(through_the_host, "overlap", check_ranks=False))[1]
+    assert "wait_tensor" in names(finished(through_the_host, "overlap", check_ranks=False))[1]
 
 
 def test_losing_cuda_graphs_altogether_is_not_silent(caplog):
-    sealed(overlappable, check_ranks=False, graph_partition=False)
+    finished(overlappable, check_ranks=False, graph_partition=False)
     assert not caplog.text
-    sealed(overlappable, graph_partition=False)
+    finished(overlappable, graph_partition=False)
     assert "graph_partition = True" in caplog.text
