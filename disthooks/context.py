@@ -12,13 +12,20 @@ from torch.fx.node import Target
 
 from comms.spec import KINDS
 from disthooks.errors import unknown
-from disthooks.graph import emitting, order
-from disthooks.graph.collectives import Collective, Part, find_collectives, group_aliases, source_of
+from disthooks.graph import emitting, order, values
+from disthooks.graph.collectives import (
+    Collective,
+    Part,
+    carrier_of,
+    find_collectives,
+    group_aliases,
+    source_of,
+)
 from disthooks.graph.editor import Editor
 from disthooks.graph.emitting import Splits
 from disthooks.graph.values import Size
 
-Item = Node | Collective
+Item = Node | Collective | Part
 
 
 class Skip(NamedTuple):
@@ -38,6 +45,7 @@ class PassContext:
         self.graph_id = graph_id
         self._graph = graph
         self._editor = Editor(graph)
+        self._knows_buckets = False  # The pass has asked for `parts`.
         self._counts: Counter[str] = Counter()
         self._skipped: list[Skip] = []
 
@@ -50,6 +58,7 @@ class PassContext:
 
     def parts(self, kind: str | None = None) -> list[Part]:
         """Each tensor that the collectives carry, or those of one kind, whether bucketed or not."""
+        self._knows_buckets = True
         if kind not in (None, *KINDS):
             raise unknown("kind of collective", str(kind), KINDS)
         chosen = (each for each in self.collectives() if kind in (None, each.kind))
@@ -63,7 +72,7 @@ class PassContext:
 
     def depends(self, node: Item, on: Item) -> bool:
         """Whether `node` needs the result of `on`, directly or not."""
-        return self._editor.depends(_start(node), on.wait if isinstance(on, Collective) else on)
+        return self._editor.depends(_start(node), _end(on))
 
     def predecessors(self, node: Node) -> list[Node]:
         """The nodes that `node` must directly follow. Random ops, say, must keep their order."""
@@ -105,7 +114,7 @@ class PassContext:
         kind: str,
         input: Node,
         *,
-        like: Collective,
+        like: Collective | Part | str,
         op: str | None = None,
         splits: Splits | None = None,
     ) -> Node: ...
@@ -116,7 +125,7 @@ class PassContext:
         kind: str,
         input: Sequence[Node],
         *,
-        like: Collective,
+        like: Collective | Part | str,
         op: str | None = None,
         splits: Splits | None = None,
     ) -> list[Node]: ...
@@ -126,25 +135,29 @@ class PassContext:
         kind: str,
         input: Node | Sequence[Node],
         *,
-        like: Collective,
+        like: Collective | Part | str,
         op: str | None = None,
         splits: Splits | None = None,
     ) -> Node | list[Node]:
         """Add a collective, and return the node of its result. A list of inputs makes a bucket.
 
         It takes the group and the options of `like`, and by default its op and its splits. It
-        starts right before `like`, or else as soon as its inputs are there.
+        starts right before `like`, or else as soon as its inputs are there. Where the graph has no
+        collective to go by, `like` may be the name of a group.
         """
-        if not isinstance(like, Collective):
-            raise TypeError(f"like= takes one of ctx.collectives(), not {like!r}")
-        inputs = list(input) if isinstance(input, list | tuple) else [input]
-        make = functools.partial(emitting.emit, kind, inputs, like, op, splits)  # type: ignore[arg-type]
-        results = self._editor.add_collective(make, inputs, like)
+        model = self.group(like) if isinstance(like, str) else self._collective(like)
+        inputs: list[Any] = list(input) if isinstance(input, list | tuple) else [input]
+        make = functools.partial(
+            emitting.emit, kind, inputs, emitting.template_of(model), op, splits
+        )
+        results = self._editor.add_collective(
+            make, inputs, None if isinstance(model, str) else model.node
+        )
         return results[0] if isinstance(input, Node) else results
 
     def update(
         self,
-        collective: Collective,
+        collective: Collective | Part | Node,
         *,
         codec: str | EllipsisType | None = ...,
         min_bytes: int | EllipsisType = ...,
@@ -153,11 +166,14 @@ class PassContext:
     ) -> None:
         """Set how a collective travels. The built-in passes do not change what has been set.
 
+        The node of its result, as `emit` gives it, names a collective too.
+
         `codec` is a codec's name, or None for exact. Below `min_bytes`, the codec is left out.
         `same_host` allows shared memory. With `alone`, no pass joins it with another collective.
         """
         given = {"codec": codec, "min_bytes": min_bytes, "same_host": same_host, "alone": alone}
-        self._editor.require_present(collective)
+        collective = self._collective(collective)
+        self._editor.require_present(collective.node)
         emitting.update(collective, {name: each for name, each in given.items() if each is not ...})
 
     def replace(self, old: Item | Sequence[Item], new: Node | Sequence[Node]) -> None:
@@ -168,9 +184,9 @@ class PassContext:
         from `old`, which then stays. It may lie anywhere: its readers are moved behind it.
         """
         olds: list[Node] = []
-        for each in [old] if isinstance(old, Node | Collective) else old:
-            self._editor.require_present(each)
-            olds += [part.result for part in each.parts] if isinstance(each, Collective) else [each]
+        for each in old if isinstance(old, Sequence) else [old]:
+            self._editor.require_present(each.node if isinstance(each, Collective) else _end(each))
+            olds += [p.result for p in each.parts] if isinstance(each, Collective) else [_end(each)]
         news = [new] if isinstance(new, Node) else list(new)
         if len(olds) != len(news):
             raise ValueError(f"replace needs {len(olds)} new nodes, but got {len(news)}")
@@ -184,8 +200,8 @@ class PassContext:
         if (before is None) == (after is None):
             raise TypeError("move takes either before= or after=")
         self._editor.sort()
-        last = after.wait if isinstance(after, Collective) else after
-        self._editor.move(_start(node), last.next if last else _start(before))  # type: ignore[arg-type]
+        node = node.collective if isinstance(node, Part) else node
+        self._editor.move(_start(node), _end(after).next if after else _start(before))  # type: ignore[arg-type]
         if isinstance(node, Collective):
             self._editor.move(node.wait, node.node.next)
 
@@ -201,9 +217,25 @@ class PassContext:
 
     def skip(self, node: Item, reason: str) -> None:
         """Record why something was left alone."""
-        source = node.source if isinstance(node, Collective) else source_of(node)
-        self._skipped.append(Skip(repr(node), reason, source))
+        source = source_of(node) if isinstance(node, Node) else node.source
+        what = node.collective if isinstance(node, Part) else node
+        self._skipped.append(Skip(repr(what), reason, source))
+
+    def _collective(self, item: Item) -> Collective:
+        if isinstance(item, Collective | Part):
+            return item.collective if isinstance(item, Part) else item
+        if isinstance(item, Node) and not values.is_erased(item) and (place := carrier_of(item)):
+            for found in find_collectives(self._graph, [place[0]]):
+                return found
+        raise TypeError(f"expected a Collective, a Part or the node of a result, not {item!r}")
 
 
 def _start(item: Item) -> Node:
+    item = item.collective if isinstance(item, Part) else item
     return item.node if isinstance(item, Collective) else item
+
+
+def _end(item: Item) -> Node:
+    if isinstance(item, Part):
+        return item.result
+    return item.wait if isinstance(item, Collective) else item

@@ -94,6 +94,8 @@ def make_step(
     after: str | Iterable[str] = (),
     cache_key: object = None,
 ) -> Step:
+    if isinstance(hook, str):
+        hook = _from_text(hook)
     if isinstance(hook, type) and issubclass(hook, Pass | foreign.GraphPass):
         hook = hook()
     if not isinstance(hook, Pass | foreign.GraphPass | foreign.PatternPass) and (
@@ -165,7 +167,7 @@ def parse(passes: str | Sequence[str | Hook]) -> list[Step]:
             steps = {n: step for n, step in steps.items() if n not in gone}
             named -= {*gone}
         else:
-            step = make_step(_from_text(item) if isinstance(item, str) else item)
+            step = make_step(item)
             step = numbered(step, steps.values())
             if step.name in named:
                 raise ValueError(f"the pipeline names {step.name!r} twice")

@@ -83,7 +83,7 @@ class HookRegistry:
     ) -> Any:
         """Add a function `(graph, ctx)` or a `Pass`. A decorator too, bare or with arguments.
 
-        It also takes Inductor's `CustomGraphPass` and `PatternMatcherPass` objects.
+        It also takes one pass as text, and Inductor's `CustomGraphPass` and `PatternMatcherPass`.
         `cache_key` is a value, or a function that gives one, for what else the hook depends on.
         """
         if hook is None:

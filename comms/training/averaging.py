@@ -16,11 +16,16 @@ from comms.agreement.plan import digest
 from comms.agreement.proposal import GRADIENTS
 from comms.dispatch.communicator import Communicator, communicator_for
 from comms.dispatch.conditional import GraphCall, Selection, running
+from comms.text import warn_once
 from comms.training.parameter import REFUSED, UNHOOKED, Piece, Tracked, inverse
 from comms.training.replica import by_parameter
 
 Call = Callable[[list[Any]], Sequence[Any]]
 _MOST_CHOICES = 4096
+_PASS_SKIPPED = (
+    "one of your passes changes what happens to gradients, but some are now averaged outside the "
+    "graph, so that change does not apply to them. That is because"
+)
 
 
 class Slot(NamedTuple):
@@ -80,6 +85,8 @@ class Averaging:
                 results[result] = call.kept[slot].permute(inverse(order))
             if slot in pieces:
                 tracked, piece = pieces[slot]
+                if slot in call.kept and tracked.replica.syncing:
+                    warn_once(f"{_PASS_SKIPPED} {piece.cause}")
                 piece.tensor = results[result]
                 tracked.hand_over(piece)
         return results

@@ -184,6 +184,7 @@ class Runner:
     ) -> None:
         collectives = collectives or find_collectives(self._graph)
         self._lineage.update(name, collectives)
+        gradients.mark_added(self._graph, collectives)
         if self._recorder:
             plan = self._lineage.plan(collectives)
             self._recorder.step(name, stage, self._graph, plan, seconds, ctx)
@@ -198,7 +199,8 @@ class Runner:
     ) -> PassError:
         message = f"pass {step.name!r} on rank {ctx.rank}, graph {self._id} ({self._phase}), "
         message += f"{what} {_summary(cause)}"
-        if not step.built_in and any(node.target in OURS for node in before.values()):
+        rewritten = any(node.target in OURS for node in before.values())
+        if rewritten and not (step.built_in or ctx._knows_buckets):
             message += f"\n{_AFTER_REWRITING}"
         if self._job:
             self._job.reporter.pass_failed(f"PassError: {message}"[:500])

@@ -23,7 +23,8 @@ class Editor:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.needs = order.Dependencies(graph)
-        self._known = set(graph.nodes)  # all but the new nodes that no `replace` has taken yet
+        self._original = frozenset(graph.nodes)
+        self._known = set(self._original)  # and the new nodes that a `replace` has taken
         self._unplaced: set[Node] = set()
         self._orphaned: list[Node] = []  # inputs of erased collectives
         self._fences: dict[tuple[Node, object], bool] = {}
@@ -40,10 +41,9 @@ class Editor:
         self.sort()
         replacing.erase_unused(self._orphaned)
 
-    def require_present(self, item: Node | Collective) -> None:
-        if not isinstance(item, Node | Collective):
-            raise TypeError(f"expected a node or a Collective, not {item!r}")
-        node = item.node if isinstance(item, Collective) else item
+    def require_present(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise TypeError(f"expected a node of the graph, not {node!r}")
         if values.is_erased(node):
             raise ValueError(f"{node} has been replaced already, and is no longer in the graph")
 
@@ -91,13 +91,13 @@ class Editor:
         return [self._add(size_of, (node, d), {}) if n is None else n for d, n in enumerate(known)]
 
     def add_collective(
-        self, make: Callable[[], list[Node]], inputs: Sequence[Any], like: Collective
+        self, make: Callable[[], list[Node]], inputs: Sequence[Any], earliest: Node | None
     ) -> list[Node]:
         """`make` puts it at the graph's insertion point."""
         nodes = [each for each in inputs if isinstance(each, Node)]
         for each in nodes:
             self.require_present(each)
-        earliest = like.node
+        earliest = earliest or next(iter(self._graph.nodes))
         while values.is_erased(earliest):  # An erased node still knows what followed it.
             earliest = earliest.next
         with self._graph.inserting_before(self._bring(nodes, earliest)):
@@ -112,7 +112,13 @@ class Editor:
                 )
             values.value(new)
             self._bring([new], old)
-        self._orphaned += replacing.replace_nodes(pairs, self._known)
+        # What the pass has built from an old node to get a new one must go on reading the old.
+        reads_old = any(user not in self._original for old in pairs for user in old.users)
+        spare = order.ancestors(
+            pairs.values() if reads_old else (), lambda n: n not in self._original
+        )
+        values.substitute(pairs, spare)
+        self._orphaned += replacing.erase_replaced(pairs, self._known)
 
     def move(self, node: Node, slot: Node) -> None:
         if self.is_fence(node):

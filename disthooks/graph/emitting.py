@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -16,15 +16,35 @@ from comms.transport.backend import REDUCE_OPS
 from disthooks.compat import tracing
 from disthooks.errors import unknown
 from disthooks.graph import values
-from disthooks.graph.collectives import OPTIONS, OURS, STOCK, STOCK_WAIT, Collective
+from disthooks.graph.collectives import OPTIONS, OURS, STOCK, STOCK_WAIT, Collective, memberships
 from disthooks.graph.values import Size, arithmetic, call, value
 
 Splits = tuple[Sequence[Size], Sequence[Size]]  # the rows to receive from each rank, and to send
 _STOCK_OPS = {kind: op for op, kind in STOCK.items()}
 
 
+class Template(NamedTuple):
+    """What a new collective takes from an old one, or from the mere name of a group."""
+
+    group: str
+    group_size: int
+    op: str | None = None
+    splits: Splits | None = None
+    options: Mapping[str, Any] = {}
+    stack_trace: str | None = None
+
+
+def template_of(like: Collective | str) -> Template:
+    if isinstance(like, Collective):
+        trace = like.node.meta.get("stack_trace")
+        return Template(like.group, like.group_size, like.op, like.splits, like.options, trace)
+    if like not in (groups := memberships()):
+        raise ValueError(f"the members of group {like!r} can change, so passes leave it alone")
+    return Template(like, len(groups[like]))
+
+
 def emit(
-    kind: str, inputs: Sequence[Node], like: Collective, op: str | None, splits: Splits | None
+    kind: str, inputs: Sequence[Node], like: Template, op: str | None, splits: Splits | None
 ) -> list[Node]:
     """A collective at the graph's insertion point. Returns its results.
 
@@ -44,14 +64,15 @@ def emit(
         start = call(graph, ops.START[kind], list(inputs), str(spec), list(rows), [])
         wait = _wait_for(start, inputs, spec, rows)
         results = [call(graph, operator.getitem, wait, index) for index in range(len(inputs))]
-    start.meta.update({OPTIONS: options, "stack_trace": like.node.meta.get("stack_trace")})
+    trace = like.stack_trace or inputs[0].meta.get("stack_trace")
+    start.meta.update({OPTIONS: options, "stack_trace": trace})
     return results
 
 
 def _check_inputs(kind: str, inputs: Sequence[Node], size: int) -> torch.Tensor:
     """Returns the first one's fake value."""
     if kind not in KINDS:
-        raise unknown("kind of collective", kind, KINDS)
+        raise unknown("kind of collective", str(kind), KINDS)
     if not inputs or (kind == "all_to_all" and len(inputs) > 1):
         raise ValueError(f"one {kind} cannot carry {len(inputs)} tensors")
     for each in inputs:
@@ -78,21 +99,21 @@ def _require_even(tensor: Node, size: int, kind: str) -> None:
         )
 
 
-def _op(kind: str, op: str | None, like: Collective, example: torch.Tensor) -> str:
+def _op(kind: str, op: str | None, like: Template, example: torch.Tensor) -> str:
     if kind not in ("all_reduce", "reduce_scatter"):
         if op is not None:
             raise ValueError(f"an {kind} reduces nothing, so it takes no op")
         return ""
     if not (op := op or like.op):
-        raise ValueError(f'an {like.kind} has no op for this {kind} to take: pass one, as op="sum"')
+        raise ValueError(f'like= has no op for this {kind} to take: pass one, as in op="sum"')
     if op not in REDUCE_OPS:
-        raise unknown("op", op, REDUCE_OPS)
+        raise ValueError(f"op must be one of the strings {', '.join(REDUCE_OPS)}, not {op!r}")
     if op == "avg" and not (example.is_floating_point() or example.is_complex()):
         raise ValueError(f"'avg' needs floats, not {example.dtype}: pass another op=")
     return op
 
 
-def _splits(kind: str, splits: Splits | None, tensor: Node, like: Collective) -> list[Size]:
+def _splits(kind: str, splits: Splits | None, tensor: Node, like: Template) -> list[Size]:
     size = like.group_size
     if kind != "all_to_all":
         if splits is not None:

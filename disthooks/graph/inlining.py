@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from disthooks.compat import decomposing, tracing
 from disthooks.graph import order
@@ -36,13 +37,18 @@ def inline(graph: Graph, add: Add, target: Any, args: Any, kwargs: dict[str, Any
 
     # Each is a new object, as tracing would take two uses of one value for a single input.
     fakes = [fake.detach() if torch.is_tensor(fake) else fake for fake in map(value, inputs)]
-    traced = decomposing.decomposed(function, fakes, graph)
+    try:
+        traced = decomposing.decomposed(function, fakes, graph)
+    except GuardOnDataDependentSymNode as error:
+        raise ValueError(
+            "a function for call cannot branch on a tensor's values: use torch.where"
+        ) from error
     copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
     for node in traced.nodes:
         if node.op == "get_attr" or order.has_effect(node):
             raise ValueError(
                 "a function for call must not mutate, communicate or hold a tensor of its own, "
-                f"but this one has {node.target}"
+                f"but this one has {node.target}. For a constant, use a number or torch.full"
             )
         if node.op == "call_function":
             given: Any = map_arg((node.args, node.kwargs), copies.__getitem__)

@@ -30,7 +30,11 @@ def sort(graph: Graph, edges: dict[Node, list[Node]] | None = None) -> None:
             if not missing[node]:
                 heapq.heappush(ready, position[node])
     if len(ordered) < len(nodes):
-        raise ValueError(f"{next(node for node in nodes if missing[node])} depends on a cycle")
+        stuck = next(node for node in nodes if missing[node])
+        raise ValueError(
+            f"{stuck} depends on a cycle, as when a node is replaced by one that is computed "
+            "from its readers"
+        )
     _rearrange(graph, ordered)
 
 

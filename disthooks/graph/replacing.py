@@ -1,4 +1,4 @@
-"""Swaps nodes for others, and works out what the new collectives stand for.
+"""Erases nodes that others have replaced, and works out what the new collectives stand for.
 
 A new collective inherits from the old ones that it makes needless. So the ranks can still compare
 their plans after a pass has joined several, or cut one into pieces.
@@ -15,23 +15,23 @@ from torch.fx import Node
 
 from comms.dispatch import ops
 from disthooks.graph import order, values
-from disthooks.graph.collectives import OPTIONS, STARTS, carrier_of, results_of
+from disthooks.graph.collectives import OPTIONS, carrier_of, results_of
 from disthooks.graph.origin import ORIGINS, Origin, inputs_of, origins_of
 
 aten = torch.ops.aten
 _PERMUTES = (aten.permute.default, aten.t.default, aten.transpose.int)
 Place = tuple[Node, int]  # one tensor of a collective: the node that starts it, and its index
+Heirs = dict[Place, int]  # tensors of new collectives, with how many of those feed each
 Freed = dict[Place, tuple[str, ...]]  # with the permutes between it and the replaced node
 
 
-def replace_nodes(pairs: dict[Node, Node], known: set[Node]) -> list[Node]:
-    """`known` has the nodes that are not new, and gains the new ones.
+def erase_replaced(pairs: dict[Node, Node], known: set[Node]) -> list[Node]:
+    """Each old node's readers have its new one by now. `known` gains the nodes that are new.
 
     Returns the inputs of the collectives that were erased.
     """
-    heirs, fresh = _trace(pairs.values(), known)
-    known.update(fresh)
-    values.substitute(pairs, spare=fresh)
+    heirs = _trace(pairs.values(), known)
+    known.update(fresh := set(heirs))
     kept = set(pairs.values())
     freed = {old: _erase_unused(old, kept) for old in pairs}
     _inherit([(freed[old], heirs.get(new, {}), new) for old, new in pairs.items()], fresh)
@@ -41,12 +41,10 @@ def replace_nodes(pairs: dict[Node, Node], known: set[Node]) -> list[Node]:
     return [tensor for start, indices in places.items() for tensor in _remove(start, indices)]
 
 
-def _trace(
-    ends: Iterable[Node], known: set[Node]
-) -> tuple[dict[Node, dict[Place, None]], set[Node]]:
-    """For each new node, the tensors of new collectives that feed it. And all the new nodes."""
-    heirs: dict[Node, dict[Place, None]] = {}
-    carriers, pending = set(), [end for end in ends if end not in known]
+def _trace(ends: Iterable[Node], known: set[Node]) -> dict[Node, Heirs]:
+    """For each new node, the tensors of new collectives that feed it."""
+    heirs: dict[Node, Heirs] = {}
+    pending = [end for end in ends if end not in known]
     while pending:
         node = pending[-1]
         place = carrier_of(node)
@@ -57,14 +55,10 @@ def _trace(
         if missing := [each for each in new if each not in heirs]:
             pending += missing
             continue
-        heirs[pending.pop()] = {heir: None for each in new for heir in heirs[each]}
+        heirs[pending.pop()] = {heir: depth for each in new for heir, depth in heirs[each].items()}
         if place and place[0] not in known:
-            heirs[node][place] = None
-            carriers.add(place[0])
-    # A wait may read sizes off the inputs, and a later call may take another tensor of a bucket.
-    waits = [wait for start in carriers for wait in start.users]
-    sizes = order.ancestors(waits, lambda node: node not in known and node not in carriers)
-    return heirs, {*heirs, *carriers, *sizes}
+            heirs[node][place] = len(heirs[node])
+    return heirs
 
 
 def _erase_unused(end: Node, kept: set[Node]) -> Freed:
@@ -97,23 +91,26 @@ def _can_go(node: Node) -> bool:
     return node.op == "call_function" and not needed and not order.has_effect(node)
 
 
-def _inherit(swaps: Sequence[tuple[Freed, dict[Place, None], Node]], fresh: set[Node]) -> None:
+def _inherit(swaps: Sequence[tuple[Freed, Heirs, Node]], fresh: set[Node]) -> None:
     legacy: dict[Place, dict[Place, tuple[Origin, tuple[str, ...]]]] = defaultdict(dict)
-    pieces: dict[Place, dict[Place, None]] = defaultdict(dict)
+    pieces: dict[Place, Heirs] = defaultdict(dict)
     for freed, heirs, new in swaps:
         for old in freed:
-            pieces[old] |= {heir: None for heir in heirs if _origin(heir) == Origin()}
+            pieces[old] |= {
+                heir: depth for heir, depth in heirs.items() if _origin(heir) == Origin()
+            }
             if not pieces[old] and (twin := _twin(old, new, fresh)):
                 # A rank that has summed the same two instead must not pass for one that agrees.
                 repeat = _noted(_origin(old), ["a repeat"])
                 twin.meta[ORIGINS] = (Origin.union([*origins_of(twin), repeat]),)
     permutes = {old: notes for freed, _, _ in swaps for old, notes in freed.items()}
     for old, heirs in pieces.items():
-        kinds = Counter(STARTS[start.target] for start in {start for start, _ in heirs})
+        kinds = {start: (depth, *_traits(start)) for (start, _), depth in heirs.items()}
+        alike = Counter(kinds.values())
         for number, heir in enumerate(heirs, 1):
             origin = _noted(_origin(old), [f"piece {number}"] * (len(heirs) > 1))
             legacy[heir][old] = (origin, permutes[old])
-            if kinds[STARTS[heir[0].target]] > 1:  # No later pass is to join them again.
+            if alike[kinds[heir[0]]] > 1:  # It was cut up, and no later pass is to undo that.
                 heir[0].meta[OPTIONS] = {"alone": True, **heir[0].meta.get(OPTIONS, {})}
     updated = {start: list(origins_of(start)) for start in {start for start, _ in legacy}}
     for (start, index), sources in legacy.items():
@@ -124,6 +121,12 @@ def _inherit(swaps: Sequence[tuple[Freed, dict[Place, None], Node]], fresh: set[
         updated[start][index] = _noted(joined, notes if len(terms) > 1 else [])
     for start, origins in updated.items():
         start.meta[ORIGINS] = tuple(origins)
+
+
+def _traits(start: Node) -> tuple[object, ...]:
+    """The pieces of one tensor share these. A helper, such as a shared scale, differs in some."""
+    fake = values.value(inputs_of(start)[0])
+    return start.target, fake.dtype, fake.dim(), *(a for a in start.args if isinstance(a, str))
 
 
 def _origin(place: Place) -> Origin:

@@ -3,6 +3,7 @@
 import re
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -123,18 +124,43 @@ def _average(total: Node, slot: int, place: int, parameter: Replicated) -> Node:
     )
 
 
-def make_conditional(graph: Graph) -> list[Slot]:
-    """Has each collective of gradients run only when they are to be averaged."""
-    labels: Any = graph.find_nodes(op="call_function", target=GRADIENT)
-    if not labels:
-        return []
-    slots = sorted(Slot(*label.args[1:]) for label in labels)
+def _slots_upstream(graph: Graph) -> dict[Node, frozenset[Any]]:
+    """For each node that is computed from gradients: their slots."""
     upstream: dict[Node, frozenset[Any]] = {}
     for node in graph.nodes:
         if node.target is GRADIENT:
             upstream[node] = frozenset([node.args[1]])
         elif found := [upstream[each] for each in node.all_input_nodes if each in upstream]:
             upstream[node] = found[0].union(*found[1:]) if found[1:] else found[0]
+    return upstream
+
+
+def mark_added(graph: Graph, collectives: Sequence[Collective]) -> None:
+    """A collective that a pass has computed from gradients counts as theirs.
+
+    It runs only when they are averaged, so it must not share a bucket with the program's own.
+    """
+    added = [c for c in collectives if any(not o.indices and not o.is_gradient for o in c._origins)]
+    if not added or not graph.find_nodes(op="call_function", target=GRADIENT):
+        return
+    upstream, parameters = _slots_upstream(graph), replicated()
+    for each in added:
+        origins = list(each._origins)
+        for index, (tensor, origin) in enumerate(zip(each.inputs, origins, strict=True)):
+            if tensor in upstream and not origin.indices and not origin.is_gradient:
+                slots = sorted(upstream[tensor])
+                names = tuple(parameters[s].name if s in parameters else f"#{s}" for s in slots)
+                origins[index] = replace(origin, names=names, is_gradient=True)
+        each.node.meta[ORIGINS] = tuple(origins)
+
+
+def make_conditional(graph: Graph) -> list[Slot]:
+    """Has each collective of gradients run only when they are to be averaged."""
+    labels: Any = graph.find_nodes(op="call_function", target=GRADIENT)
+    if not labels:
+        return []
+    slots = sorted(Slot(*label.args[1:]) for label in labels)
+    upstream = _slots_upstream(graph)
     for each in [c for c in find_collectives(graph) if c.node in upstream]:
         if _is_direct(each):
             _absorb_labels(each)

@@ -93,7 +93,7 @@ def _why_not(collective: Collective) -> str | None:
     if collective.kind == "all_to_all":
         return "an all-to-all's size differs from rank to rank"
     if collective.options.get("alone"):
-        return "an earlier pass has split it off, or asked for it to travel alone"
+        return "an earlier pass has cut it from a larger one, or has set alone=True"
     if collective.nbytes is None:
         return "its size is symbolic"
     return None

@@ -100,9 +100,9 @@ def test_emit_places_itself_and_takes_after_like():
     ("edit", "message"),
     [
         (lambda ctx, c: ctx.emit("allreduce", c.input, like=c), "did you mean 'all_reduce'"),
-        (lambda ctx, c: ctx.emit("all_reduce", c.input, like=c, op="mean"), "unknown op"),
+        (lambda ctx, c: ctx.emit("all_reduce", c.input, like=c, op="mean"), "strings sum, avg"),
         (lambda ctx, c: ctx.emit("all_gather", c.input, like=c, op="sum"), "takes no op"),
-        (lambda ctx, c: ctx.emit("all_reduce", c.input, like=c.node), "like= takes"),
+        (lambda ctx, c: ctx.emit("all_reduce", c.input, like=c.node), "expected a Collective"),
         (lambda ctx, c: ctx.emit("all_reduce", X, like=c), "takes nodes"),
         (lambda ctx, c: ctx.emit("all_reduce", [], like=c), "cannot carry 0"),
         (lambda ctx, c: ctx.emit("all_reduce", [c.input, half(ctx, c)], like=c), "one dtype"),
@@ -112,6 +112,9 @@ def test_emit_places_itself_and_takes_after_like():
         (lambda ctx, c: (ctx.replace(c, c.input), ctx.update(c, alone=True)), "replaced already"),
         (lambda ctx, c: ctx.replace(c, rows(ctx, c, 4)), r"was float32\[8, 4\]"),
         (lambda ctx, c: ctx.call(torch.Tensor.add_, c.input, 1), "must not mutate"),
+        (lambda ctx, c: ctx.emit("all_reduce", c.input, like="pair"), "no op for this all_reduce"),
+        (lambda ctx, c: ctx.emit("all_gather", c.input, like="pear"), "did you mean 'pair'"),
+        (lambda ctx, c: ctx.call(lambda x: x if x.sum() > 0 else -x, c.input), "use torch.where"),
         (lambda ctx, c: ctx.call(torch.add, c.input, X), "not real tensors"),
         (lambda ctx, c: ctx.reorder([c.node]), "each of the graph's nodes once"),
         (lambda ctx, c: ctx.reorder(swapped(c.node, c.wait)), "which it depends on"),
@@ -211,6 +214,18 @@ def test_a_split_is_neither_undone_nor_blamed_on_later_passes():
         (80, ("uneven",), ("piece 2",)),
         (128, (), ()),
     ]
+
+
+def test_a_helper_collective_is_no_split():
+    def rescale(graph, ctx):
+        for part in ctx.parts():
+            scale = ctx.emit("all_reduce", ctx.call(torch.abs, part.input), like=part)
+            ctx.update(scale, codec=None)
+            total = ctx.emit("all_reduce", ctx.call(torch.div, part.input, scale), like=part)
+            ctx.replace(part, ctx.call(torch.mul, total, scale))
+
+    found = after([rescale, "bucket,compress:codec=bf16:min_kb=0"])
+    assert [(len(each.inputs), each.codec) for each in found] == [(2, None), (2, "bf16")]
 
 
 def test_a_pass_does_the_same_after_bucket():

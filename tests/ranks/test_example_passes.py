@@ -11,7 +11,7 @@ import disthooks
 from launch.chunked_overlap import chunked_overlap
 from launch.nan_guard import nan_guard
 from launch.sequence_parallel import sequence_parallel
-from tests.helpers import all_reduce, all_to_all, on_ranks
+from tests.helpers import all_reduce, all_to_all, on_ranks, warnings_logged
 
 PLACES = [(), "bucket"]
 
@@ -103,6 +103,52 @@ def symbolic_sizes():
     assert kinds == ["all_to_all", "all_gather", "all_to_all"]
 
 
-@pytest.mark.parametrize("check", [norms, matmuls, guards, symbolic_sizes])
+def scale(graph, ctx):
+    """Multiplies the output by the number of ranks, and divides the gradients by twice that."""
+    if ctx.phase == "forward":
+        (wave,) = graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
+        ranks = ctx.emit("all_reduce", ctx.call(torch.ones_like, wave), like="dp", op="sum")
+        ctx.replace(wave, ctx.call(torch.mul, wave, ranks))
+    if gradients := [part for part in ctx.parts() if part.parameters]:
+        both = [node for part in gradients for node in (part.input, part.result)]
+        norm = ctx.call(lambda *all: sum(each.square().sum() for each in all) * 0 + 2, *both)
+        norm = ctx.emit("all_reduce", norm, like=gradients[0], op="sum")
+        for part in gradients:
+            ctx.replace(part, ctx.call(torch.div, part.result, norm))
+
+
+class SumsBackward(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: all_reduce(gradient))
+
+
+class Wave(Model):
+    def forward(self, x):
+        return self[0](SumsBackward.apply(x)).sin()
+
+
+def added_collectives():
+    """One that is computed from gradients runs only with them, and apart from the program's own."""
+    disthooks.init_comms()
+    for after in PLACES:
+        hooks, _ = with_hook(scale, after)
+        model = disthooks.data_parallel(Wave(nn.Linear(4, 4)))
+        reference, compiled = copy.deepcopy(model), hooks.compile(model)
+        x, y = (torch.ones(2, 4, requires_grad=True) for _ in range(2))
+        with model.no_sync():
+            compiled(x).backward(torch.ones(2, 4))
+        reference(y).backward(torch.ones(2, 4))
+        torch.testing.assert_close(x.grad, y.grad)
+        torch.testing.assert_close(compiled(x), 3 * reference(y))
+        compiled(x).backward(torch.ones(2, 4))
+        for mine, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+            torch.testing.assert_close(mine.grad, 2 * theirs.grad / 6)
+        with warnings_logged() as warnings:
+            for _ in range(2):
+                (compiled(x) + compiled(x)).backward(torch.ones(2, 4))
+        assert after or any("does not apply to them" in each for each in warnings)
+
+
+@pytest.mark.parametrize("check", [norms, matmuls, guards, symbolic_sizes, added_collectives])
 def test_it_equals_eager(check):
     on_ranks(check, 3)
