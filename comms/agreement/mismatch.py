@@ -92,6 +92,8 @@ def _row(
         if entry.names:
             own = [name for name in entry.names if any(name not in e.names for e in everyone)]
             words.append(f"of {_some(own or entry.names)}")
+        if differs("notes") and entry.notes:
+            words.append(f"({_some(entry.notes)})")
         if show_splits:
             half = len(entry.splits) // 2
             words.append(f"expects {list(entry.splits[:half])} sends {list(entry.splits[half:])}")
@@ -142,7 +144,7 @@ def _culprits(entries: Sequence[Entry], pipeline: Pipeline) -> Sequence[str]:
     hooked = uses.keys() - {*pipeline.regrouping, *pipeline.carrying}
     if hooked or len({(entry.op, entry.dtype) for entry in entries}) > 1:
         return []
-    regrouped = len({(entry.origins, entry.names, len(entry.parts)) for entry in entries}) > 1
+    regrouped = len({(e.origins, e.names, e.notes, len(e.parts)) for e in entries}) > 1
     from_first = list(itertools.dropwhile(lambda name: not uses[name], pipeline.regrouping))
     if regrouped and from_first:
         # What one pass no longer joins, a later one would.

@@ -40,8 +40,9 @@ class Entry:
     # The original collectives that this stands for, counted from the first that no earlier entry
     # stands for. (0,) is an untouched collective, and () one that a pass added.
     origins: tuple[int, ...] = (0,)
-    names: tuple[str, ...] = ()  # parameters, pieces, and the views that were merged across
+    names: tuple[str, ...] = ()  # of parameters
     added_after: int = 0  # 1 if a pass added a collective right behind this one
+    notes: tuple[str, ...] = ()  # which piece it is, or the views that it was merged across
     # The rest may differ between ranks.
     splits: tuple[int, ...] = field(default=(), compare=False)  # received, then sent
     slots: tuple[int, ...] = field(default=(), compare=False)  # as in `Spec`, and so is `direct`
@@ -53,7 +54,7 @@ class Entry:
     def tag(self) -> int:
         """Stands for all that ranks must agree on, except what depends on the size."""
         what = (self.kind, self.group, self.op, self.dtype, self.parts, self.route)
-        return digest(*what, self.origins, self.names, self.added_after)
+        return digest(*what, self.origins, self.names, self.added_after, *self.notes)
 
     @functools.cached_property
     def _coded_tag(self) -> int:

@@ -8,7 +8,7 @@ pass ends, or on arrival if an optimizer steps inside that pass.
 import contextlib
 import functools
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -45,6 +45,9 @@ class Replica:
                 earlier.replica.release(earlier.name)
         self.hooks = ParameterHooks(model, functools.partial(_on_gradient, weakref.ref(self)))
         self.tracked = {n: Tracked(n, p, self) for n, p in self.hooks.parameters.items()}
+        self.names: dict[int, list[str]] = defaultdict(list)  # by id; a tied parameter has several
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            self.names[id(parameter)].append(name)
         self._leftovers = Leftovers(self.group_name)
         self._early: list[Tracked] = []
         self._open: set[int] = set()  # backward passes, which reentrant checkpointing nests

@@ -92,7 +92,7 @@ def _steps(graph: GraphDump, passes: str | None) -> list[Step]:
         hint = (
             ""
             if passes
-            else ". Move the hook to the top level of a module, and name it with --passes"
+            else ". Name the hook with --passes. For that, it must be at the top level of a module"
         )
         raise BadInput(f"{error}{hint}") from error
 

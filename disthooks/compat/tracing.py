@@ -36,6 +36,10 @@ def is_op(target: object) -> bool:
     return isinstance(target, OpOverload)
 
 
+def mutates(target: object) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
 def is_higher_order(target: object) -> bool:
     return isinstance(target, HigherOrderOperator)
 
@@ -86,9 +90,12 @@ def constant(size: int | torch.SymInt) -> int | None:
     return int(size.node.expr) if size.node.expr.is_number else None
 
 
-def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    equal = len(first) == len(second) and symbolic_shapes.sym_eq(tuple(first), tuple(second))
-    return bool(symbolic_shapes.statically_known_true(equal))
+def sizes_differ(first: int | torch.SymInt, second: int | torch.SymInt) -> bool:
+    """Unlike formulas may be equal, as `2 * (n // 2)` and an even `n` are. Never adds a guard."""
+    examples = [size if isinstance(size, int) else size.node.hint for size in (first, second)]
+    if None in examples:
+        return bool(symbolic_shapes.statically_known_true(first != second))
+    return bool(examples[0] != examples[1])
 
 
 def unbacked_symbols(node: Node) -> tuple[list[Any], list[Any]]:

@@ -20,7 +20,7 @@ _ALWAYS_SHARED: dict[str, Any] = {
     "parts": [],
     "route": "",
 }
-_ALWAYS_SHARED |= {"origins": [0], "names": [], "added_after": 0}
+_ALWAYS_SHARED |= {"origins": [0], "names": [], "added_after": 0, "notes": []}
 _DEFAULTS: dict[str, Any] = {
     **_ALWAYS_SHARED,
     "numel": 0,
@@ -29,7 +29,7 @@ _DEFAULTS: dict[str, Any] = {
     "splits": [],
 }
 # What a collective's text does not show.
-_DETAILS = ("parts", "route", "origins", "names", "added_after", "min_numel", "splits")
+_DETAILS = ("parts", "route", "origins", "names", "notes", "added_after", "min_numel", "splits")
 _BEFORE_PASSES = ("pre", "input")
 StepKey = tuple[str, str]
 Streams = dict[int, list[dict[str, Any]]]  # by rank: its collectives, one graph after another

@@ -211,8 +211,8 @@ class Part:
 
     @property
     def input(self) -> Node:
-        carried: Any = self.collective.node.args[0]
-        return carried if isinstance(carried, Node) else carried[self._index]
+        index, carried = self._index, self.collective.node.args[0]
+        return carried if isinstance(carried, Node) else carried[index]  # type: ignore[index,return-value]
 
     @property
     def nbytes(self) -> int | None:
@@ -230,12 +230,20 @@ class Part:
         return _parameters(self._origin)
 
     @property
+    def aliases(self) -> tuple[str, ...]:
+        """Every full name that those parameters have: tied ones, and those in each like block."""
+        return self._origin.aliases
+
+    @property
     def _index(self) -> int:
+        if values.is_erased(self.result):
+            raise ValueError("this part has been replaced, and is no longer in the graph")
         return self.result.args[1] if self.result.target is operator.getitem else 0  # type: ignore[return-value]
 
     @property
     def _origin(self) -> Origin:
-        return origins_of(self.collective.node)[self._index]
+        index = self._index
+        return origins_of(self.collective.node)[index]
 
 
 def _parameters(origin: Origin) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from comms.dispatch import ops
 from disthooks.compat import tracing
 from disthooks.graph import inlining, moving, order, replacing, values
-from disthooks.graph.collectives import STARTS, Collective, find_collectives
+from disthooks.graph.collectives import STARTS, Collective, carrier_of, find_collectives
 
 
 class Editor:
@@ -110,7 +110,13 @@ class Editor:
                 raise ValueError(
                     f"{old} is not a collective's result: replace the Collective itself"
                 )
-            values.value(new)
+            was, now = values.value(old), values.value(new)
+            # Only the readers of a collective's result may be given another type.
+            if not carrier_of(old) and values.differ(was, now):
+                raise ValueError(
+                    f"{old} is {values.describe(was)}, so it cannot be replaced by "
+                    f"{values.describe(now) or new}. To send another type, emit a new collective"
+                )
             self._bring([new], old)
         # What the pass has built from an old node to get a new one must go on reading the old.
         reads_old = any(user not in self._original for old in pairs for user in old.users)

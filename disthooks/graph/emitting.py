@@ -51,7 +51,7 @@ def emit(
     It is PyTorch's own op where that can carry it, so that later passes see what they expect.
     """
     first = _check_inputs(kind, inputs, like.group_size)
-    plain = Spec(kind, like.group, like.group_size, first.device.type, _op(kind, op, like, first))
+    plain = Spec(kind, like.group, like.group_size, first.device.type, _op(kind, op, like))
     options = dict(like.options)
     if options.get("codec") and why_not_encoded(options["codec"], plain.op, first.dtype):
         del options["codec"]
@@ -99,7 +99,7 @@ def _require_even(tensor: Node, size: int, kind: str) -> None:
         )
 
 
-def _op(kind: str, op: str | None, like: Template, example: torch.Tensor) -> str:
+def _op(kind: str, op: str | None, like: Template) -> str:
     if kind not in ("all_reduce", "reduce_scatter"):
         if op is not None:
             raise ValueError(f"an {kind} reduces nothing, so it takes no op")
@@ -108,8 +108,6 @@ def _op(kind: str, op: str | None, like: Template, example: torch.Tensor) -> str
         raise ValueError(f'like= has no op for this {kind} to take: pass one, as in op="sum"')
     if op not in REDUCE_OPS:
         raise ValueError(f"op must be one of the strings {', '.join(REDUCE_OPS)}, not {op!r}")
-    if op == "avg" and not (example.is_floating_point() or example.is_complex()):
-        raise ValueError(f"'avg' needs floats, not {example.dtype}: pass another op=")
     return op
 
 
@@ -124,6 +122,8 @@ def _splits(kind: str, splits: Splits | None, tensor: Node, like: Template) -> l
         return [arithmetic(operator.floordiv, values.sizes(tensor)[0], size)] * 2 * size
     if len(splits) != 2 or any(not isinstance(s, Sequence) or len(s) != size for s in splits):
         raise ValueError(f"splits must be (received, sent), each with {size} counts, not {splits}")
+    if any(isinstance(count, int) and count < 0 for counts in splits for count in counts):
+        raise ValueError(f"splits cannot be negative, but are {splits}")
     sent: Any = splits[1]
     length = tracing.constant(value(tensor).shape[0])
     if length is not None and all(isinstance(n, int) for n in sent) and sum(sent) != length:
@@ -172,6 +172,9 @@ def update(collective: Collective, options: dict[str, Any]) -> None:
         raise ValueError(f"{collective} cannot be encoded: {reason}")
     if not isinstance(min_bytes, int) or min_bytes < 0:
         raise ValueError(f"min_bytes must be a whole number, zero or more, not {min_bytes!r}")
+    for name in ("same_host", "alone"):
+        if not isinstance(options.get(name, False), bool):
+            raise TypeError(f"{name} must be True or False, not {options[name]!r}")
     collective.node.meta[OPTIONS] = {**collective.options, **options}
     if replace(collective._spec, **_fields(options)) != collective._spec:
         respecify(collective, **_fields(options))

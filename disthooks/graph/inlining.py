@@ -27,6 +27,8 @@ def inline(graph: Graph, add: Add, target: Any, args: Any, kwargs: dict[str, Any
     if any(map(torch.is_tensor, tracing.leaves((args, kwargs)))):
         raise TypeError("call takes nodes and numbers, not real tensors")
     inputs = nodes_in(args, kwargs)
+    if tracing.mutates(target):
+        raise ValueError(f"a post-grad graph must not mutate at this stage, as {target} would")
     if decomposing.is_final(target) or _is_plain_python(target, inputs):
         return add(target, args, kwargs)
 

@@ -14,10 +14,12 @@ class Origin:
 
     rank_set: str = ""  # the set of ranks among whose collectives the indices count
     indices: tuple[int, ...] = ()  # the program's own collectives; none if a pass added this one
-    names: tuple[str, ...] = ()  # its parameters, or else what passes have made of it
+    names: tuple[str, ...] = ()  # of its parameters
     source: str = ""
     changed_by: tuple[str, ...] = ()
     is_gradient: bool = False
+    aliases: tuple[str, ...] = ()  # all full names of its parameters
+    notes: tuple[str, ...] = ()  # what a pass has done that ranks must do alike, like "piece 2"
 
     @staticmethod
     def union(origins: Sequence["Origin"]) -> "Origin":
@@ -30,6 +32,8 @@ class Origin:
             next((origin.source for origin in origins if origin.source), ""),
             tuple(dict.fromkeys(name for origin in origins for name in origin.changed_by)),
             all(origin.is_gradient for origin in origins),
+            tuple(name for origin in origins for name in origin.aliases),
+            tuple(note for origin in origins for note in origin.notes),
         )
 
 

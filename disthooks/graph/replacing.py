@@ -135,12 +135,7 @@ def _origin(place: Place) -> Origin:
 
 
 def _noted(origin: Origin, notes: Sequence[str]) -> Origin:
-    """A gradient's names are its parameters, and nothing else."""
-    return (
-        origin
-        if origin.is_gradient or not notes
-        else replace(origin, names=(*origin.names, *notes))
-    )
+    return replace(origin, notes=(*origin.notes, *notes))
 
 
 def _twin(old: Place, new: Node, fresh: set[Node]) -> Node | None:

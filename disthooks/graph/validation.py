@@ -1,11 +1,15 @@
 """What must hold of a graph after every pass, ours or a user's."""
 
 import operator
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from comms.dispatch import ops
+from comms.shapes import result_shapes
+from comms.spec import parse_spec
+from disthooks.compat import tracing
 from disthooks.graph import values
 from disthooks.graph.collectives import OURS, STARTS, STOCK, STOCK_WAIT, WAITS
 
@@ -24,6 +28,25 @@ def validate(graph: Graph, before: dict[Node, values.State]) -> None:
     collapse_waits(graph)
     _require_waits(graph, before)
     values.refresh(graph, before)
+    for wait in graph.find_nodes(op="call_function", target=ops.WAIT):
+        _require_fitting_inputs(wait)
+
+
+def _require_fitting_inputs(wait: Node) -> None:
+    """Our ops hold the types of their results, which would not follow a change of an input."""
+    start: Any = wait.args[0]
+    inputs, spec = list(map(values.value, start.args[0])), parse_spec(start.args[1])
+    splits = [values.value(n) if isinstance(n, Node) else n for n in start.args[2]]
+    shapes = result_shapes(inputs, spec, splits)
+    for node, fake, shape, result in zip(
+        start.args[0], inputs, shapes, values.value(wait), strict=True
+    ):
+        alike = (fake.dtype, len(shape)) == (result.dtype, result.dim())
+        if not alike or any(map(tracing.sizes_differ, shape, result.shape)):
+            raise ValueError(
+                f"{start} gives {values.describe(result)}, but its input {node} is now "
+                f"{values.describe(fake)}. To send another type, emit a new collective"
+            )
 
 
 def _require_waits(graph: Graph, before: dict[Node, values.State]) -> None:

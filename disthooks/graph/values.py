@@ -167,11 +167,19 @@ def _check_results(output: Node, before: dict[Node, State]) -> None:
     for index, (was, new) in enumerate(zip(then, now, strict=True)):
         first = before[was].meta.get("val") if isinstance(was, Node) else None
         second = new.meta.get("val") if isinstance(new, Node) else None
-        if isinstance(first, torch.Tensor) and first is not second:
-            alike = isinstance(second, torch.Tensor) and first.dtype == second.dtype
-            if not alike or not tracing.same_shape(first.shape, second.shape):  # type: ignore[union-attr]
-                symbolic = alike and tracing.constant(first.numel()) is None
-                raise ValueError(
-                    f"result {index} was {describe(first)}, and is now {describe(second) or new}"
-                    + symbolic * ". If the sizes are equal, reshape it to ctx.sizes() of an input"
-                )
+        if differ(first, second):
+            raise ValueError(
+                f"result {index} was {describe(first)}, and is now {describe(second) or new}"
+            )
+
+
+def differ(fake: Any, other: Any) -> bool:
+    """Whether `fake` is a tensor, and `other` is none of its dtype and shape."""
+    if not isinstance(fake, torch.Tensor) or fake is other:
+        return False
+    if not isinstance(other, torch.Tensor) or (fake.dtype, fake.dim()) != (
+        other.dtype,
+        other.dim(),
+    ):
+        return True
+    return any(map(tracing.sizes_differ, fake.shape, other.shape))

@@ -37,6 +37,7 @@ class Replicated(NamedTuple):
     name: str  # within its block, if the model has other blocks that may share the graph
     group: str
     order: list[int]
+    aliases: tuple[str, ...]  # every full name that it may stand for
 
 
 _replicated: weakref.WeakKeyDictionary[Any, dict[int, Replicated]] = weakref.WeakKeyDictionary()
@@ -63,28 +64,29 @@ def _find_replicated() -> Iterator[tuple[int, Replicated]]:
         if tracked.replica.group_name in groups:
             path = re.findall(r"\._(?:modules|parameters)\['([^']*)'\]", argument.source)
             found[place] = (tracked, ".".join(path) or tracked.name)
-    shared = _has_like_blocks(list(found.values()))
+    blocks = _like_blocks(list(found.values()))
     for place, (tracked, within) in found.items():
+        replica = tracked.replica
+        alike = [replica.tracked[block + within] for block in blocks] or [tracked]
+        aliases = tuple(name for each in alike for name in replica.names[id(each.parameter)])
         order = memory_order(compat.local_part(tracked.parameter))
-        yield (
-            place,
-            Replicated(within if shared else tracked.name, tracked.replica.group_name, order),
-        )
+        name = within if blocks else tracked.name
+        yield place, Replicated(name, replica.group_name, order, aliases)
 
 
-def _has_like_blocks(found: Sequence[tuple[Tracked, str]]) -> bool:
-    """Whether several modules have parameters of these shapes, under these relative names."""
+def _like_blocks(found: Sequence[tuple[Tracked, str]]) -> list[str]:
+    """The prefixes of the modules that have such parameters under these names, if several do."""
     blocks: set[str] | None = None
     for tracked, within in found:
+        shape = tracked.parameter.shape
         prefixes = {
             name.removesuffix(within)
             for name, other in tracked.replica.tracked.items()
-            if f".{name}".endswith(f".{within}")
-            and other.parameter.shape == tracked.parameter.shape
+            if f".{name}".endswith(f".{within}") and other.parameter.shape == shape
         }
         if len(blocks := prefixes if blocks is None else blocks & prefixes) < 2:
-            return False
-    return True
+            return []
+    return sorted(blocks or ())
 
 
 def average(graph: Graph) -> None:
@@ -117,7 +119,7 @@ def _average(total: Node, slot: int, place: int, parameter: Replicated) -> Node:
     mine = call(graph, GRADIENT, mine, slot, place, parameter.group, order)
     start = call(graph, tracing.functional_ops.all_reduce.default, mine, "avg", parameter.group)
     origin = Origin(names=(parameter.name,), source=source_of(total), is_gradient=True)
-    start.meta[ORIGINS] = (origin,)
+    start.meta[ORIGINS] = (replace(origin, aliases=parameter.aliases),)
     mean = call(graph, STOCK_WAIT, start)
     return (
         mean if order == sorted(order) else call(graph, aten.permute.default, mean, inverse(order))

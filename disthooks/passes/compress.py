@@ -75,7 +75,7 @@ class Compress(Pass):
         """A loss or a count must not lose precision just because it shares a bucket."""
         if self.exclude is not None and any(part.parameters for part in parts):
             matches = _compile(self.exclude).search
-            return {part for part in parts if any(map(matches, part.parameters))}
+            return {part for part in parts if any(map(matches, part.parameters + part.aliases))}
         if len(parts) == 1 or any(part.nbytes is None for part in parts):
             return set()
         small = [p for p in parts if not p.parameters and _nbytes([p]) < self._min_bytes]

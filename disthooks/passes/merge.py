@@ -201,6 +201,7 @@ def _merge(members: Sequence[Collective], path: Sequence[Node], ctx: PassContext
     addends = (term for node in path if not _is_view(node) for term in node.all_input_nodes)
     if others := {term: term for term in addends if term not in merged}:
         total = ctx.call(aten.add.Tensor, _partial_sum(path, others, ctx), total)
+    total = _laid_out(total, path[-1], ctx)
     ctx.replace(path[-1], total)
     return total
 
@@ -222,6 +223,14 @@ def _partial_sum(
         elif parts:
             new[node] = parts[0]
     return new[path[-1]]
+
+
+def _laid_out(node: Node, like: Node, ctx: PassContext) -> Node:
+    """A reader such as `as_strided` depends on how the old sum lay in memory."""
+    if (order := _value(like).dim_order()) == _value(node).dim_order():
+        return node
+    back = [order.index(dim) for dim in range(len(order))]
+    return ctx.call(lambda x: x.permute(order).contiguous().permute(back), node)
 
 
 def _reshaped(node: Node, like: Node, ctx: PassContext) -> Node:

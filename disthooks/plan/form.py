@@ -17,7 +17,7 @@ class Item(NamedTuple):
 
 def program_form(collectives: Sequence[Collective]) -> list[Item]:
     own = (each for each in collectives if each._spec.size > 1 and not each._origin.is_gradient)
-    return [Item(c.group, [origin.indices for origin in c._origins], c._origin.names) for c in own]
+    return [Item(c.group, [origin.indices for origin in c._origins], c._origin.notes) for c in own]
 
 
 def regrouped(before: list[Item], after: list[Item]) -> dict[str, tuple[int, int]]:

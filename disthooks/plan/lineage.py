@@ -133,7 +133,7 @@ def _indices(collective: Collective) -> list[int]:
 def _key(collective: Collective) -> Any:
     indices = _indices(collective)
     return (
-        (collective._rank_set, *indices, collective._origin.names) if indices else collective.node
+        (collective._rank_set, *indices, collective._origin.notes) if indices else collective.node
     )
 
 
@@ -169,6 +169,7 @@ def _entry(collective: Collective, origins: tuple[int, ...]) -> Entry:
         route=spec.route,
         origins=origins,
         names=origin.names,
+        notes=origin.notes,
         splits=splits,
         slots=spec.slot_numbers,
         direct=spec.direct,

@@ -37,6 +37,7 @@ VALUES = {
     "route": ["", "same_host"],
     "origins": [(0,), (), (0, 1)],
     "names": [(), ("weight",)],
+    "notes": [(), ("piece 1",)],
     "added_after": [0, 1],
     "splits": [(), (1, 1, 1, 1)],
     "slots": [(), (0, 1)],

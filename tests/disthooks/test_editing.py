@@ -115,6 +115,10 @@ def test_emit_places_itself_and_takes_after_like():
         (lambda ctx, c: ctx.emit("all_reduce", c.input, like="pair"), "no op for this all_reduce"),
         (lambda ctx, c: ctx.emit("all_gather", c.input, like="pear"), "did you mean 'pair'"),
         (lambda ctx, c: ctx.call(lambda x: x if x.sum() > 0 else -x, c.input), "use torch.where"),
+        (lambda ctx, c: ctx.call(aten.mul_.Tensor, c.input, 2), "must not mutate"),
+        (lambda ctx, c: ctx.replace(c.input, half(ctx, c)), "emit a new collective"),
+        (lambda ctx, c: ctx.update(c, same_host="no"), "True or False"),
+        (lambda ctx, c: (p := c.parts[0], ctx.replace(p, p.input), p.nbytes), "has been replaced"),
         (lambda ctx, c: ctx.call(torch.add, c.input, X), "not real tensors"),
         (lambda ctx, c: ctx.reorder([c.node]), "each of the graph's nodes once"),
         (lambda ctx, c: ctx.reorder(swapped(c.node, c.wait)), "which it depends on"),
@@ -209,7 +213,7 @@ def test_a_split_is_neither_undone_nor_blamed_on_later_passes():
         ctx.replace(part.result, ctx.call(aten.cat.default, sums))
 
     found = after([uneven, lambda graph, ctx: None, "merge,bucket,overlap"])
-    assert [(each.nbytes, each._origin.changed_by, each._origin.names) for each in found] == [
+    assert [(each.nbytes, each._origin.changed_by, each._origin.notes) for each in found] == [
         (48, ("uneven",), ("piece 1",)),
         (80, ("uneven",), ("piece 2",)),
         (128, (), ()),
@@ -246,6 +250,16 @@ def test_a_pass_that_expects_one_tensor_is_told_what_to_change(caplog):
         behind("bucket", double)
     behind("bucket", lambda graph, ctx: ctx.collectives()[0].input)
     assert "saw only the first of its tensors" in caplog.text
+
+
+@pytest.mark.parametrize("change", [half, lambda ctx, c: rows(ctx, c, 4)])
+def test_an_input_of_a_bucket_cannot_change_its_type(change):
+    def by_hand(graph, ctx):
+        (bucket,) = ctx.collectives()
+        bucket.node.replace_input_with(bucket.input, change(ctx, bucket))
+
+    with pytest.raises(PassError, match=r"gives float32\[8, 4\], but its input"):
+        behind("bucket", by_hand)
 
 
 def test_replacing_a_node_erases_only_what_it_alone_needed():

@@ -235,6 +235,22 @@ def test_compress_excludes_parameters(pattern, exact, earlier):
     assert sorted(name for name, codec in codecs.items() if codec is None) == exact.split()
 
 
+@pytest.mark.parametrize(("pattern", "apart"), [("^3", False), (r"^1\.", True)])
+def test_exclude_knows_tied_names_and_those_in_blocks(pattern, apart):
+    exact, hooks = [], HookRegistry(f"compress:codec=bf16:min_kb=0:exclude={pattern}")
+
+    def record(graph, ctx):
+        exact.extend(p.parameters + p.aliases for p in ctx.parts() if not p.collective.codec)
+
+    hooks.register(record, after="compress")
+    blocks = [torch.nn.Sequential(torch.nn.Linear(8, 8, bias=False)) for _ in range(3)]
+    model = data_parallel(torch.nn.Sequential(*blocks, blocks[0]))
+    compiled = torch.nn.Sequential(*map(hooks.compile, blocks)) if apart else hooks.compile(model)
+    compiled(A).backward(A)
+    shared = ("0.weight", "0.0.weight", "3.0.weight", "1.0.weight", "2.0.weight")
+    assert set(exact) == {shared if apart else ("0.0.weight", "0.0.weight", "3.0.weight")}
+
+
 @pytest.mark.parametrize("name", ["merge", "bucket", "compress:codec=bf16", "same_host", "overlap"])
 def test_each_collective_is_changed_or_has_a_reason(name):
     def program(a, b, big):

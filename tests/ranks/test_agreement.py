@@ -135,6 +135,20 @@ def parameters(check):
     return (model.right if is_odd() else model.left).weight.grad[0, 0] in (2, 4, 200, 400)
 
 
+def gradient_pieces(check):
+    def in_halves(graph, ctx):
+        for part in ctx.parts():
+            halves = ctx.call(torch.chunk, part.input, 2)
+            order = (1, 0) if is_odd() else (0, 1)
+            means = {at: ctx.emit("all_reduce", halves[at], like=part) for at in order}
+            ctx.replace(part, ctx.call(torch.cat, [means[0], means[1]]))
+
+    model = disthooks.data_parallel(nn.Linear(1, 2, bias=False))
+    hooks = disthooks.HookRegistry([in_halves], check_ranks=check)
+    hooks.compile(model)(torch.ones(1, 1)).backward(torch.tensor([[1.0, 3.0]]))
+    return model.weight.grad.flatten().tolist() == [1, 3]
+
+
 DISAGREEMENTS = {
     "swap": (
         hook_on_one_rank,
@@ -161,6 +175,7 @@ DISAGREEMENTS = {
         [],
         ["order of their groups", "of group '1'", "of group '2'"],
     ),
+    "pieces": (gradient_pieces, [], ["(piece 1)", "(piece 2)"]),
     "parameters": (parameters, [], ["of left.weight", "of right.weight"]),
 }
 
