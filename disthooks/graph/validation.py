@@ -21,7 +21,7 @@ _CHAINED = {ops.CHECK, *WAITS, *OURS, *ops.BLOCKING.values()}  # A finished grap
 def validate(graph: Graph, before: dict[Node, values.State]) -> None:
     """Raises if a pass has broken the graph. Otherwise brings its fake values up to date."""
     graph.lint()
-    if next(reversed(graph.nodes)).op != "output" or len(graph.find_nodes(op="output")) != 1:
+    if list(graph.nodes)[-1].op != "output" or len(graph.find_nodes(op="output")) != 1:
         raise ValueError("the graph must end in its one output node")
     if graph.find_nodes(op="placeholder") != [node for node in before if node.op == "placeholder"]:
         raise ValueError("the graph's inputs changed")
