@@ -166,12 +166,16 @@ class PassContext:
     ) -> None:
         """Set how a collective travels. The built-in passes do not change what has been set.
 
-        The node of its result, as `emit` gives it, names a collective too.
+        The node of its result, as `emit` gives it, names a collective too. A part leaves its
+        bucket, so that the other tensors keep their options.
 
         `codec` is a codec's name, or None for exact. Below `min_bytes`, the codec is left out.
         `same_host` allows shared memory. With `alone`, no pass joins it with another collective.
         """
         given = {"codec": codec, "min_bytes": min_bytes, "same_host": same_host, "alone": alone}
+        if isinstance(part := collective, Part) and len(part.collective.inputs) > 1:
+            collective = self.emit(part.collective.kind, part.input, like=part)
+            self.replace(part, collective)
         collective = self._collective(collective)
         self._editor.require_present(collective.node)
         emitting.update(collective, {name: each for name, each in given.items() if each is not ...})
@@ -184,7 +188,7 @@ class PassContext:
         from `old`, which then stays. It may lie anywhere: its readers are moved behind it.
         """
         olds: list[Node] = []
-        for each in old if isinstance(old, Sequence) else [old]:
+        for each in [old] if isinstance(old, Item) else old:
             self._editor.require_present(each.node if isinstance(each, Collective) else _end(each))
             olds += [p.result for p in each.parts] if isinstance(each, Collective) else [_end(each)]
         news = [new] if isinstance(new, Node) else list(new)

@@ -198,6 +198,17 @@ def test_later_passes_respect_an_update():
     ]
 
 
+def test_updating_a_part_leaves_the_rest_of_its_bucket_exact():
+    def encode(graph, ctx):
+        ctx.update(ctx.parts()[0], codec="bf16")
+
+    for found in (after([encode, "bucket"]), behind("bucket", encode)):
+        assert [(each._origin.indices, each.codec) for each in found] == [
+            ((0,), "bf16"),
+            ((1,), None),
+        ]
+
+
 def in_halves(graph, ctx):
     part = ctx.parts()[0]
     halves = [ctx.call(aten.slice.Tensor, part.input, 0, at, at + 4) for at in (0, 4)]
