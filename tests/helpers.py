@@ -129,7 +129,8 @@ def free_port():
 
 def environment(**extra):
     tag = {"TORCH_COMPILE_CACHE_KEY_TAG": os.environ["TEST_CACHE_TAG"], "GLOO_SOCKET_IFNAME": "lo"}
-    return {**os.environ, **tag, "PYTHONPATH": str(ROOT), **{k: str(v) for k, v in extra.items()}}
+    path = os.pathsep.join([str(ROOT), str(ROOT / "tests/site")])
+    return {**os.environ, **tag, "PYTHONPATH": path, **{k: str(v) for k, v in extra.items()}}
 
 
 def python(*args, cwd=None, status=0, **env):
