@@ -37,6 +37,8 @@ STOCK: dict[Any, str] = {
 OURS: dict[Any, str] = {op: kind for kind, op in ops.START.items()}
 STARTS = STOCK | OURS
 WAITS = (STOCK_WAIT, ops.WAIT)
+CHAINED = {ops.CHECK, ops.WAIT, *OURS, *ops.BLOCKING.values()}  # A finished graph links these.
+Groups = dict[str, tuple[int, str]]  # the size and the rank set of each, by name
 LIBRARIES = tuple(
     os.path.dirname(path) + os.sep
     for path in (torch.__file__, comms.__file__, os.path.dirname(__file__))
@@ -287,15 +289,19 @@ def group_aliases() -> dict[str, str]:
     return names | state.current().reporter.group_names
 
 
+def known_groups() -> Groups:
+    return {name: (len(ranks), rank_set_of(ranks)) for name, ranks in memberships().items()}
+
+
 def find_collectives(graph: Graph, nodes: Sequence[Node] | None = None) -> list[Collective]:
     """In the order in which they start. Any other op that communicates is a fence."""
     starts = [n for n in (graph.nodes if nodes is None else nodes) if n.target in STARTS]
-    members = memberships() if starts else {}
-    groups = {name: (len(ranks), rank_set_of(ranks)) for name, ranks in members.items()}
-    return [found for node in starts if (found := _recognize(node, groups))]
+    groups = known_groups() if starts else {}
+    return [found for node in starts if (found := recognize(node, groups))]
 
 
-def _recognize(node: Node, groups: dict[str, tuple[int, str]]) -> Collective | None:
+def recognize(node: Node, groups: Groups) -> Collective | None:
+    """`node` calls one of `STARTS`."""
     args: Any = (*node.args, *node.kwargs.values())
     wait = next(iter(node.users), None)
     if wait is None or len(node.users) > 1 or wait.target not in WAITS:

@@ -9,7 +9,13 @@ from torch.fx import Graph, Node
 from comms.dispatch import ops
 from disthooks.compat import tracing
 from disthooks.graph import inlining, moving, order, replacing, values
-from disthooks.graph.collectives import STARTS, Collective, carrier_of, find_collectives
+from disthooks.graph.collectives import (
+    STARTS,
+    Collective,
+    carrier_of,
+    find_collectives,
+    known_groups,
+)
 
 
 class Editor:
@@ -27,6 +33,7 @@ class Editor:
         self._known = set(self._original)  # and the new nodes that a `replace` has taken
         self._unplaced: set[Node] = set()
         self._orphaned: list[Node] = []  # inputs of erased collectives
+        self._groups = known_groups()
         self._fences: dict[tuple[Node, object], bool] = {}
         self._unsorted = False
         self._keep_order: list[list[Node]] = []  # chains of nodes, for the next sort
@@ -49,7 +56,7 @@ class Editor:
 
     def is_fence(self, node: Node) -> bool:
         if (key := (node, node.target)) not in self._fences:
-            self._fences[key] = order.is_fence(node)
+            self._fences[key] = order.is_fence(node, self._groups)
         return self._fences[key]
 
     def depends(self, node: Node, on: Node) -> bool:

@@ -176,8 +176,9 @@ def update(collective: Collective, options: dict[str, Any]) -> None:
         if not isinstance(options.get(name, False), bool):
             raise TypeError(f"{name} must be True or False, not {options[name]!r}")
     collective.node.meta[OPTIONS] = {**collective.options, **options}
-    if replace(collective._spec, **_fields(options)) != collective._spec:
-        respecify(collective, **_fields(options))
+    changes = _fields(options)
+    if replace(collective._spec, **changes) != collective._spec:
+        respecify(collective, **changes)
 
 
 def _fields(options: Mapping[str, Any]) -> dict[str, Any]:

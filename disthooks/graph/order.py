@@ -13,7 +13,7 @@ from comms.dispatch import ops
 from comms.training import retired
 from disthooks.compat import tracing
 from disthooks.graph import values
-from disthooks.graph.collectives import WAITS, Collective, find_collectives
+from disthooks.graph.collectives import STARTS, WAITS, Collective, Groups, recognize
 
 _COMMUNICATING = {*tracing.COLLECTIVE_NAMESPACES, "comms"}
 _TORCHREC = ("torchrec.all_", "torchrec.reduce_scatter")
@@ -56,12 +56,12 @@ def hides_behind_work(start: Node, wait: Node) -> bool:
     return False
 
 
-def is_fence(node: Node) -> bool:
+def is_fence(node: Node, groups: Groups) -> bool:
     """Whether nothing may cross the node: it has an effect, and is no part of a `Collective`."""
     if not has_effect(node):
         return False
     start: Any = node.args[0] if node.target in WAITS else node
-    return not find_collectives(node.graph, [start])
+    return start.target not in STARTS or not recognize(start, groups)
 
 
 def regions(graph: Graph, collectives: Sequence[Collective]) -> dict[Node, int]:
@@ -145,10 +145,8 @@ def independent_sets(
     members: Sequence[Collective], everything: Sequence[Collective], edges: dict[Node, list[Node]]
 ) -> list[list[Collective]]:
     """Members with equally long chains of members above them cannot depend on each other."""
-    starts, region = (
-        {each.node: each for each in members},
-        regions(members[0].node.graph, everything),
-    )
+    starts = {each.node: each for each in members}
+    region = regions(members[0].node.graph, everything)
     depth: dict[Node, int] = {}
     sets = defaultdict(list)
     for node, earlier in edges.items():

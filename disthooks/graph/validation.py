@@ -11,11 +11,10 @@ from comms.shapes import result_shapes
 from comms.spec import parse_spec
 from disthooks.compat import tracing
 from disthooks.graph import values
-from disthooks.graph.collectives import OURS, STARTS, STOCK, STOCK_WAIT, WAITS
+from disthooks.graph.collectives import CHAINED, OURS, STARTS, STOCK, STOCK_WAIT, WAITS
 
 aten = torch.ops.aten
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
-_CHAINED = {ops.CHECK, *WAITS, *OURS, *ops.BLOCKING.values()}  # A finished graph links these.
 
 
 def validate(graph: Graph, before: dict[Node, values.State]) -> None:
@@ -54,7 +53,7 @@ def _require_waits(graph: Graph, before: dict[Node, values.State]) -> None:
     waited = {state.args[0] for state in before.values() if state.target in WAITS}
     for node in graph.nodes:
         if node.target in STARTS and (node in waited or node not in before):
-            if any(user.target not in _CHAINED for user in node.users) or (
+            if any(user.target not in (STOCK_WAIT, *CHAINED) for user in node.users) or (
                 not node.users and node.target in OURS
             ):
                 raise ValueError(f"{node} is a collective, so only its wait may read it")

@@ -6,9 +6,7 @@ from torch.fx import Graph, Node
 
 from comms.dispatch import ops
 from disthooks.graph import order, values
-from disthooks.graph.collectives import OURS, STARTS, WAITS
-
-_CHAINED = {ops.CHECK, ops.WAIT, *OURS, *ops.BLOCKING.values()}
+from disthooks.graph.collectives import CHAINED, OURS, STARTS, WAITS
 
 
 def chain(graph: Graph) -> None:
@@ -19,7 +17,7 @@ def chain(graph: Graph) -> None:
             join(start)
     previous = None
     for node in list(graph.nodes):
-        if node.target in _CHAINED:
+        if node.target in CHAINED:
             # AOTInductor cannot pass an empty list to a collective, so the first follows its input.
             after = [_as_tensor(previous)] if previous else node.all_input_nodes[:1]
             if previous or node.target is not ops.CHECK:
