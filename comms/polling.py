@@ -3,15 +3,27 @@
 import time
 from collections.abc import Callable, Iterator
 
-
-def wait_briefly(condition: Callable[[], bool], timeout: float) -> bool:
-    return any(condition() for _ in polls(timeout))
+_LOOKS_A_SECOND = 250  # that all ranks of a job together may take at one thing in the store
 
 
-def polls(timeout: float) -> Iterator[None]:
+def spacing(ranks: int) -> float:
+    """The seconds that each of so many ranks leaves between its looks, to spare the store."""
+    return ranks / _LOOKS_A_SECOND
+
+
+def pause(waited: float, longest: float = 0.0) -> None:
+    """Sleeps for a share of the wait so far, up to a tenth of a second or to `longest`."""
+    time.sleep(min(max(waited / 4, 0.0005), max(longest, 0.1)))
+
+
+def wait_briefly(condition: Callable[[], bool], timeout: float, longest: float = 0.0) -> bool:
+    return any(condition() for _ in polls(timeout, longest))
+
+
+def polls(timeout: float, longest: float = 0.0) -> Iterator[None]:
     """Yields at once, then at growing intervals until the time is up."""
     start = time.monotonic()
     yield
     while (waited := time.monotonic() - start) < timeout:
-        time.sleep(min(max(waited / 4, 0.001), 0.1))
+        pause(waited, longest)
         yield

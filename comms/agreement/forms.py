@@ -15,7 +15,12 @@ _KEPT = 64  # A job may propose in every step, so the store holds only the lates
 
 
 def refuse(store: JobStore, key: str) -> None:
-    store.swap(f"{key}/answer", None, False)
+    _settle(store, key, False)
+
+
+def _settle(store: JobStore, key: str, answer: Any) -> None:
+    store.swap(f"{key}/answer", None, answer)
+    store.ring()
 
 
 class Negotiator:
@@ -32,13 +37,14 @@ class Negotiator:
         self._asked: list[Proposal] = []
         self._cast: dict[str, int | None] = {}
 
-    def poll(self) -> None:
+    def poll(self, news: bool) -> None:
         # First, since the ledger's thread may move on as soon as it has an answer.
         for proposal in list(proposals := self._ledger.forms.proposals):
-            if (answer := self._put(proposal)) is not None:
+            due, proposal.put = news or not proposal.put, True
+            if due and (answer := self._put(proposal)) is not None:
                 proposal.answer = answer
                 proposals.remove(proposal)
-        while request := self._store.read(self._request_key(self._requests_read + 1)):
+        while news and (request := self._store.read(self._request_key(self._requests_read + 1))):
             if request[0] <= self._requests_read:
                 break
             self._requests_read += 1
@@ -56,11 +62,12 @@ class Negotiator:
             if mine.digest is None or store.swap(key, None, mine.digest) != mine.digest:
                 refuse(store, key)
             elif (count := store.add(f"{key}/count", 1)) == len(self._ledger.members):
-                store.swap(f"{key}/answer", None, True)
+                _settle(store, key, True)
             elif count == 1:
                 number = store.add(self._requests, 1)
                 request = [number, mine.topic, mine.position, mine.digest, mine.round]
                 store.write(self._request_key(number), request)
+                store.ring()
             if len(self._cast) > _KEPT:
                 del self._cast[oldest := next(iter(self._cast))]
                 for suffix in ("", "/count", "/answer"):
@@ -84,5 +91,5 @@ class Negotiator:
             line = ledger.line(theirs.position)
             answer = line.entry.to_json() if line else False
         if answer or passed:
-            self._store.swap(f"{key}/answer", None, answer)
+            _settle(self._store, key, answer)
         return bool(answer or passed)

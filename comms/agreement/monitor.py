@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,12 +12,12 @@ from comms.agreement import mismatch
 from comms.agreement.diagnosis import Verdict, diagnose, stuck_proposals
 from comms.agreement.forms import Negotiator, refuse
 from comms.agreement.ledger import Ledger, members_of
+from comms.agreement.neighbours import Audit, SameHost
 from comms.agreement.reporter import Reporter
 from comms.agreement.status import Status
 from comms.agreement.store import JobStore
 from comms.agreement.votes import Ballots
-from comms.polling import wait_briefly
-from comms.process import is_dead
+from comms.polling import spacing, wait_briefly
 from comms.text import log, name_ranks, warn_once
 
 TICK = 0.5  # seconds between statuses
@@ -33,7 +33,8 @@ class _Inquiry:
 class Monitor:
     """A thread that casts this rank's votes, publishes its status, and watches its neighbours.
 
-    It costs a rank a fixed number of store operations a tick, whatever the size of the world.
+    A tick costs two calls to the store: a look for news, and the status. All else happens when
+    there is news, or at intervals that grow with the job.
     """
 
     def __init__(
@@ -49,8 +50,10 @@ class Monitor:
         self._rank, self._size, self._on_rank_zero = reporter.rank, size, on_rank_zero
         self._ballots: dict[str, Ballots] = {}
         self._negotiators: dict[str, Negotiator] = {}
-        self._claims: dict[tuple[str, int], tuple[int, int]] = {}  # neighbours' heads, to audit
-        self._processes: dict[int, list[str]] = {}  # of neighbours that have not left
+        self.same_host = SameHost(self.store, reporter.rank, reporter.process)
+        self._audit = Audit(self.store, reporter.rank)
+        self._closing = False
+        self._asked = self._next_look = self._next_audit = self._last_inquiry = 0.0
         self._suspected: tuple[str, str] | None = None
         self._inquiry: _Inquiry | None = None
         self._wake = threading.Event()
@@ -64,7 +67,8 @@ class Monitor:
 
     def start(self, wanted: Callable[[], bool]) -> None:
         """Run until `stop`, or until `wanted` says that the process group is gone."""
-        self.store.pin(f"status/{self._rank}", self._reporter.status())
+        self.store.publish(self._rank, self._reporter.status())
+        self.store.ring()
         self._wanted = wanted
         self._thread = threading.Thread(target=self._run, name="disthooks-monitor", daemon=True)
         self._thread.start()
@@ -76,7 +80,14 @@ class Monitor:
             self._thread.join(timeout=8)
 
     def nudge(self) -> None:
+        """This rank has a vote to cast, or a proposal."""
+        self._asked = time.monotonic()
         self._wake.set()
+
+    def hurry(self) -> None:
+        """A thread is waiting, perhaps for a peer that needs this rank's vote."""
+        if time.monotonic() >= self._next_look:
+            self._wake.set()
 
     def suspect(self, name: str, evidence: str) -> None:
         """Raise the alarm about a mismatch that a transport has seen."""
@@ -89,7 +100,7 @@ class Monitor:
             while not self._stopping and self._wanted():
                 self.poll()
                 if time.monotonic() >= next_tick:
-                    if self.store.read("closing"):
+                    if self._closing:
                         self.store.add("closed", 1)
                         return
                     self.tick()
@@ -111,69 +122,56 @@ class Monitor:
 
     def poll(self) -> None:
         """What a waiting rank needs promptly: votes, and news of an alarm."""
-        if self.store.follow():
-            for ballots in self._ballots.values():
-                ballots.restart()
-            self._negotiators.clear()
+        inquiries, news, now = self.store.inquiries, self.store.has_news(), time.monotonic()
+        self._next_look = now + min(spacing(self._size), (now - self._asked) / 2)
+        if self.store.inquiries != inquiries:
+            self._last_inquiry = now
+        if news:
+            self._read_news()
         if self.verdict:
             return
         for name, ledger in list(self._reporter.ledgers.items()):
+            unread = news or name not in self._ballots
             if name not in self._ballots:
                 self._ballots[name] = Ballots(self.store, ledger, self._rank)
             if name not in self._negotiators:
                 self._negotiators[name] = Negotiator(self.store, ledger)
-            self._negotiators[name].poll()
-            if (position := self._ballots[name].poll()) is not None:
+            self._negotiators[name].poll(unread)
+            if (position := self._ballots[name].poll(unread)) is not None:
                 self._suspected = (name, f"they differ at or before collective {position}")
-        self._hear_alarm()
+        if news or self._suspected:
+            self._hear_alarm()
+
+    def _read_news(self) -> None:
+        if self.store.follow():
+            for ballots in self._ballots.values():
+                ballots.restart()
+            self._negotiators.clear()
+            self.store.publish(self._rank, self._reporter.status())
+        self.same_host.refresh()
+        self._closing = bool(self.store.read("closing"))
 
     def tick(self) -> None:
-        status = self._reporter.status()
-        status["dead"] = [rank for rank, process in self._processes.items() if is_dead(process)]
-        self.store.pin(f"status/{self._rank}", status)
-        if not self.verdict:
-            self._audit()
-            self._investigate(status)
-
-    def _audit(self) -> None:
-        """Compare hashes with the neighbours. Around a ring, that compares everyone."""
-        ledgers = list(self._reporter.ledgers.values())
-        pairs = [(ledger, peer) for ledger in ledgers for peer in self._beside(ledger.members)]
-        peers = {peer for _, peer in pairs} | self._beside(range(self._size))
-        statuses = self.store.read_each("status", sorted(peers))
-        for peer, status in statuses.items():
-            self._processes[peer] = status["process"]
-            if "left" in status:
-                del self._processes[peer]
-        for ledger, peer in pairs:
-            self._audit_one(ledger, peer, statuses.get(peer))
-
-    def _audit_one(self, ledger: Ledger, peer: int, status: Status | None) -> None:
-        key = (ledger.name, peer)
-        latest = status["heads"].get(ledger.name) if status else None
-        # A claim from ahead of this rank is kept until this rank gets there.
-        for claim in (self._claims.pop(key, None), latest):
-            if claim and claim[0] > ledger.head[0]:
-                self._claims.setdefault(key, claim)
-            elif claim and (line := ledger.line(claim[0] - 1)) and line.hash != claim[1]:
-                self._suspected = (ledger.name, f"they differ before collective {claim[0]}")
-                self._wake.set()
-
-    def _beside(self, members: Sequence[int]) -> set[int]:
-        index = members.index(self._rank)
-        return {members[index - 1], members[(index + 1) % len(members)]}
+        status, now = self._reporter.status(), time.monotonic()
+        if "blocked" in status or now - self._last_inquiry < 2 * _READINGS_APART * TICK:
+            status["dead"] = self.same_host.dead()
+        self.store.publish(self._rank, status)
+        if self.verdict:
+            return
+        if now >= self._next_audit:
+            self._next_audit = now + spacing(self._size)
+            if found := self._audit.run(list(self._reporter.ledgers.values())):
+                self.suspect(*found)
+        self._investigate(status)
 
     def _investigate(self, status: Status) -> None:
-        """While ranks wait, one of them at a time reads everyone's status."""
+        """While ranks wait, one of them each second begins to read everyone's status."""
         now = time.monotonic()
         if "blocked" not in status:
             self._inquiry = None
         elif self._inquiry is None:
-            turn, holder = int(time.time() / (2 * TICK)), self.store.read("inquiry")
-            lease = [turn, self._rank]
-            due = holder is None or holder[0] != turn
-            if due and self.store.swap("inquiry", holder, lease) == lease:
-                self._inquiry = _Inquiry(now, self._everyone())
+            if now - self._last_inquiry >= 2 * TICK and self.store.begin_inquiry():
+                self._inquiry, self._last_inquiry = _Inquiry(now, self._everyone()), now
         elif now - self._inquiry.started >= _READINGS_APART * TICK:
             before, self._inquiry = self._inquiry.statuses, None
             statuses = self._everyone()
@@ -182,16 +180,18 @@ class Monitor:
                     refuse(self.store, proposal)
             elif verdict := diagnose(statuses, before):
                 self.store.swap("alarm", None, {"verdict": verdict.to_json()})
+                self.store.ring()
                 self._hear_alarm()
 
     def _everyone(self) -> dict[int, Status]:
-        return self.store.read_each("status", range(self._size))
+        return self.store.statuses(range(self._size))
 
     def _hear_alarm(self) -> None:
         if self._suspected:
             name, evidence = self._suspected
             mine = {"ledger": name, "evidence": evidence, "by": self._rank}
             alarm = self.store.swap("alarm", None, mine)
+            self.store.ring()
         else:
             alarm = self.store.read("alarm")
         if not isinstance(alarm, dict):
@@ -216,18 +216,19 @@ class Monitor:
         if alarm["by"] == self._rank:
             wait_briefly(lambda: store.add("reports", 0) >= len(members), 4 * TICK)
             text = mismatch.explain(store.read_each("report", members), self._reporter.group_names)
-        elif wait_briefly(lambda: "verdict" in (store.read("alarm") or {}), 8 * TICK):
+        elif wait_briefly(lambda: "verdict" in (store.read("alarm") or {}), 8 * TICK, TICK):
             return Verdict(**store.read("alarm")["verdict"])
         vague = f"{name_ranks(members)} disagree on their collectives: {alarm['evidence']}"
         return Verdict(True, members, text or f"{vague}\n{mismatch.DUMP_HINT}")
 
     def _say_goodbye(self) -> None:
         """A last status and audit, so that a mismatch in the last steps is not lost."""
-        self._reporter.left = self._reporter.left or ""
+        self._reporter.left, self._next_audit = self._reporter.left or "", 0.0
         self.poll()
         self.tick()
         self.poll()
         self.store.add("closed", 1)
         if self._on_rank_zero and self._rank == 0:
             self.store.write("closing", True)
+            self.store.ring()
             wait_briefly(lambda: self.store.add("closed", 0) >= self._size, 3 * TICK)

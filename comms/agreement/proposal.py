@@ -18,6 +18,7 @@ class Proposal:
     round: int = 0
     # True or False. For leftovers, it may be the entry that a peer has already announced.
     answer: Any = None
+    put: bool = False  # The monitor has put it to the group.
 
     def key(self, ledger: str) -> str:
         return f"form/{ledger}/{self.topic}/{self.position}/{self.round}"

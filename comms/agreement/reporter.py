@@ -46,7 +46,7 @@ class Reporter:
         self.left: str | None = None
         self._failure: tuple[str, dict[str, tuple[int, int]]] | None = None
         self._failed_passes = 0
-        self._process = process_identity()
+        self.process = process_identity()
         self._beat = 0
         self._gloo_counters: dict[str, Any] = {}
         self._eager: dict[str, tuple[int, str | None]] | None = None
@@ -69,7 +69,7 @@ class Reporter:
         self._beat += 1
         status: Status = {
             "beat": self._beat,
-            "process": self._process,
+            "process": self.process,
             "heads": self._heads(),
             "reached": {n: self._reached(ledger) for n, ledger in list(self.ledgers.items())},
             "failed_passes": self._failed_passes,

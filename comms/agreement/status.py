@@ -23,7 +23,7 @@ class Status(TypedDict):
     reached: dict[str, tuple[int, str]]  # by ledger: collectives started, and the last of them
     blocked: NotRequired[Blocked]
     eager: NotRequired[dict[str, tuple[int, str | None]]]  # see `compat.gloo_collectives`
-    dead: NotRequired[list[int]]  # neighbours seen to be gone
+    dead: NotRequired[list[int]]  # ranks of its host that are gone
     left: NotRequired[str]  # why, or "" for a normal exit
     failed_passes: NotRequired[int]
     failure: NotRequired[str]  # of the last pass, until this rank carries on

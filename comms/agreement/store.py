@@ -4,13 +4,14 @@ import contextlib
 import json
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 PATIENCE = 30.0  # seconds for which a store that fails is tried again
+_INQUIRY = 1 << 32  # The one counter that all ranks watch has inquiries above, and news below.
 
 
 class JobStore:
@@ -19,6 +20,9 @@ class JobStore:
     Keys live under an epoch, because a restarted job finds its old keys in the store.
     Each rank opens a new epoch when it attaches, and all follow the latest. So no rank reads a key
     that is older than itself, and none has to wait for another. No method waits for a key.
+
+    Whoever writes what others must act on then calls `ring`. So one call, `has_news`, tells a rank
+    that there is nothing else to read.
     """
 
     def __init__(self, store: dist.Store, wanted: Callable[[], bool] = lambda: True) -> None:
@@ -28,12 +32,29 @@ class JobStore:
         self._failing_since: float | None = None
         self.root = dist.PrefixStore("disthooks", store)
         self.epoch = self.root.add("epoch", 1)
+        self.inquiries = 0  # how many had begun at the last look
+        self._news = -1
         self._pinned: dict[str, Any] = {}
+        self._published: set[int] = set()  # ranks that are known to have a status
         self._lock = threading.Lock()
+        self.ring()
 
     def seconds_down(self) -> float:
         since = self._failing_since
         return 0.0 if since is None else time.monotonic() - since
+
+    def ring(self) -> None:
+        self._call("add", "news", 1)
+
+    def has_news(self) -> bool:
+        """Whether any rank has rung since the last look."""
+        heard = self._news
+        self.inquiries, self._news = divmod(self._call("add", "news", 0), _INQUIRY)
+        return self._news != heard
+
+    def begin_inquiry(self) -> bool:
+        """False if another rank has begun one since the last look."""
+        return bool(self._call("add", "news", _INQUIRY) // _INQUIRY == self.inquiries + 1)
 
     def follow(self) -> bool:
         """Move to the latest epoch. True if that left counters behind."""
@@ -45,6 +66,7 @@ class JobStore:
             for key, value in self._pinned.items():
                 self.write(key, value)
                 self._call("delete_key", f"{old}/{key}")
+                self.ring()
         return True
 
     def delete(self, key: str) -> None:
@@ -71,6 +93,32 @@ class JobStore:
     def read_each(self, prefix: str, ranks: Sequence[int]) -> dict[int, Any]:
         values = {rank: self.read(f"{prefix}/{rank}") for rank in ranks}
         return {rank: value for rank, value in values.items() if isinstance(value, dict)}
+
+    def publish(self, rank: int, status: Mapping[str, Any]) -> None:
+        """A status holds its epoch. Its key is never deleted, so many can be read in one call."""
+        self._call("set", f"status/{rank}", json.dumps({**status, "epoch": self.epoch}))
+
+    def statuses(self, ranks: Sequence[int]) -> dict[int, Any]:
+        self._find([rank for rank in ranks if rank not in self._published])
+        there = [rank for rank in ranks if rank in self._published]
+        texts = self._call("multi_get", [f"status/{rank}" for rank in there]) if there else []
+        values = zip(there, map(_parse, texts), strict=True)
+        return {r: v for r, v in values if isinstance(v, dict) and v.get("epoch", 0) >= self.epoch}
+
+    def _find(self, ranks: list[int]) -> None:
+        """By halving, since the store says only whether it has all of the keys."""
+        if ranks and self._call("check", [f"status/{rank}" for rank in ranks]):
+            self._published.update(ranks)
+        elif half := len(ranks) // 2:
+            self._find(ranks[:half])
+            self._find(ranks[half:])
+
+    def enlist(self, name: str, value: Any) -> None:
+        """Add to a list that all epochs share."""
+        self._call("append", f"list/{name}", f"{json.dumps(value)},")
+
+    def listed(self, name: str) -> list[Any]:
+        return parse_list(self._call("compare_set", f"list/{name}", "?", "?"))
 
     def add(self, key: str, amount: int) -> int:
         return int(self._call("add", self._key(key), amount))
@@ -107,3 +155,8 @@ def _parse(data: bytes) -> Any:
         return json.loads(data)
     except ValueError:
         return None
+
+
+def parse_list(data: bytes) -> list[Any]:
+    """Takes JSON values that were appended to one key, each with a comma behind it."""
+    return _parse(b"[%s]" % data[:-1]) or []

@@ -30,32 +30,41 @@ class Ballots:
         self._ledger.to_verify.extend(self._needed)
         self._needed = []
 
-    def poll(self) -> int | None:
-        """Vote, answer and count. Returns a position at which the ranks disagree."""
+    def poll(self, news: bool = True) -> int | None:
+        """Vote, answer and count. Returns a position at which the ranks disagree.
+
+        Without `news` or a vote to cast, this leaves the store alone.
+        """
         ledger, requests = self._ledger, f"requests/{self._ledger.name}"
+        asks = False
         while ledger.to_verify:
-            span = ledger.to_verify.popleft()
+            span, asks = ledger.to_verify.popleft(), True
             self._needed.append(span)
             if self._vote(*span):
                 self._store.write(f"{requests}/{self._store.add(requests, 1)}", span)
-        while span := self._store.read(f"{requests}/{self._requests_read + 1}"):
+                self._store.ring()
+        while news and (span := self._store.read(f"{requests}/{self._requests_read + 1}")):
             self._requests_read += 1
             self._requested.append(span)
         announced = ledger.head[0]
         for first, stop in self._requested:
             self._vote(first, stop)
         self._requested = [span for span in self._requested if span[1] > announced]
-        return self._count()
+        return self._count() if news or asks else None
 
     def _vote(self, first: int, stop: int) -> bool:
         """True if this rank was the first to vote on any of these."""
-        opened = False
+        opened = completed = False
         for line in self._ledger.lines(first, stop):
             if line.position not in self._cast:
                 self._cast[line.position] = line.hash
                 value = (line.hash + self._balance(line)) % self._modulus
                 ballot = value << self._count_bits | 1
-                opened |= self._store.add(self._key(line.position), ballot) == ballot
+                tally = self._store.add(self._key(line.position), ballot)
+                opened |= tally == ballot
+                completed |= tally % (1 << self._count_bits) == len(self._ledger.members)
+        if completed:
+            self._store.ring()
         return opened
 
     def _count(self) -> int | None:

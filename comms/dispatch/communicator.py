@@ -118,6 +118,8 @@ class Communicator:
         proposal = Proposal(topic, self.ledger.next_position(), digest, round)
         if self.checked and self._size > 1:
             self.ledger.forms.proposals.append(proposal)
+            assert self.job.monitor
+            self.job.monitor.nudge()
         else:
             proposal.answer = True
         return proposal

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from comms.errors import PeerError, RankMismatchError
 from comms.job.launcher import Placement
-from comms.polling import polls, wait_briefly
+from comms.polling import polls, spacing, wait_briefly
 from comms.text import by_rank, name_ranks
 
 # Kept for the life of the process: were rank 0 to stop its server between two worlds,
@@ -56,7 +56,7 @@ def meet(
     store = dist.PrefixStore("disthooks/meet", store)
     store.add("round", 1)
     joined, space = 0, store
-    for _ in polls(timeout):
+    for _ in polls(timeout, spacing(size)):
         # Once a round is complete, a newer one belongs to the next world.
         latest = store.add("round", 0)
         if joined and space.add("arrived", 0) == size:

@@ -125,7 +125,7 @@ class Job:
             self.give_up(wait, f"did not answer in {wait.timeout:g} s")
         if self.monitor:
             if waited < 2 or wait.ledger.verified < wait.ledger.gate:
-                self.monitor.nudge()
+                self.monitor.hurry()
             if self.monitor.store_lost and waited > 1 and self._needs_rank_zero(wait):
                 self.raise_verdict()
                 self.give_up(wait, "died or exited, and took the job's store along", [0])

@@ -12,7 +12,7 @@ from torch import nn
 import comms
 import disthooks
 from comms import PeerError, RankMismatchError
-from comms.agreement.monitor import Monitor
+from comms.agreement.neighbours import Audit
 from comms.job import state
 from tests.helpers import (
     all_reduce,
@@ -230,7 +230,7 @@ def test_each_goes_wrong_without_the_check(name):
 
 
 def disagree_in_a_full_vote():
-    Monitor._audit = lambda monitor: None  # It may speak up while a rank is still compiling.
+    Audit.run = lambda audit, ledgers: None  # It may speak up while a rank is still compiling.
     disagree("alter", True)
 
 
