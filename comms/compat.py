@@ -81,23 +81,34 @@ def chosen_timeout(group: dist.ProcessGroup) -> float | None:
     return None if seconds == usual else seconds
 
 
-def gloo_beside(
-    group: dist.ProcessGroup, device_type: str, store: dist.Store, timeout: float
+def backend_beside(
+    group: dist.ProcessGroup, device_type: str, store: dist.Store, ranks: list[int], timeout: float
 ) -> Any:
-    """A new Gloo backend with the members and network interfaces of `group`."""
-    options = _native.ProcessGroupGloo._Options()
-    theirs = backend_of(group, device_type).options
-    # A collective tells its peers that it is ready only once it has a thread. With Gloo's two, the
-    # link stands idle between buckets while that word travels. Eight cover `overlap`'s default cap.
-    options._devices, options._threads = theirs._devices, max(theirs._threads, 8)
-    options._timeout = timedelta(seconds=timeout)
-    options.group_name = OWN_GROUP
-    return _native.ProcessGroupGloo(store, group.rank(), group.size(), options)
+    """A new Gloo or NCCL backend like that of `group`, for some of its ranks.
+
+    PyTorch's list of groups never hears of it. So it takes no name, and needs no other rank.
+    """
+    theirs = backend_of(group, device_type)
+    if type(theirs) is _native.ProcessGroupGloo:
+        options = _native.ProcessGroupGloo._Options()
+        # A collective tells its peers that it is ready only once it has a thread. With Gloo's two,
+        # the link stands idle between buckets while that word travels. Eight cover `overlap`'s cap.
+        options._devices = theirs.options._devices
+        options._threads = max(theirs.options._threads, 8)
+    else:
+        options = _native.ProcessGroupNCCL.Options(theirs.options.is_high_priority_stream)
+        options.global_ranks_in_group = [dist.get_global_rank(group, rank) for rank in ranks]
+    options._timeout, options.group_name = timedelta(seconds=timeout), OWN_GROUP
+    return type(theirs)(store, ranks.index(group.rank()), len(ranks), options)
 
 
-def abandon(backend: Any) -> None:
-    """Never destroy `backend`: Gloo's destructor waits for collectives that cannot finish."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+def close_backend(backend: Any, failed: bool, in_flight: bool) -> None:
+    """For one from `backend_beside`. After a failure, its peers may never come to close theirs."""
+    if type(backend) is not _native.ProcessGroupGloo:
+        release_cuda_graphs()
+        backend.abort() if failed or in_flight else backend.shutdown()
+    elif in_flight:  # Never destroy it: the destructor waits for collectives that cannot finish.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
 
 
 def all_gather_into(backend: Any, output: torch.Tensor, value: torch.Tensor) -> dist.Work:

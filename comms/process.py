@@ -6,9 +6,16 @@ import os
 from pathlib import Path
 
 
-@functools.cache
 def host_identity() -> str:
-    """Equal for processes that share a kernel, process ids and a network. "" if unknown."""
+    """Equal for processes that share a kernel, process ids and a network. "" if unknown.
+
+    Those that differ in DISTHOOKS_HOST count as separate hosts all the same.
+    """
+    return _machine() and _machine() + os.environ.get("DISTHOOKS_HOST", "")
+
+
+@functools.cache
+def _machine() -> str:
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return boot + os.readlink("/proc/self/ns/pid") + os.readlink("/proc/self/ns/net")

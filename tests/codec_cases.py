@@ -5,7 +5,8 @@ import random
 
 import torch
 
-from comms.codecs import DTYPES, ROW
+from comms.codecs import CODECS, DTYPES, ROW
+from comms.transport.compressed import Compressed
 
 
 class FakeWire:
@@ -25,6 +26,11 @@ class FakeWire:
         assert value.dtype == output.dtype == torch.uint8
         assert value.is_contiguous()
         return [output]
+
+
+def compressed_among(size, name):
+    wire = FakeWire(size)
+    return Compressed(wire, lambda: wire, CODECS[name])
 
 
 def awkward_rows(dtype):

@@ -22,6 +22,8 @@ c10d = torch.ops._c10d_functional
 needs_fbgemm = pytest.mark.skipif(
     not importlib.util.find_spec("fbgemm_gpu"), reason="no FBGEMM pairs with this torch"
 )
+# For `on_ranks`: 2 hosts of 2, and hosts of 1, 2 and 3 whose ranks are mixed.
+CLUSTERS = ("aabb", "cbcabc")
 both_routes = pytest.mark.parametrize("passes", ["default", "default,-same_host"])
 cpu_only = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="it is about Gloo on a CPU")
 
@@ -107,19 +109,28 @@ def assert_same_on_all_ranks(tensor):
     assert torch.equal(mine, first)
 
 
-def _prepared(function, args):
+def _prepared(function, args, hosts):
     torch.compiler.config.cache_key_tag = os.environ["TEST_CACHE_TAG"]
     torch.set_default_device(device()) if torch.cuda.is_available() else None
+    if hosts:
+        os.environ["DISTHOOKS_HOST"] = hosts[dist.get_rank()]
     return function(*args)
 
 
+def _size_and_hosts(ranks):
+    """A number of ranks on one host, or a letter for the host of each, like "aabb"."""
+    return (len(ranks), ranks) if isinstance(ranks, str) else (ranks, None)
+
+
 def on_ranks(function, size, *args, timeout=400):
-    return run_ranks(_prepared, size, function, args, timeout=timeout)
+    size, hosts = _size_and_hosts(size)
+    return run_ranks(_prepared, size, function, args, hosts, timeout=timeout)
 
 
 def outcomes(function, size, *args, timeout=120, grace=20):
     """What became of every rank, where some are meant to fail."""
-    return ranks.launch(_prepared, size, (function, args), timeout, grace)
+    size, hosts = _size_and_hosts(size)
+    return ranks.launch(_prepared, size, (function, args, hosts), timeout, grace)
 
 
 def free_port():

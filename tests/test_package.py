@@ -22,7 +22,7 @@ before, x = model.weight.detach().clone(), torch.full((1, 2), 1.0 + 2 * world.ra
 torch.compile(lambda x: model(x))(x).backward(torch.ones(1, 2))
 torch.optim.SGD(model.parameters(), lr=1).step()
 assert torch.allclose(model.weight, before - world.size)
-assert communicator_for("0", "cpu").shared_memory
+assert communicator_for("0", "cpu").links.shared_memory
 """
 
 

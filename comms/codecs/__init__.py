@@ -5,10 +5,22 @@
 """
 
 from comms.codecs.choice import kernels_for
-from comms.codecs.formats import CODECS, DTYPES, ROW, Codec, codec_dtypes, codec_named, rows_for
+from comms.codecs.formats import (
+    AUTO,
+    AUTO_CODEC,
+    CODECS,
+    DTYPES,
+    ROW,
+    Codec,
+    codec_dtypes,
+    codec_named,
+    rows_for,
+)
 from comms.codecs.kernels import Kernels
 
 __all__ = [
+    "AUTO",
+    "AUTO_CODEC",
     "CODECS",
     "DTYPES",
     "ROW",

@@ -66,11 +66,14 @@ class Codec:
 
 
 CODECS = {codec.name: codec for codec in (Codec("int8", 8), Codec("int4", 4), Codec("bf16", 16))}
+AUTO, AUTO_CODEC = "auto", CODECS["int8"]  # It is used only where the link makes it pay.
 
 
 def codec_named(name: str) -> Codec:
+    if name == AUTO:
+        return AUTO_CODEC
     if name not in CODECS:
-        raise ValueError(f"there is no codec {name!r}; choose from {', '.join(CODECS)}")
+        raise ValueError(f"there is no codec {name!r}; choose from {', '.join(CODECS)}, {AUTO}")
     return CODECS[name]
 
 

@@ -1,6 +1,7 @@
 """Starts a collective from its spec."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from comms.job import state
 from comms.spec import Spec, parse_spec
 from comms.transport.base import Outcome, Transport
 from comms.transport.choice import choose
+from comms.transport.shared_memory import SharedMemory
 
 _groups = compat.groups
 
@@ -34,8 +36,8 @@ class BoundSpec:
         spec, communicator = self.spec, self.communicator
         if communicator.job.verdict:
             communicator.job.raise_verdict()
-        if communicator.unfinished or communicator.orphans:
-            communicator.catch_up()
+        if communicator.orphans:
+            communicator.finish_orphans()
         if spec.tag:
             ledger = communicator.ledger
             communicator.position = position = ledger.cursor
@@ -44,11 +46,15 @@ class BoundSpec:
                 communicator.await_vote(position)
         else:
             communicator.position = None
-        if not (transport := self.transports.get(inputs[0].dtype)):
-            transport = choose(spec, communicator, inputs)
+        transport: Any = self.transports.get(inputs[0].dtype)
+        if not transport:
+            transport = choose(spec, communicator.links, inputs)
             if not spec.codec:
                 self.transports[inputs[0].dtype] = transport
         kind = spec.kind
+        if type(transport) is not SharedMemory:
+            whole = sum(value.nbytes for value in inputs)
+            communicator.carried += whole * spec.size if kind == "all_gather" else whole
         if kind == "all_reduce":
             return transport.all_reduce(inputs, spec.op, spec.tag, donated or spec.donated)
         if kind == "all_gather":

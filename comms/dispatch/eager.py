@@ -61,9 +61,7 @@ class AllReduce:
         bound, numel = self.bound, x.numel()
         communicator, quick = bound.communicator, self._quick.get(numel)
         # The layers that this skips cost more than a small all-reduce through shared memory.
-        if quick and not (
-            communicator.unfinished or communicator.job.verdict or communicator.ledger.was_left()
-        ):
+        if quick and not (communicator.job.verdict or communicator.ledger.was_left()):
             communicator.position = communicator.ledger.repeat(quick[0])
             return quick[1](x)
         result = self.pending([x]).result()[0]
@@ -114,8 +112,8 @@ def all_reduce(
 ) -> Tensor:
     """The reduction of `x` over the group, as a new tensor that does not track gradients.
 
-    On one host it goes through shared memory. `codec` is "int8", "int4" or "bf16"; it leaves
-    integers and float64 exact.
+    Within a host it goes through shared memory. `codec` is "int8", "int4", "bf16" or "auto"; it
+    leaves integers and float64 exact.
     """
     if is_dynamo_compiling():
         return _all_reduce_outside_graph(x, op, group, codec=codec)

@@ -53,7 +53,7 @@ def _begin(bound: BoundSpec, inputs: Tensors, splits: Sizes) -> Outcome:
 
 def _start_and_wait(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensors:
     outcome = _begin(bound := bind(spec), inputs, splits)
-    return outcome if isinstance(outcome, list) else bound.communicator.track(outcome).result()
+    return outcome if isinstance(outcome, list) else bound.communicator.finish(outcome)
 
 
 def _stays_local(spec: str) -> bool:

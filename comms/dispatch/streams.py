@@ -21,20 +21,24 @@ class _Queued:
         self.buffers = None
 
 
-class SideStream:
-    """Does the waiting between a collective's steps, so that the model's stream does not."""
+class SideStreams:
+    """Does the waiting between a collective's steps, so that the model's stream does not.
+
+    Collectives take two streams in turn, so that one is encoded while the one before it travels.
+    """
 
     def __init__(self) -> None:
-        self._stream: Any = None
+        self._streams: list[Any] = [None, None]
 
     def queue(self, first: Transfer, device: torch.device) -> Transfer:
         """What is left for the caller is one event, and the local work behind the last step."""
         streams, steps = torch.get_device_module(device), []
         with torch.accelerator.device_index(device.index):
             # It has priority, or the link would idle while its kernels wait behind the model's.
-            self._stream = self._stream or streams.Stream(priority=-1)
-            self._stream.wait_stream(streams.current_stream())
-            with streams.stream(self._stream):
+            stream = self._streams.pop(0) or streams.Stream(priority=-1)
+            self._streams.append(stream)
+            stream.wait_stream(streams.current_stream())
+            with streams.stream(stream):
                 outcome: Outcome = first
                 while isinstance(outcome, Transfer):
                     outcome.work.wait()

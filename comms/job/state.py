@@ -1,14 +1,15 @@
 """The one object that owns this rank's state for a job, and its way of waiting."""
 
 import atexit
+import json
 import os
 import secrets
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
@@ -17,14 +18,23 @@ from comms.agreement.diagnosis import Verdict
 from comms.agreement.ledger import Ledger, rank_set_of
 from comms.agreement.monitor import Monitor
 from comms.agreement.reporter import Reporter, Wait
+from comms.agreement.store import parse_list
 from comms.codecs import buffers
 from comms.errors import PeerError
 from comms.job.rendezvous import agent_hosts_store
+from comms.polling import pause, spacing
 from comms.text import log, name_ranks
 from comms.transport.custom_all_reduce import Buffers
 
 # How long a rank that knows of trouble lets the monitors work out who caused it.
 _DIAGNOSIS_SECONDS = 4.5
+
+
+class Traffic(NamedTuple):
+    """One rank's bytes so far."""
+
+    sent: int  # to ranks on other hosts
+    carried: int  # of its collectives' whole tensors
 
 
 class Attachment:
@@ -56,6 +66,7 @@ class Job:
         self.rank, self.size = group.rank(), group.size()
         self.timeout = compat.timeout_of(group) or 600.0
         self.verdict: Verdict | None = None  # why no collective can run any more
+        self.failed = False  # It has ended in a way that peers may know nothing of.
         self.reporter = Reporter(self.rank)
         self.world: Any = None  # the `World`, once `init_comms` has made it
         self.peer_buffers: Buffers | None = None  # of FBGEMM's custom all-reduce
@@ -97,17 +108,23 @@ class Job:
         ledgers = self.reporter.ledgers if checked else self._unchecked
         return ledgers.setdefault(name, Ledger(name))
 
+    def traffic(self) -> Traffic:
+        """Of the groups that reach other hosts. Asking needs no other rank."""
+        near = self.monitor.same_host.processes if self.monitor else {self.rank}
+        each = [known.traffic(near) for known in list(self.communicators.values())]
+        return Traffic(sum(one.sent for one in each), sum(one.carried for one in each))
+
     def raise_verdict(self) -> None:
         if self.verdict:
             self._raised = True
             raise self.verdict.error(self.rank)
 
-    def wait_until(self, done: Callable[[], Any], wait: Wait) -> Any:
+    def wait_until(self, done: Callable[[], Any], wait: Wait, longest_pause: float = 0.0) -> Any:
         """Returns the first true value of `done`."""
         try:
             while not (result := done()):
                 self.idle(wait)
-                time.sleep(min(max((time.monotonic() - wait.since) / 4, 0.0005), 0.1))
+                pause(time.monotonic() - wait.since, longest_pause)
             return result
         finally:
             self.reporter.end()
@@ -116,8 +133,6 @@ class Job:
         """Every blocked thread calls this regularly. It raises once the wait cannot end."""
         self.reporter.begin(wait)
         self.raise_verdict()
-        for communicator in list(self.communicators.values()):
-            communicator.keep_moving()
         waited = time.monotonic() - wait.since
         if waited > wait.timeout:
             wait.overdue = wait.timeout
@@ -147,21 +162,27 @@ class Job:
         self.raise_verdict()
 
     def handshake(
-        self, topic: str, wait: Wait, offer: Callable[[], Any], accept: Callable[[Any], bool]
-    ) -> dist.Store | None:
-        """The group's first rank makes an offer. If all accept, they get a private key space."""
+        self,
+        topic: str,
+        wait: Wait,
+        ranks: Sequence[int],
+        offer: Callable[[], Any] = lambda: None,
+        answer: Callable[[Any], Any] = lambda offer: None,
+    ) -> tuple[dist.Store, list[Any]]:
+        """The first of the ranks makes an offer. Gives a private key space, and all answers."""
         assert self.monitor
-        store, members = self.monitor.store, wait.ledger.members
-        key = f"offer/{wait.ledger.name}/{topic}"
+        store, longest = self.monitor.store, spacing(self.size)
+        key = f"offer/{wait.ledger.name}/{topic}/{ranks[0]}"
         try:
-            if self.rank == members[0]:
+            if self.rank == ranks[0]:
                 store.pin(key, [secrets.token_hex(8), offer()])
-            name, details = self.wait_until(lambda: store.read(key), wait)
-            space = dist.PrefixStore(name, store.root)
-            space.add("refusals", int(not accept(details)))
-            space.add("answers", 1)
-            self.wait_until(lambda: space.add("answers", 0) == len(members), wait)
-            return None if space.add("refusals", 0) else space
+            name, details = self.wait_until(lambda: store.read(key), wait, longest)
+            space: Any = dist.PrefixStore(name, store.root)
+            space.append("answers", f"{json.dumps([self.rank, answer(details)])},")
+            space.add("count", 1)
+            self.wait_until(lambda: space.add("count", 0) == len(ranks), wait, longest)
+            answers = dict(parse_list(space.get("answers")))
+            return space, [answers[rank] for rank in ranks]
         except dist.DistError as error:
             self.raise_verdict()
             raise PeerError("rank 0 died or exited, and took the job's store along", [0]) from error
@@ -179,8 +200,11 @@ class Job:
         """Returns a mismatch that was found but never raised."""
         if cause and not isinstance(cause, SystemExit):
             self.reporter.left = f"{type(cause).__name__}: {cause}".splitlines()[0][:300]
+        self.failed = bool(self.verdict) or is_failure(cause or sys.exception())
         if self.monitor:
             self.monitor.stop()
+        if sent := self.traffic().sent:
+            log.info("this rank has sent %s bytes to other hosts", f"{sent:,}")
         for each in (*self._attachments.values(), *self.communicators.values()):
             each.close()
         # Compiled code may hold on to a closed job.
@@ -191,6 +215,12 @@ class Job:
         if self.verdict and self.verdict.mismatch and not self._raised:
             return self.verdict.error(self.rank)
         return None
+
+
+def is_failure(error: BaseException | None) -> bool:
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return error is not None and not isinstance(error, StopIteration | GeneratorExit)
 
 
 def _on_rank_zero(store: dist.Store) -> bool:

@@ -47,6 +47,11 @@ class World:
             raise ValueError(f"the mesh has no group {name!r}; it has {list(self._shape)}")
         return self.mesh.get_group(name)
 
+    @property
+    def bytes_between_hosts(self) -> int:
+        """What this rank has sent to ranks on other hosts so far, in collectives that we carry."""
+        return state.current().traffic().sent if self._is_open() else 0
+
     def close(self) -> None:
         """Destroy the groups that `init_comms` made. Raises a mismatch that no step has raised."""
         self._close(None)
@@ -62,7 +67,7 @@ class World:
         end = dist.destroy_process_group
         if ours and self.device.type != "cpu":
             # Destroying a group of GPUs waits for its other ranks, and they may never come.
-            if _is_failure(error := cause or sys.exception()):
+            if state.is_failure(error := cause or sys.exception()):
                 log.error("disthooks: rank %d aborts its groups after %r", self.rank, error)
                 failed = True
             end = compat.abort_group if failed else end
@@ -88,12 +93,6 @@ class World:
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, {self.device}, mesh={self._shape})"
-
-
-def _is_failure(error: BaseException | None) -> bool:
-    if isinstance(error, SystemExit):
-        return bool(error.code)
-    return error is not None and not isinstance(error, StopIteration | GeneratorExit)
 
 
 def _open_world() -> World | None:

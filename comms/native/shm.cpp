@@ -62,6 +62,10 @@ void reduce(char* into, char* also, char* const* from, int ranks, size_t bytes) 
   S *out = reinterpret_cast<S*>(into), *copy = reinterpret_cast<S*>(also);
   const S* first = reinterpret_cast<const S*>(from[0]);
   const S* last = reinterpret_cast<const S*>(from[ranks - 1]);
+  if (ranks == 1) {
+    memmove(into, first, bytes), memmove(also, first, bytes);
+    return;
+  }
   if (ranks == 2) {
 #pragma omp simd
     for (size_t i = 0; i < count; i++) {
@@ -89,7 +93,7 @@ void reduce(char* into, char* also, char* const* from, int ranks, size_t bytes) 
 using Reducer = void (*)(char*, char*, char* const*, int, size_t);
 #define EVERY_OP(T) \
   {reduce<T, kSum>, reduce<T, kAvg>, reduce<T, kMin>, reduce<T, kMax>, reduce<T, kProduct>}
-// In the order of `_DTYPES` and `_OPS` in same_host.py.
+// In the order of `_DTYPES` and `_OPS` in shared_memory.py.
 const Reducer kReducers[][5] = {
     EVERY_OP(Plain<float>), EVERY_OP(Plain<double>),  EVERY_OP(BFloat16),
     EVERY_OP(Float16),      EVERY_OP(Plain<int32_t>), EVERY_OP(Plain<int64_t>)};
@@ -129,6 +133,23 @@ class Stream {
   const Span* span_ = nullptr;
   size_t offset_ = 0;
   int part_ = 0, parts_ = 1;
+};
+
+// What each rank has or gets of a list of tensors.
+struct Shares {
+  Stream streams[kMaxRanks];
+  size_t bytes[kMaxRanks], longest = 0;
+
+  // Without `lengths`, an equal cut of each tensor. With them, one stretch of the whole run.
+  Shares(const Spans& spans, const size_t* lengths, int ranks) {
+    Stream run(spans.items, 0, 1);
+    for (int r = 0; r < ranks; r++) {
+      streams[r] = lengths ? run : Stream(spans.items, r, ranks);
+      bytes[r] = lengths ? lengths[r] : spans.bytes / ranks;
+      if (lengths) run.skip(bytes[r]);
+      if (bytes[r] > longest) longest = bytes[r];
+    }
+  }
 };
 
 // Empties `lane` into `out` and refills it from `in`, in one pass.
@@ -176,27 +197,38 @@ class Collective {
     Stream in(inputs, 0, 1), out(outputs, 0, 1);
     in.read(next_slot(), bytes);
     if (Result result = meet(bytes)) return result;
-    return reduce_into(out, 0, bytes), kDone;
+    return reduce_into(out, bytes), kDone;
   }
 
-  Result all_gather(const Span* inputs, const Span* outputs, size_t bytes) {
-    Stream in(inputs, 0, 1), out[kMaxRanks];
-    for (int r = 0; r < c_.size; r++) out[r] = Stream(outputs, r, c_.size);
-    return chunks(bytes, c_.slot_bytes, [&](size_t n) {
-      in.read(next_slot(), n);
+  // `bytes` is what all ranks have together.
+  Result all_gather(const Span* inputs, Shares out, size_t bytes) {
+    Stream in(inputs, 0, 1);
+    return chunks(out.longest, c_.slot_bytes, [&](size_t at) {
+      auto length = [&](int r) { return part(out.bytes[r], at, c_.slot_bytes); };
+      in.read(next_slot(), length(c_.rank));
       if (Result result = meet(bytes)) return result;
-      for (int r = 0; r < c_.size; r++) out[r].write(slot(r), n);
+      for (int r = 0; r < c_.size; r++) out.streams[r].write(slot(r), length(r));
       return kDone;
     });
   }
 
-  Result reduce_scatter(const Span* inputs, const Span* outputs, size_t bytes) {
-    Stream in[kMaxRanks], out(outputs, 0, 1);
-    for (int r = 0; r < c_.size; r++) in[r] = Stream(inputs, r, c_.size);
-    return chunks(bytes / c_.size, lane_bytes(), [&](size_t n) {
-      for (int r = 0; r < c_.size; r++) in[r].read(next_slot() + r * lane_bytes(), n);
+  Result reduce_scatter(Shares in, const Span* outputs, size_t bytes) {
+    const size_t lane = lane_bytes();
+    const int me = c_.rank;
+    Stream out(outputs, 0, 1);
+    return chunks(in.longest, lane, [&](size_t at) {
+      for (int r = 0; r < c_.size; r++)
+        if (r != me) in.streams[r].read(next_slot() + r * lane, part(in.bytes[r], at, lane));
       if (Result result = meet(bytes)) return result;
-      return reduce_into(out, c_.rank * lane_bytes(), n), kDone;
+      out.advance(part(in.bytes[me], at, lane), [&](char* to, size_t done, size_t n) {
+        in.streams[me].advance(n, [&](char* own, size_t more, size_t length) {
+          char* from[kMaxRanks];
+          for (int r = 0; r < c_.size; r++) from[r] = slot(r) + me * lane + done + more;
+          from[me] = own;
+          reducer_(to + more, to + more, from, c_.size, length);
+        });
+      });
+      return kDone;
     });
   }
 
@@ -274,7 +306,7 @@ class Collective {
   // An empty message still takes a round, so that its header is compared.
   template <class Step> Result chunks(size_t bytes, size_t chunk, Step step) {
     for (size_t at = 0; at == 0 || at < bytes; at += chunk)
-      if (Result result = step(part(bytes, at, chunk))) return result;
+      if (Result result = step(at)) return result;
     return kDone;
   }
 
@@ -286,10 +318,10 @@ class Collective {
   char* next_slot() { return slot_at(c_.rank, c_.round + 1); }
   size_t lane_bytes() { return c_.slot_bytes / c_.size & ~size_t(63); }
 
-  void reduce_into(Stream& out, size_t offset, size_t bytes) {
+  void reduce_into(Stream& out, size_t bytes) {
     out.advance(bytes, [&](char* at, size_t done, size_t n) {
       char* from[kMaxRanks];
-      for (int r = 0; r < c_.size; r++) from[r] = slot(r) + offset + done;
+      for (int r = 0; r < c_.size; r++) from[r] = slot(r) + done;
       reducer_(at, at, from, c_.size, n);
     });
   }
@@ -348,40 +380,51 @@ class Collective {
 
 // ---- The Python interface.
 
-// Cuts the one tensor into a span for each rank.
-void cut(Spans& spans, PyObject* lengths, int ranks) {
-  char* at = spans.items[0].data;
+// Reads a length for each rank. Together they must cover the spans.
+void take_lengths(size_t* lengths, PyObject* list, const Spans& spans, int ranks) {
   size_t total = 0;
-  for (int r = 0; r < ranks && !PyErr_Occurred(); r++) {
-    spans.items[r] = {at + total, take_size(PySequence_GetItem(lengths, r))};
-    total += spans.items[r].bytes;
-  }
+  for (int r = 0; r < ranks && !PyErr_Occurred(); r++)
+    total += lengths[r] = take_size(PySequence_GetItem(list, r));
   if (!PyErr_Occurred() && total != spans.bytes)
     PyErr_SetString(PyExc_ValueError, "the splits do not add up to the tensor's length");
 }
+
+// Cuts the one tensor into a span for each rank.
+void cut(Spans& spans, PyObject* list, int ranks) {
+  size_t lengths[kMaxRanks];
+  take_lengths(lengths, list, spans, ranks);
+  char* at = spans.items[0].data;
+  for (int r = 0; r < ranks && !PyErr_Occurred(); at += lengths[r++])
+    spans.items[r] = {at, lengths[r]};
+}
 static_assert(kMaxRanks <= Spans::kFew, "`cut` writes a span for each rank");
 
-// run(state, kind, reducer, signature, idle, inputs, outputs[, sent, received])
+// run(state, kind, reducer, signature, idle, inputs, outputs[, lengths...])
+// An all-to-all has the lengths to send and to receive. An all-gather or a reduce-scatter
+// may have the lengths of its shares.
 // Returns 0, or 1 if it called `idle`, or -1 if another rank's header differs.
-PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t) {
+PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Channel& channel = *reinterpret_cast<Channel*>(PyByteArray_AS_STRING(args[0]));
   const long kind = PyLong_AsLong(args[1]), reducer = PyLong_AsLong(args[2]);
   const uint64_t signature = PyLong_AsUnsignedLongLongMask(args[3]) * 256 + kind * 64 + reducer;
   Spans in(args[5]), out(args[6]);
   out.expect_writes();
   if (kind == kAllToAll) cut(in, args[7], channel.size), cut(out, args[8], channel.size);
+  size_t given[kMaxRanks], *const lengths = count == 8 ? given : nullptr;
+  if (lengths) take_lengths(lengths, args[7], kind == kAllGather ? out : in, channel.size);
   if (PyErr_Occurred()) return nullptr;
   if (channel.busy)
     return PyErr_Format(PyExc_RuntimeError, "an earlier collective on this group was interrupted, "
                                             "or is still running in another thread");
   channel.busy = true;
+  const int ranks = channel.size;
   Result result;
   bool idled;
   {
     Collective call(channel, signature, kReducers[reducer / 5][reducer % 5], args[4]);
     result = kind == kAllReduce       ? call.all_reduce(in.items, out.items, in.bytes)
-             : kind == kAllGather     ? call.all_gather(in.items, out.items, in.bytes)
-             : kind == kReduceScatter ? call.reduce_scatter(in.items, out.items, in.bytes)
+             : kind == kAllGather     ? call.all_gather(in.items, {out, lengths, ranks}, out.bytes)
+             : kind == kReduceScatter ? call.reduce_scatter({in, lengths, ranks}, out.items, in.bytes)
                                       : call.all_to_all(in.items, out.items);
     idled = call.idled;
   }

@@ -39,7 +39,7 @@ def _average_bucket(state: _HookState, bucket: dist.GradBucket) -> Future[Tensor
     future: Future[Tensor] = Future(devices=[] if buffer.is_cpu else [buffer.device])
     call = call_for(buffer, "avg", state.group, state.codec)
     with torch.profiler.record_function("comms::ddp_hook"):
-        if call.bound.communicator.gloo:
+        if call.bound.communicator.links.gloo:
             if not state.started and compat.backward_id() >= 0:
                 compat.after_backward(state.finish)  # DDP can skip its last bucket.
             state.started.append((call.pending(inputs, overwrite=True), buffer, future))

@@ -86,7 +86,7 @@ class Leftovers:
         if entry.op == "sum":
             inputs = [each.div_(size) for each in inputs]
         announce(plan, communicator, ())
-        means = bound.communicator.track(bound.start(inputs, (), (1 << len(inputs)) - 1)).result()
+        means = bound.communicator.finish(bound.start(inputs, (), (1 << len(inputs)) - 1))
         for target, mean in zip(targets, means, strict=True):
             if mean is not target:
                 target.copy_(mean)

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from comms import compat
-from comms.shapes import as_bytes, carve, gathered_shape, row_numel, scattered_shape
+from comms.shapes import as_bytes, carve, row_numel, scattered_shape
 from comms.transport.base import Outcome, Transfer, then
+from comms.transport.packing import ALIGN, all_gather_packed, pack
 
 REDUCE_OPS = ("sum", "avg", "min", "max", "product", "band", "bor", "bxor")
-_ALIGN = 16  # values, so that each result starts on the 16 bytes that Inductor assumes
 _ALL_TO_ALL_OPTIONS = dist.AllToAllOptions()
 _LOCAL_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -27,12 +27,14 @@ _LOCAL_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class Backend:
-    """The transport that can carry anything: a process group, or a Gloo group of our own."""
+    """The transport that can carry anything: a process group, or a group of our own."""
 
     def __init__(self, backend: Any, gloo: bool, nccl: bool = False) -> None:
         self.backend = backend
         self.rank, self.size = backend.rank(), backend.size()
         self._gloo, self._nccl = gloo, nccl
+        # By peer, in bytes. The backend's own algorithms are counted as a ring.
+        self.sent = [0] * self.size
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         shapes = [value.shape for value in inputs]
@@ -40,29 +42,30 @@ class Backend:
         options = dist.AllreduceOptions()
         options.reduceOp = _reduce_op(op)
         work = self.backend.allreduce([_real(rows, op)], options)
-        return Transfer(work, lambda: carve(rows.view(-1), shapes, _ALIGN))
+        self._count_ring(2 * rows.nbytes)
+        return Transfer(work, lambda: carve(rows.view(-1), shapes, ALIGN))
 
     def all_gather(self, inputs: Sequence[Tensor], tag: int) -> Outcome:
-        shapes = [gathered_shape(value, self.size) for value in inputs]
-        mine = _pack(inputs, 1).view(-1)
-        gathered = self.all_gather_into(mine.new_empty(self.size, len(mine)), mine, tag)
-        return then(gathered, lambda rows: _ungather(rows[0], shapes))
+        return all_gather_packed(self, inputs, tag)
 
-    def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
+    def reduce_scatter(
+        self, inputs: Sequence[Tensor], op: str, tag: int, donated: int = 0
+    ) -> Outcome:
         shapes = [scattered_shape(value, self.size) for value in inputs]
         if self.size == 1:  # Before 2.29.7, NCCL's average over one rank drops the last values.
-            return carve(_pack(inputs, 1)[0], shapes, _ALIGN)
+            return carve(pack(inputs, 1)[0], shapes, ALIGN)
         if self._gloo:  # Its own reduce-scatter is an all-reduce: twice the bytes, and no deadline.
             ones = [1] * self.size
             return then(
-                self.all_to_all(_pack(inputs, self.size), ones, ones, tag, donated=1),
-                lambda parts: carve(_reduce_rows(parts[0], op), shapes, _ALIGN),
+                self.all_to_all(pack(inputs, self.size, donated), ones, ones, tag, donated=1),
+                lambda parts: carve(_reduce_rows(parts[0], op), shapes, ALIGN),
             )
-        rows, op = self._terms(inputs, self.size, op, donated=0)
+        rows, op = self._terms(inputs, self.size, op, donated)
         flat = rows.new_empty(rows.shape[1])
         output, value = _real(flat, op).view(-1), _real(rows, op).view(-1)
         work = compat.reduce_scatter_into(self.backend, output, value, _reduce_op(op))
-        return Transfer(work, lambda: carve(flat, shapes, _ALIGN))
+        self._count_ring(rows.nbytes)
+        return Transfer(work, lambda: carve(flat, shapes, ALIGN))
 
     def all_to_all(
         self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int, donated: int
@@ -77,13 +80,49 @@ class Backend:
 
     def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:
         work = compat.all_gather_into(self.backend, as_bytes(output), as_bytes(value))
+        self._count_ring(output.nbytes)
         return Transfer(work, lambda: [output])
 
     def all_to_all_into(
         self, output: Tensor, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
     ) -> Outcome:
         work = self.backend.alltoall_base(output, value, received, sent, _ALL_TO_ALL_OPTIONS)
+        row = row_numel(value)
+        self.sent = [total + count * row for total, count in zip(self.sent, sent, strict=True)]
         return Transfer(work, lambda: [output])
+
+    def reduce_shares(
+        self, run: Sequence[Tensor], counts: Sequence[int], op: str, tag: int
+    ) -> Outcome:
+        flat, mine = torch.cat([each.view(-1) for each in run]), counts[self.rank]
+        if len(set(counts)) == 1:
+            return self.reduce_scatter([flat], op, tag, donated=1)
+        return then(
+            self.all_to_all(flat, [mine] * self.size, counts, tag, donated=1),
+            lambda terms: [_reduce_rows(terms[0].view(self.size, mine), op)],
+        )
+
+    def gather_shares(
+        self, run: Sequence[Tensor], mine: Tensor, counts: Sequence[int], tag: int
+    ) -> Outcome:
+        targets = [each.view(-1) for each in run]
+        flat = targets[0] if len(run) == 1 else mine.new_empty(sum(counts))
+        if len(set(counts)) == 1:
+            gathered = self.all_gather_into(flat, mine, tag)
+        else:
+            copies, arriving = as_bytes(mine).repeat(self.size), [n * mine.itemsize for n in counts]
+            leaving = [mine.nbytes] * self.size
+            gathered = self.all_to_all_into(as_bytes(flat), copies, arriving, leaving, tag)
+
+        def spread(_: list[Tensor]) -> Outcome:
+            if len(run) > 1:
+                torch.split_with_sizes_copy(flat, [len(each) for each in targets], out=targets)
+            return list(run)
+
+        return then(gathered, spread)
+
+    def _count_ring(self, nbytes: int) -> None:
+        self.sent[self.rank - 1] += nbytes * (self.size - 1) // self.size
 
     def _terms(
         self, inputs: Sequence[Tensor], rows: int, op: str, donated: int
@@ -94,12 +133,9 @@ class Backend:
         """
         first = inputs[0]
         divides = self._nccl and op == "avg" and first.is_floating_point()
-        if len(inputs) == 1 and (donated or divides):
-            terms = first.view(rows, first.numel() // rows)
-            if not donated:  # Dividing makes the copy.
-                return terms / self.size, "sum"
-        else:
-            terms = _pack(inputs, rows)
+        if len(inputs) == 1 and divides and not donated:  # Dividing makes the copy.
+            return first.view(rows, first.numel() // rows) / self.size, "sum"
+        terms = pack(inputs, rows, donated)
         return (terms.div_(self.size), "sum") if divides else (terms, op)
 
 
@@ -117,34 +153,6 @@ def _real(value: Tensor, op: str) -> Tensor:
     if value.is_complex() and op not in ("sum", "avg"):
         raise ValueError(f"complex values can be reduced by 'sum' and 'avg', not by {op!r}")
     return torch.view_as_real(value) if value.is_complex() else value
-
-
-def _pack(inputs: Sequence[Tensor], rows: int) -> Tensor:
-    """A copy of the inputs side by side, each cut into `rows` rows."""
-    if len(inputs) == 1:
-        return inputs[0].view(rows, inputs[0].numel() // rows).clone()
-    pieces = []
-    padding = inputs[0].new_zeros(rows, _ALIGN)
-    for value in inputs:
-        width = value.numel() // rows
-        pieces.append(value.view(rows, width))
-        if width % _ALIGN:
-            pieces.append(padding[:, : -width % _ALIGN])
-    return torch.cat(pieces, dim=1)
-
-
-def _ungather(rows: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    """The all-gather results of these shapes, from one row of packed inputs for each rank."""
-    if len(shapes) == 1:
-        return [rows.view(shapes[0]).data]
-    results, offset = [], 0
-    for shape in shapes:
-        result = rows.new_empty(shape)
-        numel = result.numel() // len(rows)
-        result.view(len(rows), numel).copy_(rows[:, offset : offset + numel])
-        results.append(result)
-        offset += numel + -numel % _ALIGN
-    return results
 
 
 def _reduce_rows(rows: Tensor, op: str) -> Tensor:

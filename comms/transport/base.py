@@ -27,13 +27,28 @@ Step = Callable[[list[Tensor]], Outcome]
 def then(outcome: Outcome, step: Step, communicates_on: torch.device | None = None) -> Outcome:
     """Apply `step` to the results, now or when they arrive. A collective may have any number.
 
-    A step that communicates must name its device. The communicator then sees to it that all ranks
-    issue that step at the same place among their collectives.
+    A step that communicates must name its device. The communicator then queues it behind the later
+    steps of earlier collectives. On Gloo, another thread takes it, so it must use a `later` link.
     """
     if isinstance(outcome, list):
         return step(outcome)
     finish, device = outcome.finish, communicates_on or outcome.continues_on
     return Transfer(outcome.work, lambda: then(finish(), step, communicates_on), device)
+
+
+class _Done:
+    """The work of a step in which this rank has no part."""
+
+    def wait(self, timeout: object = None) -> None:
+        pass
+
+    def is_completed(self) -> bool:
+        return True
+
+
+def sit_out(results: list[Tensor]) -> Transfer:
+    """What follows this is a later step here, as it is on the ranks that do communicate now."""
+    return Transfer(_Done(), lambda: results)
 
 
 class Transport(Protocol):
@@ -48,21 +63,38 @@ class Transport(Protocol):
 
     def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome: ...
 
-    def all_to_all(
-        self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int, donated: int
-    ) -> Outcome: ...
 
+class Gatherer(Protocol):
+    """Both buffers belong to the collective until it is done. Its one result is `output`."""
 
-class Wire(Transport, Protocol):
-    """A transport that can carry another's bytes, between buffers that the caller provides.
-
-    Both buffers belong to the collective until it is done. Its one result is `output`.
-    """
+    size: int
 
     def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:
         """`value` may be this rank's own cut of `output`."""
 
+
+class Wire(Transport, Gatherer, Protocol):
+    """A transport that others can be built on: it also moves bytes, and shares of uneven size.
+
+    A `run` is a list of tensors that is read or written as one row of values. `counts` cut that
+    row into a share for each rank.
+    """
+
+    def all_to_all(
+        self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int, donated: int
+    ) -> Outcome: ...
+
     def all_to_all_into(
         self, output: Tensor, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
     ) -> Outcome:
-        """Both are uint8, and the counts are of their rows."""
+        """Like `all_gather_into`. Both are uint8, and the counts are of their rows."""
+
+    def reduce_shares(
+        self, run: Sequence[Tensor], counts: Sequence[int], op: str, tag: int
+    ) -> Outcome:
+        """Its one result is this rank's share of the reduction."""
+
+    def gather_shares(
+        self, run: Sequence[Tensor], mine: Tensor, counts: Sequence[int], tag: int
+    ) -> Outcome:
+        """Fills `run` with all ranks' shares."""

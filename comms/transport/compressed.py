@@ -1,15 +1,15 @@
 """The four collectives with encoded bytes on another transport. Sums are taken in fp32."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from comms.codecs import Codec, Kernels, kernels_for
+from comms.codecs import ROW, Codec, Kernels, kernels_for
 from comms.shapes import as_bytes, gathered_shape, row_numel, scattered_shape
 from comms.text import warn_once
-from comms.transport.base import Outcome, Wire, then
+from comms.transport.base import Gatherer, Outcome, Wire, then
 
 
 class Compressed:
@@ -18,9 +18,12 @@ class Compressed:
     Both happen on the caller's stream, so no input or result ever belongs to another.
     """
 
-    def __init__(self, wire: Wire, codec: Codec, min_bytes: int) -> None:
+    def __init__(
+        self, wire: Wire, later: Callable[[], Wire], codec: Codec, min_bytes: int = 0
+    ) -> None:
+        """`later` gives the link for an all-reduce's second hop, if it comes to need one."""
         self.rank, self.size = wire.rank, wire.size
-        self._wire, self._codec, self._min_bytes = wire, codec, min_bytes
+        self._wire, self._later, self._codec, self._min_bytes = wire, later, codec, min_bytes
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         """Every rank decodes the same bytes in the same way, and so ends with the same bits."""
@@ -41,31 +44,17 @@ class Compressed:
             swap = wire.all_to_all_into(theirs, mine, counts, counts, tag)
             return then(swap, lambda _: decode(terms))
 
-        rows = kernels.encode(inputs, self._factor(op), multiple=self.size)
+        later, rows = self._later(), kernels.encode(inputs, self._factor(op), multiple=self.size)
 
         def share(received: list[Tensor]) -> Outcome:
             """The rows have been sent, so the sums can take their place."""
             total = kernels.recode(self._cuts(received[0]), spare=self._cuts(rows)[self.rank])
-            return then(wire.all_gather_into(rows, total, tag), decode)
+            return then(later.all_gather_into(rows, total, tag), decode)
 
         return then(self._scatter(kernels, rows, tag), share, communicates_on=rows.device)
 
     def all_gather(self, inputs: Sequence[Tensor], tag: int) -> Outcome:
-        if self._codec.name == "int4":
-            warn_once(
-                "int4 is applied to an all-gather. If that gathers weights, expect training to "
-                "suffer: use int8, or keep int4 to gradients with phase=backward"
-            )
-        kernels, dtype = kernels_for(self._codec, inputs[0]), inputs[0].dtype
-        shapes = [gathered_shape(value, self.size) for value in inputs]
-        mine = kernels.encode(inputs)
-
-        def decode(rows: list[Tensor]) -> Outcome:
-            outputs = [rows[0].new_empty(shape, dtype=dtype) for shape in shapes]
-            return _decode_over(kernels, outputs, rows, parts=self.size)
-
-        everyone = kernels.new_rows(self.size * len(mine), mine)
-        return then(self._wire.all_gather_into(everyone, mine, tag), decode)
+        return all_gather_encoded(self._wire, self._codec, inputs, tag)
 
     def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
         kernels, dtype = kernels_for(self._codec, inputs[0]), inputs[0].dtype
@@ -73,6 +62,19 @@ class Compressed:
         return then(
             self._scatter(kernels, kernels.encode(inputs, self._factor(op), parts=self.size), tag),
             lambda received: kernels.decode(self._cuts(received[0]), shapes, dtype),
+        )
+
+    def reduce_shares(
+        self, run: Sequence[Tensor], counts: Sequence[int], op: str, tag: int
+    ) -> Outcome:
+        """As a `Wire` does, for tensors and shares that are whole rows."""
+        kernels, dtype = kernels_for(self._codec, run[0]), run[0].dtype
+        rows, sent = kernels.encode(run, self._factor(op)), [count // ROW for count in counts]
+        received = [sent[self.rank]] * self.size
+        terms = kernels.new_rows(sum(received), rows)
+        return then(
+            self._wire.all_to_all_into(terms, rows, received, sent, tag),
+            lambda _: kernels.decode(self._cuts(terms), [(counts[self.rank],)], dtype),
         )
 
     def all_to_all(
@@ -134,6 +136,24 @@ class Compressed:
     def _scatter(self, kernels: Kernels, rows: Tensor, tag: int) -> Outcome:
         counts, received = [len(rows) // self.size] * self.size, kernels.new_rows(len(rows), rows)
         return self._wire.all_to_all_into(received, rows, counts, counts, tag)
+
+
+def all_gather_encoded(wire: Gatherer, codec: Codec, inputs: Sequence[Tensor], tag: int) -> Outcome:
+    if codec.name == "int4":
+        warn_once(
+            "int4 is applied to an all-gather. If that gathers weights, expect training to "
+            "suffer: use int8, or keep int4 to gradients with phase=backward"
+        )
+    kernels, dtype = kernels_for(codec, inputs[0]), inputs[0].dtype
+    shapes = [gathered_shape(value, wire.size) for value in inputs]
+    mine = kernels.encode(inputs)
+
+    def decode(rows: list[Tensor]) -> Outcome:
+        outputs = [rows[0].new_empty(shape, dtype=dtype) for shape in shapes]
+        return _decode_over(kernels, outputs, rows, parts=wire.size)
+
+    everyone = kernels.new_rows(wire.size * len(mine), mine)
+    return then(wire.all_gather_into(everyone, mine, tag), decode)
 
 
 def _decode_over(

@@ -35,7 +35,7 @@ class Watcher(Protocol):
 
 
 class SharedMemory:
-    """The transport for a group on one host: `native/shm.cpp`, over a file that all have mapped."""
+    """The transport for ranks on one host: `native/shm.cpp`, over a file that all have mapped."""
 
     def __init__(self, memory: mmap.mmap, rank: int, size: int, watcher: Watcher) -> None:
         self.rank, self.size = rank, size
@@ -93,6 +93,19 @@ class SharedMemory:
         lengths = ([count * row for count in counts] for counts in (sent, received))
         return self._call(_ALL_TO_ALL, 0, tag, [value], [output], *lengths)
 
+    def reduce_shares(
+        self, run: Sequence[Tensor], counts: Sequence[int], op: str, tag: int
+    ) -> Outcome:
+        mine = run[0].new_empty(counts[self.rank])
+        reducer, lengths = REDUCERS[mine.dtype, op], [count * mine.itemsize for count in counts]
+        return self._call(_REDUCE_SCATTER, reducer, tag, run, [mine], lengths)
+
+    def gather_shares(
+        self, run: Sequence[Tensor], mine: Tensor, counts: Sequence[int], tag: int
+    ) -> Outcome:
+        lengths = [count * mine.itemsize for count in counts]
+        return self._call(_ALL_GATHER, 0, tag, [mine], list(run), lengths)
+
     def _call(
         self,
         kind: int,
@@ -109,7 +122,7 @@ class SharedMemory:
 
 
 def connect(
-    handshake: Callable[[Callable[[], Any], Callable[[Any], bool]], object],
+    handshake: Callable[[Callable[[], Any], Callable[[Any], bool]], list[bool]],
     rank: int,
     size: int,
     watcher: Watcher,
@@ -138,7 +151,7 @@ def connect(
         return bool(joined)
 
     try:
-        return joined[0] if handshake(offer, accept) is not None else None
+        return joined[0] if all(handshake(offer, accept)) else None
     finally:
         for descriptor in descriptors:
             os.close(descriptor)

@@ -119,7 +119,7 @@ def _transports(world: comms.World) -> list[tuple[str, Callable[[], str]]]:
         communicator = communicator_for(world.group("dp").group_name, world.device.type)
         return (
             result
-            if communicator.shared_memory
+            if communicator.links.shared_memory
             else f"these ranks share no memory; on the backend, {result}"
         )
 

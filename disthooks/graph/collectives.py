@@ -174,7 +174,7 @@ class Collective:
 
     @property
     def _wire_bytes(self) -> int | None:
-        if self.codec and (numels := self._numels) is not None:
+        if self.codec in CODECS and (numels := self._numels) is not None:
             return CODECS[self.codec].encoded_bytes(numels)
         return self.nbytes
 

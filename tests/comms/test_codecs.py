@@ -11,8 +11,7 @@ from comms import codecs, fbgemm, native
 from comms.codecs import CODECS, buffers, choice, kernels_for
 from comms.codecs.cpu import CpuKernels
 from comms.codecs.plain import PlainKernels
-from comms.transport.compressed import Compressed
-from tests.codec_cases import FakeWire, assert_same_bits
+from tests.codec_cases import assert_same_bits, compressed_among
 from tests.helpers import cpu_only, device, needs_fbgemm, relative_error
 
 pytestmark = needs_fbgemm
@@ -167,7 +166,7 @@ class WithoutDeviceGuards(torch.overrides.TorchFunctionMode):
 def test_no_value_is_read_on_the_host(name, dtype, size):
     """A fake CUDA tensor has no values, so `.item()` or a branch on one would raise."""
     CODECS[name].require()
-    transport = Compressed(FakeWire(size), CODECS[name], 0)
+    transport = compressed_among(size, name)
     with FakeTensorMode(), WithoutDeviceGuards():
         inputs = [torch.empty(size, n, dtype=dtype, device="cuda") for n in (300, 7)]
         results = [
@@ -182,11 +181,11 @@ def test_no_value_is_read_on_the_host(name, dtype, size):
 
 def test_int4_on_an_all_gather_warns_once(caplog):
     x = torch.ones(512)
-    Compressed(FakeWire(2), CODECS["int4"], 0).all_reduce([x], "sum", 0, 0)
-    Compressed(FakeWire(2), CODECS["int8"], 0).all_gather([x], 0)
+    compressed_among(2, "int4").all_reduce([x], "sum", 0, 0)
+    compressed_among(2, "int8").all_gather([x], 0)
     assert not caplog.text
     for _ in range(2):
-        Compressed(FakeWire(2), CODECS["int4"], 0).all_gather([x], 0)
+        compressed_among(2, "int4").all_gather([x], 0)
     assert caplog.text.count("int4 is applied to an all-gather") == 1
 
 

@@ -12,8 +12,12 @@ from torch.utils._pytree import tree_leaves
 from comms import fbgemm
 from comms.codecs import CODECS, choice
 from comms.codecs.cpu import CpuKernels
-from comms.transport.compressed import Compressed
-from tests.codec_cases import FakeWire, assert_fit_for_fbgemm, assert_same_bits, buckets
+from tests.codec_cases import (
+    assert_fit_for_fbgemm,
+    assert_same_bits,
+    buckets,
+    compressed_among,
+)
 from tests.helpers import ROOT, needs_fbgemm, python
 
 pytestmark = [needs_fbgemm, pytest.mark.slow]
@@ -110,7 +114,7 @@ def cost_of_all_reduce(numel, count, dtype, run_kernels):
         ),
         mode,
     ):
-        Compressed(FakeWire(8), CODECS["int8"], 0).all_reduce(inputs, "avg", 0, 0)
+        compressed_among(8, "int8").all_reduce(inputs, "avg", 0, 0)
     return mode.launches, mode.traffic / (4 * numel)
 
 

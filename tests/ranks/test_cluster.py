@@ -19,7 +19,7 @@ world = disthooks.init_comms({"node": 2, "local": 2})
 names = [world.group(name).group_name for name in ("node", "local")]
 step = disthooks.HookRegistry().compile(lambda x: [all_reduce(x, group=g) for g in (*names, "0")])
 totals = [int(total) for total in step(torch.tensor([10.0**world.rank]))]
-shared = [communicator_for(name, "cpu").shared_memory is not None for name in (*names, "0")]
+shared = [communicator_for(name, "cpu").links.shared_memory is not None for name in (*names, "0")]
 print(f"{world.rank} {totals} {shared}\\n", end="", flush=True)
 """
 

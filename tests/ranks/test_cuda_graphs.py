@@ -82,7 +82,7 @@ def _bookkeeping(replaying):
     """A replay moves the data, and runs none of our Python."""
 
     def bare(bound, inputs, splits):
-        return bound.communicator.backend.all_reduce(inputs, bound.spec.op, 0, 0)
+        return bound.communicator.links.backend.all_reduce(inputs, bound.spec.op, 0, 0)
 
     return BoundSpec, "start", bare if replaying else BoundSpec.start
 

@@ -21,7 +21,6 @@ import disthooks
 from comms import compat
 from comms.codecs import CODECS, kernels_for
 from comms.dispatch import eager
-from comms.dispatch.communicator import communicator_for
 from comms.transport.backend import Backend
 from disthooks.parallel import gradients
 from tests.helpers import cpu_only, needs_fbgemm, on_ranks, relative_error
@@ -161,7 +160,6 @@ def what_is_queued():
     with mock.patch("torch.get_device_module", return_value=streams):
         pending = eager.call_for(x, "avg", None, "int8").pending([x])
         at_start, streams.log = streams.log, []
-        assert communicator_for("0", "cpu").unfinished is None
         assert relative_error(pending.result()[0], x) < 0.015
     return at_start, streams.log
 

@@ -11,12 +11,12 @@ from tests.ranks.test_nccl_path import take_gloo_for_nccl
 
 
 def start_sums(communicator, x, steps):
-    def again(tensors):
-        return communicator.backend.all_reduce(tensors, "sum", 0, 0)
+    first, later = communicator.links.backend, communicator.links.later_backend
 
-    if communicator.unfinished:
-        communicator.catch_up()
-    outcome = again([x])
+    def again(tensors):
+        return later.all_reduce(tensors, "sum", 0, 0)
+
+    outcome = first.all_reduce([x], "sum", 0, 0)
     for _ in range(steps - 1):
         outcome = then(then(outcome, lambda sums: [sums[0] + 1]), again, communicates_on=x.device)
     return communicator.track(outcome)
@@ -27,12 +27,15 @@ def overlapping(queued):
         take_gloo_for_nccl()
     communicator, size = communicator_for("0", "cpu"), dist.get_world_size()
     started = [start_sums(communicator, torch.ones(steps), steps) for steps in (4, 1, 3)]
-    assert (communicator.unfinished is None) == queued
+    if dist.get_rank():  # Later steps go on while a rank is in code that is not ours.
+        dist.barrier()
     for pending in started[:: -1 if dist.get_rank() else 1]:  # Ranks may wait in any order.
         (result,), expected = pending.result(), size
         for _ in range(len(result) - 1):
             expected = (expected + 1) * size
         assert result.tolist() == [expected] * len(result)
+    if not dist.get_rank():
+        dist.barrier()
 
 
 @cpu_only

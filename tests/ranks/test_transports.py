@@ -153,7 +153,7 @@ def route_taken(change):
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if "memfd:disthooks" in line]
     assert sum(int(end, 16) - int(start, 16) for start, end in spans) < 9 << 20
-    return communicator_for("0", "cpu").shared_memory is not None
+    return communicator_for("0", "cpu").links.shared_memory is not None
 
 
 @cpu_only

@@ -1,0 +1,193 @@
+"""Sets up what connects the ranks of one group. No rank outside the group takes part."""
+
+import functools
+import weakref
+from collections.abc import Callable, Container
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from comms import compat
+from comms.agreement.mismatch import title_of
+from comms.agreement.plan import digest
+from comms.agreement.reporter import Wait
+from comms.job.state import Job
+from comms.process import host_identity
+from comms.text import log, warn_once
+from comms.transport import shared_memory
+from comms.transport.backend import Backend
+from comms.transport.base import Outcome, Wire
+from comms.transport.custom_all_reduce import Buffers
+from comms.transport.hierarchical import Hierarchy
+from comms.transport.lanes import Lanes
+from comms.transport.shared_memory import SharedMemory, Watcher
+from comms.transport.speeds import Speeds, time_codec, time_link
+
+
+class Owner(Watcher, Protocol):
+    """The group's communicator, which does the waiting."""
+
+    job: Job
+    checked: bool
+
+    @property
+    def worker(self) -> Watcher: ...
+
+    @property
+    def timeout(self) -> float: ...
+
+    def new_wait(self) -> Wait: ...
+
+    def finish(self, outcome: Outcome) -> list[Tensor]: ...
+
+
+class Links:
+    """Each link is made when it is first read, which all of its ranks do at the same collective.
+
+    Ranks are numbered within the group here.
+    """
+
+    def __init__(self, owner: Owner, group: dist.ProcessGroup, device: str) -> None:
+        self._owner, self._name, self._device = owner, group.group_name, device
+        self._rank, self._everyone = group.rank(), list(range(group.size()))
+        self._global = dist.get_process_group_ranks(group)
+        self.fake = dist.get_backend(group) == "fake"
+        # Waiting for Gloo blocks the host. Waiting for NCCL only orders two streams.
+        self.gloo = owner.checked and bool(device) and compat.is_gloo(group, device)
+        self.nccl = bool(device) and compat.is_nccl(group, device)
+        self._own: list[tuple[list[int], Backend]] = []  # with the ranks of each
+        self._speeds: dict[bool, Speeds | None] = {}
+        self._pays: dict[tuple[bool, torch.dtype], bool] = {}
+
+    @functools.cached_property
+    def backend(self) -> Backend:
+        if not self.gloo:
+            return Backend(weakref.proxy(compat.group_named(self._name)), False, self.nccl)
+        # A Gloo group of our own: a rank that has fallen back to eager then cannot pair its
+        # collectives with rewritten ones, which would give garbage or abort the process.
+        return self._new_backend("all", self._everyone)
+
+    @functools.cached_property
+    def later_backend(self) -> Backend:
+        return self._new_backend("all, later", self._everyone) if self.gloo else self.backend
+
+    @functools.cached_property
+    def lanes(self) -> Lanes:
+        host = digest(host_identity() or self._rank)
+        return Lanes(self._handshake("hosts", self._everyone, answer=lambda _: host)[1], self._rank)
+
+    @property
+    def _may_share_memory(self) -> bool:
+        """Shared memory stands in for Gloo alone. Any other backend was chosen for what it does."""
+        return self._device == "cpu" and self.gloo and len(self._everyone) > 1
+
+    @functools.cached_property
+    def shared_memory(self) -> SharedMemory | None:
+        if not self._may_share_memory or len(self.lanes.hosts) > 1:
+            return None
+        return self._new_memory("memory", self._everyone, self._owner)
+
+    @functools.cached_property
+    def hierarchy(self) -> Hierarchy | None:
+        possible = self._may_share_memory or (self.nccl and self._owner.checked)
+        if not possible or not (lanes := self.lanes).save_bytes or not (near := self._near(lanes)):
+            return None
+        lane = lanes.mine or []
+        far = self._new_backend("lane", lane) if lane else None
+        later = functools.cache(lambda: self._new_backend("lane, later", lane))
+        self._say(f"has {lanes.size} ranks on {len(lanes.hosts)} hosts, and reduces on each first")
+        return Hierarchy(lanes, *near, far, later if self.gloo or not far else lambda: far)
+
+    def _near(self, lanes: Lanes) -> tuple[Wire, Wire] | None:
+        if not self.gloo:
+            # On one communicator, a bucket's first step would wait for the last of the one before.
+            return self._new_backend("host", lanes.near), self._new_backend("later", lanes.near)
+        first = self._new_memory("host", lanes.near, self._owner)
+        later = self._new_memory("host, later", lanes.near, self._owner.worker)
+        works = bool(first and later)
+        _, everywhere = self._handshake("hosts work", self._everyone, answer=lambda _: works)
+        return (first, later) if first and later and all(everywhere) else None
+
+    @property
+    def peer_buffers(self) -> Buffers | None:
+        return self._owner.job.peer_buffers if self.nccl and self._device != "cpu" else None
+
+    def encoding_pays(self, same_host: bool, dtype: torch.dtype) -> bool:
+        if (same_host, dtype) not in self._pays:
+            if self._device == "cuda" and torch.cuda.is_current_stream_capturing():
+                warn_once("codec=auto stays exact in a CUDA graph, unless the step has run before")
+                return False
+            speeds = self.speeds(same_host)
+            pays = self._pays[same_host, dtype] = bool(speeds and speeds.favour_encoding(dtype))
+            why = "it has no link to time"
+            if speeds:
+                why = "a rank all-reduces {:.3g} GB/s over its link, and encodes {:.3g} GB/s"
+                why = why.format(speeds.link / 1e9, speeds.codec / 1e9)
+            self._say(f"sends {dtype} {'as int8' if pays else 'exactly'} under codec=auto: {why}")
+        return self._pays[same_host, dtype]
+
+    def speeds(self, same_host: bool) -> Speeds | None:
+        """The same on all ranks. None through shared memory, and where ranks cannot agree."""
+        if same_host not in self._speeds:
+            linked = self._owner.checked and len(self._everyone) > 1
+            if linked and not (same_host and self.shared_memory):
+                self._speeds[same_host] = self._measure(same_host)
+        return self._speeds.setdefault(same_host, None)
+
+    def _measure(self, same_host: bool) -> Speeds:
+        hierarchy = self.hierarchy if same_host else None
+        device, wire = torch.device(self._device), hierarchy.far if hierarchy else self.backend
+        # A lane's part of a bucket of the usual size.
+        nbytes = (4 if self._device == "cpu" else 25) << 20
+        nbytes //= hierarchy.lanes.count if hierarchy else 1
+        mine = wire and (
+            time_link(wire, self._owner.finish, device, nbytes),
+            time_codec(device, nbytes),
+        )
+        _, answers = self._handshake(f"speeds {same_host}", self._everyone, answer=lambda _: mine)
+        return Speeds.agreed([each for each in answers if each])
+
+    def sent_beyond(self, near: Container[int]) -> int | None:
+        """Bytes to ranks other than these of the job. None if the group has no other."""
+        if self.fake or all(rank in near for rank in self._global):
+            return None
+        borrowed = None if self.gloo else self.__dict__.get("backend")
+        return sum(
+            nbytes
+            for ranks, backend in (*self._own, *([(self._everyone, borrowed)] if borrowed else ()))
+            for rank, nbytes in zip(ranks, backend.sent, strict=True)
+            if self._global[rank] not in near
+        )
+
+    def close(self, in_flight: bool) -> None:
+        for name in ("backend", "later_backend", "shared_memory", "hierarchy"):
+            self.__dict__.pop(name, None)
+        own, self._own = self._own, []
+        for _, each in own:
+            compat.close_backend(each.backend, self._owner.job.failed, in_flight)
+
+    def _handshake(self, topic: str, ranks: list[int], *steps: Any, **named: Any) -> Any:
+        members, wait = [self._global[rank] for rank in ranks], self._owner.new_wait()
+        return self._owner.job.handshake(f"{self._device}/{topic}", wait, members, *steps, **named)
+
+    def _new_backend(self, topic: str, ranks: list[int]) -> Backend:
+        space, _ = self._handshake(topic, ranks)
+        # On Gloo, our own deadline comes first, since it can name a rank.
+        group, timeout = compat.group_named(self._name), self._owner.timeout + 60 * self.gloo
+        made = compat.backend_beside(group, self._device, space, ranks, timeout)
+        self._own.append((ranks, backend := Backend(made, self.gloo, self.nccl)))
+        return backend
+
+    def _new_memory(self, topic: str, ranks: list[int], watcher: Watcher) -> SharedMemory | None:
+        def handshake(offer: Callable[[], Any], accept: Callable[[Any], bool]) -> list[bool]:
+            return list(self._handshake(topic, ranks, offer, accept)[1])
+
+        return shared_memory.connect(handshake, ranks.index(self._rank), len(ranks), watcher)
+
+    def _say(self, what: str) -> None:
+        if self._rank == 0:
+            log.info(
+                "group %s %s", title_of(self._name, self._owner.job.reporter.group_names), what
+            )

@@ -1,0 +1,108 @@
+"""A thread that takes the later steps of collectives on Gloo, whose waits block."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from comms.transport.base import Outcome, Transfer
+
+_SLICE = timedelta(milliseconds=20)
+
+
+class HeadersDiffer(Exception):
+    """Ranks have met in shared memory with different collectives."""
+
+
+class _Stopped(Exception):
+    pass
+
+
+def is_done(work: Any) -> bool:
+    """Waits for a moment. Raises the RuntimeError of work that has failed."""
+    finished = work.is_completed()
+    try:
+        return work.wait(_SLICE) is not False
+    except RuntimeError:
+        if finished:
+            raise
+        return False
+
+
+class _Handed:
+    """Work that ends when the thread has taken a collective's steps, but for the last local one."""
+
+    def __init__(self, first: Transfer, device: torch.device) -> None:
+        self.outcome: Outcome = first
+        self.done = threading.Event()
+        # The steps are to run as they would on the caller's thread.
+        self.inference = torch.is_inference_mode_enabled()
+        self.stream: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if device.type != "cpu":
+            streams = torch.get_device_module(device)
+            self.stream = streams.stream(streams.current_stream(device))
+
+    def is_completed(self) -> bool:
+        return self.done.is_set()
+
+    def wait(self, timeout: timedelta) -> bool:
+        return self.done.wait(timeout.total_seconds())
+
+
+class Worker:
+    """Takes collectives in the order of their start, which is the same on all ranks.
+
+    So no rank depends on where its peers wait for a result. The thread has no deadline: whoever
+    waits for it has, and also raises its `failure`. After one, it takes no more steps.
+    """
+
+    def __init__(self, wanted: Callable[[], bool]) -> None:
+        self.failure: Exception | None = None
+        self._wanted, self._stopping = wanted, False
+        self._queue: queue.SimpleQueue[_Handed | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def queue(self, first: Transfer, device: torch.device) -> Transfer:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="disthooks-steps", daemon=True)
+            self._thread.start()
+        self._queue.put(handed := _Handed(first, device))
+        return Transfer(handed, lambda: handed.outcome)
+
+    def stop(self) -> None:
+        self._stopping = True
+        if self._thread:
+            self._queue.put(None)
+            self._thread.join(timeout=8)
+
+    def idle(self) -> None:
+        if self._stopping or not self._wanted():
+            raise _Stopped
+
+    def resume(self, mismatch: bool) -> None:
+        if mismatch:
+            raise HeadersDiffer
+
+    def _run(self) -> None:
+        try:
+            while self._take(self._queue.get()):
+                pass
+        except _Stopped:
+            pass
+        except Exception as error:
+            self.failure = error
+
+    def _take(self, handed: _Handed | None) -> bool:
+        if handed is None:
+            return False
+        with torch.inference_mode(handed.inference), torch.no_grad(), handed.stream:
+            while isinstance(step := handed.outcome, Transfer) and step.continues_on:
+                while not is_done(step.work):
+                    self.idle()
+                handed.outcome = step.finish()
+        handed.done.set()
+        return True

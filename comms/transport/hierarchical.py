@@ -1,0 +1,140 @@
+"""Collectives of a group that spans hosts, in which each byte leaves a host only once."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from comms.codecs import ROW, Codec
+from comms.shapes import as_bytes, carve, scattered_shape
+from comms.transport.base import Outcome, Wire, sit_out, then
+from comms.transport.compressed import Compressed, all_gather_encoded
+from comms.transport.lanes import Lanes
+from comms.transport.packing import ALIGN, all_gather_packed, side_by_side
+
+
+class Hierarchy(NamedTuple):
+    """The links of the route. `then` says why later steps have links of their own."""
+
+    lanes: Lanes
+    near: Wire  # to the ranks of this host
+    later_near: Wire
+    far: Wire | None  # along this rank's lane, if it is in one
+    later_far: Callable[[], Wire]
+
+
+class Hierarchical:
+    """Reduces exactly within each host, exchanges along the lanes, and shares within each host.
+
+    A codec is for the exchange alone. An all-to-all has nothing to gain here.
+    """
+
+    def __init__(self, links: Hierarchy, codec: Codec | None) -> None:
+        self.rank, self.size = links.lanes.rank, links.lanes.size
+        self._links, self._lanes, self._codec = links, links.lanes, codec
+        self._multiple = ROW if codec else ALIGN  # No row of a codec may span two tensors.
+        self._far = links.far and codec and Compressed(links.far, links.later_far, codec)
+        self._far = self._far or links.far
+
+    def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
+        """A lane's ranks end with the same bits, and the others get copies of those."""
+        lanes, first = self._lanes, inputs[0]
+        run = self._padded(inputs)
+        length = sum(each.numel() for each in run)
+        counts = lanes.near_shares([length // lanes.count] * lanes.count)
+        if first.is_cpu:  # Shared memory writes to many tensors as quickly as to one.
+            outputs = [x if donated >> i & 1 else torch.empty_like(x) for i, x in enumerate(inputs)]
+            targets = self._padded(outputs)
+        else:
+            targets = [first.new_empty(length)]
+            outputs = carve(targets[0], [value.shape for value in inputs], self._multiple)
+
+        def exchange(mine: list[Tensor]) -> Outcome:
+            if not self._far:
+                return sit_out(mine)
+            return self._far.all_reduce(mine, self._weigh(mine[0], op), tag, 1)
+
+        def share(mine: list[Tensor]) -> Outcome:
+            shared = self._links.later_near.gather_shares(targets, mine[0], counts, tag)
+            return then(shared, lambda _: outputs)
+
+        reduced = self._links.near.reduce_shares(run, counts, op, tag)
+        return then(then(reduced, exchange, first.device), share, first.device)
+
+    def all_gather(self, inputs: Sequence[Tensor], tag: int) -> Outcome:
+        """For all ranks to get the same bits, each must encode before its host sees the values."""
+        if self._codec:
+            return all_gather_encoded(self, self._codec, inputs, tag)
+        return all_gather_packed(self, inputs, tag)
+
+    def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:
+        lanes, links, width = self._lanes, self._links, value.nbytes
+        own, rows = as_bytes(value), as_bytes(output).view(self.size, width).unbind()
+        collected: Outcome = [own]
+        if len(lanes.near) > lanes.count:
+            clients, server = lanes.handovers(width)
+            room = own.new_empty(sum(clients))
+            collected = links.near.all_to_all_into(room, own, clients, server, tag)
+
+        def exchange(mine: list[Tensor]) -> Outcome:
+            if not links.far:
+                return sit_out(mine)
+            counts = lanes.host_shares(width)
+            return links.far.gather_shares([mine[0].new_empty(sum(counts))], mine[0], counts, tag)
+
+        def share(mine: list[Tensor]) -> Outcome:
+            targets, counts = [rows[rank] for rank in lanes.in_order()], lanes.lane_shares(width)
+            shared = links.later_near.gather_shares(targets, mine[0], counts, tag)
+            return then(shared, lambda _: [output])
+
+        return then(then(collected, exchange, value.device), share, value.device)
+
+    def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
+        lanes, links, first = self._lanes, self._links, inputs[0]
+        shapes = [scattered_shape(value, self.size) for value in inputs]
+        if len(inputs) == 1 and first.numel() % (self.size * self._multiple) == 0:
+            rows = first.view(self.size, first.numel() // self.size).unbind()
+        else:
+            rows = side_by_side(inputs, self.size, self._multiple).unbind()
+        width = len(rows[0])
+
+        def exchange(mine: list[Tensor]) -> Outcome:
+            if not self._far:
+                return sit_out(mine)
+            counts = lanes.host_shares(width)
+            return self._far.reduce_shares(mine, counts, self._weigh(mine[0], op), tag)
+
+        def hand_over(mine: list[Tensor]) -> Outcome:
+            result = mine[0].new_empty(width)
+            clients, server = lanes.handovers(result.nbytes)
+            arriving, leaving = as_bytes(result), as_bytes(mine[0])
+            handed = links.later_near.all_to_all_into(arriving, leaving, server, clients, tag)
+            return then(handed, lambda _: [result])
+
+        run = [rows[rank] for rank in lanes.in_order()]
+        reduced = links.near.reduce_shares(run, lanes.lane_shares(width), op, tag)
+        outcome = then(reduced, exchange, first.device)
+        if len(lanes.near) > lanes.count:
+            outcome = then(outcome, hand_over, first.device)
+        return then(outcome, lambda mine: carve(mine[0], shapes, self._multiple))
+
+    def _padded(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """With zeros behind each, and then as many as it takes for the lanes to divide them."""
+        whole = self._multiple * self._lanes.count
+        zeros, run, length = None, [], 0
+        for index, tensor in enumerate(tensors, 1):
+            length += tensor.numel()
+            run.append(tensor)
+            if missing := -length % (whole if index == len(tensors) else self._multiple):
+                zeros = tensor.new_zeros(whole * len(tensors)) if zeros is None else zeros
+                run.append(zeros[whole * (index - 1) :][:missing])
+                length += missing
+        return run
+
+    def _weigh(self, reduced: Tensor, op: str) -> str:
+        """Gives the op between hosts. A host's average counts by its share of the ranks."""
+        if op != "avg":
+            return op
+        reduced.mul_(len(self._lanes.near) / self.size)
+        return "sum"

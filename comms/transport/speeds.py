@@ -1,0 +1,73 @@
+"""Times a link and the codec, so that `codec=auto` can tell whether encoding pays."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from comms.codecs import AUTO_CODEC, ROW, kernels_for
+from comms.transport.base import Outcome, Wire
+
+_LONG_ENOUGH = 0.04  # seconds. A larger message then has four times the bytes.
+# Encoding always takes the device's time, while the link's may be hidden behind other work.
+_MARGIN = 2.0
+
+
+class Speeds(NamedTuple):
+    """In bytes of float32 a second, for one rank's part of an all-reduce."""
+
+    link: float
+    codec: float  # to encode, and to add up and decode
+
+    def favour_encoding(self, dtype: torch.dtype) -> bool:
+        saved = dtype.itemsize - AUTO_CODEC.row_bytes / ROW
+        return saved / self.link > _MARGIN * 4 / self.codec
+
+    @staticmethod
+    def agreed(each_rank: Sequence[Sequence[float]]) -> "Speeds":
+        return Speeds(*map(statistics.median, zip(*each_rank, strict=True)))
+
+
+def time_link(
+    wire: Wire, finish: Callable[[Outcome], list[Tensor]], device: torch.device, most_bytes: int
+) -> float:
+    """All ranks of the wire call this together. Messages grow until one takes long enough."""
+
+    def seconds(values: Tensor) -> float:
+        taken = _timed(lambda: finish(wire.all_reduce([values], "sum", 0, 1)), device)
+        # The rank that came last waited for nothing but the link.
+        mine = torch.tensor([taken], dtype=torch.float32, device=device)
+        return float(finish(wire.all_reduce([mine], "min", 0, 1))[0])
+
+    values = torch.zeros(most_bytes // 4, dtype=torch.float32, device=device)
+    latency = min(seconds(values[:1]) for _ in range(3))
+    for shift in (6, 4, 2, 0):
+        some = values[: len(values) >> shift]
+        if (taken := seconds(some)) > _LONG_ENOUGH:
+            break
+    again = 4 if taken < _LONG_ENOUGH else 1
+    taken = min(taken, *(seconds(some) for _ in range(again)))
+    return some.nbytes / max(taken - latency, taken / 2)
+
+
+def time_codec(device: torch.device, nbytes: int) -> float:
+    values = torch.arange(nbytes // 4, dtype=torch.float32, device=device).sin_()
+    kernels = kernels_for(AUTO_CODEC, values)
+
+    def round_trip() -> None:
+        rows = kernels.encode([values], 0.5)
+        kernels.decode_into([values], [rows, rows])
+
+    return values.nbytes / min(_timed(round_trip, device) for _ in range(5))
+
+
+def _timed(work: Callable[[], object], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    started = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - started
