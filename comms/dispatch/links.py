@@ -13,12 +13,13 @@ from comms import compat
 from comms.agreement.mismatch import title_of
 from comms.agreement.plan import digest
 from comms.agreement.reporter import Wait
+from comms.dispatch.worker import Errand
 from comms.job.state import Job
 from comms.process import host_identity
 from comms.text import log, warn_once
 from comms.transport import shared_memory
 from comms.transport.backend import Backend
-from comms.transport.base import Outcome, Wire
+from comms.transport.base import Outcome, Transfer, Wire
 from comms.transport.custom_all_reduce import Buffers
 from comms.transport.hierarchical import Hierarchy
 from comms.transport.lanes import Lanes
@@ -176,8 +177,12 @@ class Links:
         space, _ = self._handshake(topic, ranks)
         # On Gloo, our own deadline comes first, since it can name a rank.
         group, timeout = compat.group_named(self._name), self._owner.timeout + 60 * self.gloo
-        made = compat.backend_beside(group, self._device, space, ranks, timeout)
-        self._own.append((ranks, backend := Backend(made, self.gloo, self.nccl)))
+        # It blocks on the store until all have connected. So it gets a connection of its own, and
+        # a thread, while this one waits in the usual way.
+        arguments = (group, self._device, space.clone(), ranks, timeout)
+        connecting = Errand(lambda: compat.backend_beside(*arguments))
+        self._owner.finish(Transfer(connecting, list))
+        self._own.append((ranks, backend := Backend(connecting.result, self.gloo, self.nccl)))
         return backend
 
     def _new_memory(self, topic: str, ranks: list[int], watcher: Watcher) -> SharedMemory | None:

@@ -22,25 +22,32 @@ class Row(NamedTuple):
     title: str
     workload: str
     ranks: int = 2
-    slow: bool = False  # over the 1 Gbit/s link
+    mbits: int = 0  # If set, the ranks are on two hosts, with a link of this speed.
     codec: str | None = None
     width: int | None = None  # in place of the workload's own
 
 
 ROWS = {
     "decode": Row("Tensor-parallel decode", "decode"),
-    "prefill-slow": Row("Prefill, 1 Gbit/s, exact", "prefill", slow=True),
+    "prefill-slow": Row("Prefill, 1 Gbit/s, exact", "prefill", mbits=1000),
     "dp": Row("Data parallel", "data_parallel"),
     "dp-wide": Row("Data parallel, width 640", "data_parallel", width=640),
-    "dp-slow": Row("Data parallel, 1 Gbit/s", "data_parallel", slow=True, codec="int8"),
+    "dp-slow": Row("Data parallel, 1 Gbit/s", "data_parallel", mbits=1000, codec="int8"),
     "llama": Row("Llama, data parallel", "llama"),
     "sharded": Row("Sharded weights", "sharded"),
     "experts": Row("Experts", "experts"),
-    "experts-slow": Row("Experts, 1 Gbit/s", "experts", slow=True, codec="int8"),
+    "experts-slow": Row("Experts, 1 Gbit/s", "experts", mbits=1000, codec="int8"),
     "recommender": Row("Recommender", "recommender"),
-    "recommender-slow": Row("Recommender, 1 Gbit/s", "recommender", slow=True, codec="int8"),
+    "recommender-slow": Row("Recommender, 1 Gbit/s", "recommender", mbits=1000, codec="int8"),
     "decode-4": Row("Decode, 4 ranks", "decode", ranks=4),
     "dp-4": Row("Data parallel, 4 ranks", "data_parallel", ranks=4),
+    "dp-hosts": Row("Data parallel, 2 x 2, 1 Gbit/s", "data_parallel", 4, 1000, "int8"),
+    "dp-hosts-exact": Row("Data parallel, 2 x 2, 1 Gbit/s, exact", "data_parallel", 4, 1000),
+    "auto": Row("codec=auto, one host", "codecs"),
+    "auto-100m": Row("codec=auto, 2 x 2, 100 Mbit/s", "codecs", 4, 100),
+    "auto-1g": Row("codec=auto, 2 x 2, 1 Gbit/s", "codecs", 4, 1000),
+    "auto-10g": Row("codec=auto, 2 x 2, 10 Gbit/s", "codecs", 4, 10_000),
+    **{f"bytes-{n}": Row(f"Bytes, {n} ranks a host", "bytes", 2 * n, 1000) for n in (2, 3, 4)},
     "none": Row("No collectives", "no_collectives"),
     "all-reduce": Row("All-reduce alone", "all_reduce"),
 }
@@ -62,29 +69,14 @@ def run_row(row: Row, rounds: int, width: int | None, cuda: bool) -> Any:
         }
         env |= {} if cuda else {"CUDA_VISIBLE_DEVICES": ""}
         prefixes: list[list[str]] = [[]] * row.ranks
-        if row.slow:
-            prefixes = stack.enter_context(link.slow_link())
+        if row.mbits:
+            hosts = stack.enter_context(link.slow_link(row.mbits))
+            prefixes = [hosts[2 * rank // row.ranks] for rank in range(row.ranks)]
             env |= {"MASTER_ADDR": link.ADDRESSES[0], "GLOO_SOCKET_IFNAME": link.INTERFACE}
         if row.workload == "all_reduce":
             mpiexec = str(Path(sys.executable).with_name("mpiexec"))
-            _run_all(
-                [
-                    (
-                        [
-                            *batch,
-                            mpiexec,
-                            "-launcher",
-                            "fork",
-                            "-hosts",
-                            "localhost",
-                            "-n",
-                            str(row.ranks),
-                            *command,
-                        ],
-                        env,
-                    )
-                ]
-            )
+            launcher = [mpiexec, "-launcher", "fork", "-hosts", "localhost", "-n", str(row.ranks)]
+            _run_all([([*batch, *launcher, *command], env)])
         else:
             places = [
                 {"RANK": str(r), "LOCAL_RANK": str(r), "WORLD_SIZE": str(row.ranks)}
@@ -136,7 +128,7 @@ def main() -> None:
     on_gpus = [
         name
         for name, row in ROWS.items()
-        if row.ranks == 2 and not row.slow and name != "all-reduce"
+        if row.ranks == 2 and not row.mbits and name != "all-reduce"
     ]
     args.out.mkdir(parents=True, exist_ok=True)
     data: dict[str, Any] = {"machine": f"{platform.machine()}, {os.cpu_count()} cores", "rows": {}}
@@ -149,6 +141,9 @@ def main() -> None:
         if row.workload == "all_reduce":
             data["all_reduce"] = results.summarize_sizes(measured)
             print(f"\n{row.title}\n{results.sizes_table(data['all_reduce'])}", flush=True)
+        elif row.workload == "bytes":
+            data[row.title] = measured
+            print(f"\n{row.title}\n{results.bytes_table(measured)}", flush=True)
         else:
             data["rows"][row.title] = results.summarize(measured)
             print(f"\n{row.title}\n{results.table(data['rows'][row.title])}", flush=True)

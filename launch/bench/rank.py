@@ -1,8 +1,9 @@
-"""One rank of one benchmark row. Rank 0 writes the timings, in seconds, as JSON."""
+"""One rank of one benchmark row. Rank 0 writes its figures as JSON, with times in seconds."""
 
 import json
 import os
 import random
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -59,8 +60,8 @@ def time_workload(name: str, codec: str | None, width: int | None, rounds: int) 
         v: float((r - exact).norm() / exact.norm()) for v, r in results.items() if v != "floor"
     }
     for variant, error in errors.items():
-        lossy = "fp16" in variant or (codec and "disthooks" in variant)
-        if not error <= (0.03 if lossy else 1e-4):
+        lossy = re.search("fp16|int8|auto", variant) or (codec and "disthooks" in variant)
+        if not error <= (1 if "PowerSGD" in variant else 0.03 if lossy else 1e-4):
             raise SystemExit(f"{variant} computes other values: relative error {error:.2g}")
     del results, exact
     return {"samples": interleaved(world, steps, rounds), "errors": errors}
@@ -93,6 +94,10 @@ def main() -> None:
     torch.set_num_threads(1)
     if job["workload"] == "all_reduce":
         result = time_all_reduce(job["rounds"])
+    elif job["workload"] == "bytes":
+        from bench.traffic import count_bytes
+
+        result = count_bytes()
     else:
         result = time_workload(job["workload"], job["codec"], job["width"], job["rounds"])
     if dist.get_rank() == 0:

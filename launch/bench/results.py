@@ -57,15 +57,24 @@ def sizes_table(sizes: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def bytes_table(cases: dict[str, dict[str, float]]) -> str:
+    lines = [f"  {'bytes that leave a host, over the whole tensor':48}{'stock':8}disthooks"]
+    for name, each in cases.items():
+        stock = f"{each['stock']:.3f}" if "stock" in each else ""
+        lines.append(f"  {name:48}{stock:8}{each['disthooks']:.3f}")
+    return "\n".join(lines)
+
+
 def chart(rows: dict[str, Any], path: Path) -> None:
     from matplotlib import rcParams
     from matplotlib.figure import Figure
 
     def stock(row: dict[str, Any]) -> list[Any]:
+        """PowerSGD is left out, since its gradients are far from the others'."""
         return [
             each["over_floor"]
             for name, each in row.items()
-            if not name.startswith(("floor", "disthooks"))
+            if not name.startswith(("floor", "disthooks")) and "PowerSGD" not in name
         ]
 
     compared = {title: row for title, row in rows.items() if stock(row)}

@@ -13,6 +13,7 @@ from experts import ExpertLayer, make_expert
 from models import Block
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import comms
@@ -123,7 +124,12 @@ def replicated(model: nn.Module, x: Tensor, codec: str | None) -> Variants:
     }
     if codec:
         variants["DDP, fp16 hook"] = ddp(4, None, fp16_compress_hook)
-    return {name: training(each, x) for name, each in variants.items()}
+        # One bucket: on Gloo, the hook's steps for several can pair up wrongly.
+        variants["DDP, PowerSGD"] = ddp(1000, PowerSGDState(None, 4, 2), powerSGD_hook)
+    steps = {name: training(each, x) for name, each in variants.items()}
+    for _ in range(2 if codec else 0):  # It is exact in its first two steps.
+        steps["DDP, PowerSGD"]()
+    return steps
 
 
 def blocks(world: comms.World, width: int) -> nn.Module:
@@ -133,6 +139,16 @@ def blocks(world: comms.World, width: int) -> nn.Module:
 def data_parallel(world: comms.World, codec: str | None, width: int = 384) -> Variants:
     """4 blocks, a batch of 2 x 64, forward and backward."""
     return replicated(blocks(world, width), local_input(world, 2, 64, width), codec)
+
+
+def codecs(world: comms.World, codec: str | None, width: int = 384) -> Variants:
+    """The same, for `codec=auto` beside the two that it chooses from."""
+    model, x = blocks(world, width), local_input(world, 2, 64, width)
+    variants = {"floor": torch.compile(copy.deepcopy(model))}
+    for each in (None, "int8", "auto"):
+        replica = disthooks.data_parallel(copy.deepcopy(model))
+        variants[f"disthooks, {each or 'exact'}"] = hooked(replica, each)
+    return {name: training(each, x) for name, each in variants.items()}
 
 
 class _CausalLoss(nn.Module):
@@ -242,6 +258,7 @@ WORKLOADS: dict[str, Callable[..., Variants]] = {
         decode,
         prefill,
         data_parallel,
+        codecs,
         llama,
         sharded,
         no_collectives,

@@ -1,6 +1,7 @@
 """Proof on one GPU, in a few minutes: `python -m pytest tests/gpu`. Nothing here skips."""
 
 import copy
+import functools
 import os
 
 import pytest
@@ -15,12 +16,14 @@ from comms.codecs import CODECS, DTYPES, kernels_for
 from comms.codecs.cpu import CpuKernels
 from tests.codec_cases import assert_same_bits
 from tests.helpers import (
+    CLUSTERS,
     assert_same_on_all_ranks,
     device,
     on_ranks,
     relative_error,
     what_gpu_tests_lack,
 )
+from tests.ranks import test_hosts, test_transports
 from tests.ranks.test_cuda_graphs import on_gpus
 
 
@@ -80,10 +83,23 @@ def test_hooked_collectives_replay_in_cuda_graphs():
     on_ranks(on_gpus, min(torch.cuda.device_count(), 2))  # Gloo's work cannot be recorded.
 
 
-def train_with_int8(as_on_nccl):
+def join_over_nccl():
+    """NCCL lets ranks share a GPU if it takes them for separate hosts. They talk over loopback."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    store = dist.PrefixStore("nccl", compat.default_store())
     dist.destroy_process_group()
-    if as_on_nccl:  # NCCL refuses a shared GPU. Gloo's waits order streams too, so it can stand in.
-        compat.is_gloo = lambda group, device: False
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=size)
+
+
+def over_nccl(*programs):
+    join_over_nccl()
+    with comms.init_comms():
+        for program in programs:
+            program()
+
+
+def train_with_int8():
     with comms.init_comms() as world:
         assert world.device == torch.device(device())
         torch.manual_seed(0)
@@ -103,8 +119,31 @@ def train_with_int8(as_on_nccl):
         quick_kernels("int8")
 
 
-@pytest.mark.parametrize(("size", "as_on_nccl"), [(2, False), (3, False), (3, True)])
-def test_data_parallel_with_int8_on_ranks_that_share_a_gpu(size, as_on_nccl, monkeypatch):
+def train_over_gloo():
+    dist.destroy_process_group()
+    train_with_int8()
+
+
+def test_training_where_init_comms_finds_a_shared_gpu(monkeypatch):
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", first)
-    on_ranks(train_with_int8, size, as_on_nccl)
+    on_ranks(train_over_gloo, 3)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, *CLUSTERS])
+def test_training_over_nccl(ranks):
+    on_ranks(over_nccl, ranks, train_with_int8)
+
+
+def test_collectives_over_nccl():
+    programs = (test_transports.exact_collectives, test_transports.compressed_collectives)
+    on_ranks(over_nccl, 3, *(functools.partial(each, ["same_host"]) for each in programs))
+
+
+@pytest.mark.parametrize("hosts", CLUSTERS)
+def test_the_route_between_hosts_over_nccl(hosts):
+    on_ranks(over_nccl, hosts, test_hosts.compressed_collectives, test_hosts.each_byte_leaves_once)
+
+
+def test_two_ranks_replay_in_cuda_graphs_over_nccl():
+    on_ranks(over_nccl, 2, on_gpus)
