@@ -23,6 +23,7 @@ from comms.transport.base import Outcome, Transfer, Wire
 from comms.transport.custom_all_reduce import Buffers
 from comms.transport.hierarchical import Hierarchy
 from comms.transport.lanes import Lanes
+from comms.transport.memory_file import Layout
 from comms.transport.shared_memory import SharedMemory, Watcher
 from comms.transport.speeds import Speeds, time_codec, time_link
 
@@ -88,7 +89,7 @@ class Links:
     def shared_memory(self) -> SharedMemory | None:
         if not self._may_share_memory or len(self.lanes.hosts) > 1:
             return None
-        return self._new_memory("memory", self._everyone, self._owner)
+        return self._new_memory("memory", self._everyone, Layout(len(self._everyone)), self._owner)
 
     @functools.cached_property
     def hierarchy(self) -> Hierarchy | None:
@@ -105,8 +106,10 @@ class Links:
         if not self.gloo:
             # On one communicator, a bucket's first step would wait for the last of the one before.
             return self._new_backend("host", lanes.near), self._new_backend("later", lanes.near)
-        first = self._new_memory("host", lanes.near, self._owner)
-        later = self._new_memory("host, later", lanes.near, self._owner.worker)
+        # Larger slots mean fewer rounds. Each can cost a time slice, as threads share a core here.
+        layout = Layout(len(lanes.near), longest_slot=512 << 10)
+        first = self._new_memory("host", lanes.near, layout, self._owner)
+        later = self._new_memory("host, later", lanes.near, layout, self._owner.worker)
         works = bool(first and later)
         _, everywhere = self._handshake("hosts work", self._everyone, answer=lambda _: works)
         return (first, later) if first and later and all(everywhere) else None
@@ -185,11 +188,13 @@ class Links:
         self._own.append((ranks, backend := Backend(connecting.result, self.gloo, self.nccl)))
         return backend
 
-    def _new_memory(self, topic: str, ranks: list[int], watcher: Watcher) -> SharedMemory | None:
+    def _new_memory(
+        self, topic: str, ranks: list[int], layout: Layout, watcher: Watcher
+    ) -> SharedMemory | None:
         def handshake(offer: Callable[[], Any], accept: Callable[[Any], bool]) -> list[bool]:
             return list(self._handshake(topic, ranks, offer, accept)[1])
 
-        return shared_memory.connect(handshake, ranks.index(self._rank), len(ranks), watcher)
+        return shared_memory.connect(handshake, ranks.index(self._rank), layout, watcher)
 
     def _say(self, what: str) -> None:
         if self._rank == 0:

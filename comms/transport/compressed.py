@@ -19,9 +19,18 @@ class Compressed:
     """
 
     def __init__(
-        self, wire: Wire, later: Callable[[], Wire], codec: Codec, min_bytes: int = 0
+        self,
+        wire: Wire,
+        later: Callable[[], Wire],
+        codec: Codec,
+        min_bytes: int = 0,
+        weight: float | None = None,
     ) -> None:
-        """`later` gives the link for an all-reduce's second hop, if it comes to need one."""
+        """`later` gives the link for an all-reduce's second hop, if it comes to need one.
+
+        `weight` is this rank's share in an average, where those are not all equal.
+        """
+        self._weight = weight or 1 / wire.size
         self.rank, self.size = wire.rank, wire.size
         self._wire, self._later, self._codec, self._min_bytes = wire, later, codec, min_bytes
 
@@ -128,7 +137,7 @@ class Compressed:
         kernels.decode_into(coded, [packet.view(-1, self._codec.row_bytes)])
 
     def _factor(self, op: str) -> float:
-        return 1 / self.size if op == "avg" else 1.0
+        return self._weight if op == "avg" else 1.0
 
     def _cuts(self, rows: Tensor) -> Sequence[Tensor]:
         return rows.view(self.size, len(rows) // self.size, rows.shape[1]).unbind()

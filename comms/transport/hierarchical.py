@@ -34,8 +34,10 @@ class Hierarchical:
         self.rank, self.size = links.lanes.rank, links.lanes.size
         self._links, self._lanes, self._codec = links, links.lanes, codec
         self._multiple = ROW if codec else ALIGN  # No row of a codec may span two tensors.
-        self._far = links.far and codec and Compressed(links.far, links.later_far, codec)
-        self._far = self._far or links.far
+        self._weight = len(links.lanes.near) / self.size  # of this host's average
+        self._far: Wire | Compressed | None = links.far
+        if links.far and codec:
+            self._far = Compressed(links.far, links.later_far, codec, weight=self._weight)
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         """A lane's ranks end with the same bits, and the others get copies of those."""
@@ -133,8 +135,8 @@ class Hierarchical:
         return run
 
     def _weigh(self, reduced: Tensor, op: str) -> str:
-        """Gives the op between hosts. A host's average counts by its share of the ranks."""
-        if op != "avg":
+        """Gives the op between hosts. A codec applies the weight as it encodes, at no cost."""
+        if op != "avg" or self._codec:
             return op
-        reduced.mul_(len(self._lanes.near) / self.size)
+        reduced.mul_(self._weight)
         return "sum"

@@ -15,6 +15,7 @@ from comms.spec import KINDS
 from comms.text import warn_once
 from comms.transport import memory_file
 from comms.transport.base import Outcome
+from comms.transport.memory_file import Layout
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int32, torch.int64)
 _OPS = ("sum", "avg", "min", "max", "product")
@@ -37,10 +38,10 @@ class Watcher(Protocol):
 class SharedMemory:
     """The transport for ranks on one host: `native/shm.cpp`, over a file that all have mapped."""
 
-    def __init__(self, memory: mmap.mmap, rank: int, size: int, watcher: Watcher) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, memory: mmap.mmap, rank: int, layout: Layout, watcher: Watcher) -> None:
+        self.rank, self.size = rank, layout.ranks
         self._memory = memory
-        self._state = native.load("shm").open(memory, memory_file.slot_bytes(size), rank, size)
+        self._state = native.load("shm").open(memory, layout.slot_bytes, rank, layout.ranks)
         self._run = native.load("shm").run
         self._idle, self._resume = watcher.idle, watcher.resume
 
@@ -124,7 +125,7 @@ class SharedMemory:
 def connect(
     handshake: Callable[[Callable[[], Any], Callable[[Any], bool]], list[bool]],
     rank: int,
-    size: int,
+    layout: Layout,
     watcher: Watcher,
 ) -> SharedMemory | None:
     """The transport on every rank of the group, or None on every rank."""
@@ -132,10 +133,10 @@ def connect(
     joined: list[SharedMemory] = []
 
     def offer() -> Any:
-        if size > memory_file.MAX_RANKS or not hasattr(os, "memfd_create"):
+        if layout.ranks > memory_file.MAX_RANKS or not hasattr(os, "memfd_create"):
             return None
         try:
-            descriptor, details = memory_file.create(size)
+            descriptor, details = memory_file.create(layout)
         except OSError as error:
             return _unavailable(error)
         descriptors.append(descriptor)
@@ -144,8 +145,8 @@ def connect(
     def accept(details: Any) -> bool:
         if details and os.environ.get("DISTHOOKS_SAME_HOST") != "0":
             try:
-                if memory := memory_file.join(details, size):
-                    joined.append(SharedMemory(memory, rank, size, watcher))
+                if memory := memory_file.join(details, layout):
+                    joined.append(SharedMemory(memory, rank, layout, watcher))
             except OSError as error:
                 _unavailable(error)
         return bool(joined)

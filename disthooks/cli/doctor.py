@@ -86,9 +86,9 @@ def _devices() -> str:
 
 def _shared_memory() -> str:
     native.load("shm")
-    descriptor, offer = memory_file.create(2)
+    descriptor, offer = memory_file.create(layout := memory_file.Layout(2))
     try:
-        if memory_file.join(offer, 2) is None:
+        if memory_file.join(offer, layout) is None:
             raise OSError("/proc does not show this process's memory, so the same-host path is off")
     finally:
         os.close(descriptor)
