@@ -46,7 +46,7 @@ bench-gpu: $(VENV)/.bench $(VENV)/.test
 	PYTHONPATH=launch $(BIN)/python -m bench --cuda $(ARGS)
 
 measure: $(VENV)/.test
-	for name in agreement codecs compile_time endurance programs; do \
+	for name in agreement codecs compile_time endurance programs store_load; do \
 		OMP_NUM_THREADS=1 $(BIN)/python -m tests.measure.$$name || exit; done
 
 $(VENV)/.base: pyproject.toml

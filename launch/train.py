@@ -88,17 +88,23 @@ def main() -> None:
         losses, seconds, told = [], [], 0
         for number in range(1, args.steps + 1):
             started = time.perf_counter()
+            sent = world.bytes_between_hosts
             losses.append(step())
             seconds.append(time.perf_counter() - started)
             if number == 1 or number % max(args.steps // 10, 1) == 0:
                 loss, each = (statistics.mean(values[told:]) for values in (losses, seconds))
                 say(f"step {number:4}  loss {loss:.4f}  {each * 1e3:6.0f} ms a step", flush=True)
                 told = number
-        for side, total in traffic.totals.items() if world.size > 1 else ():
-            say(
-                f"{side:6} the passes: {total['collectives']:3} collectives, "
-                f"{total['bytes']:11,} bytes a step"
-            )
+        if world.size > 1 and losses:
+            for side, total in traffic.totals.items():
+                say(
+                    f"{side:6} the passes: {total['collectives']:3} collectives, "
+                    f"a payload of {total['bytes']:11,} bytes"
+                )
+            mine = torch.tensor(world.bytes_between_hosts - sent, device=world.device)
+            crossed = int(comms.all_reduce(mine))
+            hint = "" if crossed else ". All ranks share a host, so a codec gains nothing here"
+            say(f"between hosts: {crossed:,} bytes a step, from all ranks together{hint}")
         if args.profile:
             with torch.profiler.profile() as profile:
                 step()

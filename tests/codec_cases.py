@@ -28,6 +28,30 @@ class FakeWire:
         return [output]
 
 
+class WithoutDeviceGuards(torch.overrides.TorchFunctionMode):
+    """A CPU build's bindings of these four want a CUDA device. The ops behind them do not."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.copy_:
+            return torch.ops.aten.copy_(*args)
+        if function is torch.split_with_sizes_copy:
+            pairs = zip(kwargs["out"], args[0].split(args[1]), strict=True)
+            return [torch.ops.aten.copy_(*pair) for pair in pairs]
+        if function is torch.Tensor.contiguous:
+            return torch.ops.aten.clone(*args, memory_format=torch.contiguous_format)
+        if function is not torch.Tensor.__getitem__:
+            return function(*args, **(kwargs or {}))
+        tensor, index = args
+        for dim, part in reversed(list(enumerate(index if isinstance(index, tuple) else [index]))):
+            is_slice = isinstance(part, slice)
+            tensor = (
+                torch.ops.aten.slice(tensor, dim, part.start, part.stop, part.step or 1)
+                if is_slice
+                else tensor.select(dim, part)
+            )
+        return tensor
+
+
 def compressed_among(size, name):
     wire = FakeWire(size)
     return Compressed(wire, lambda: wire, CODECS[name])

@@ -82,15 +82,18 @@ def started():
 
 
 @contextlib.contextmanager
-def warnings_logged():
-    """Yields a list that gains our warnings. For ranks, where there is no `caplog`."""
-    messages, handler = [], logging.Handler(logging.WARNING)
+def messages_logged(level=logging.WARNING):
+    """Yields a list that gains our messages. For ranks, where there is no `caplog`."""
+    messages, handler, logger = [], logging.Handler(level), logging.getLogger("disthooks")
     handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("disthooks").addHandler(handler)
+    logger.addHandler(handler)
+    before = logger.level
+    logger.setLevel(level)
     try:
         yield messages
     finally:
-        logging.getLogger("disthooks").removeHandler(handler)
+        logger.removeHandler(handler)
+        logger.setLevel(before)
 
 
 def megabytes(field):

@@ -35,10 +35,15 @@ ACTIONS += [
 
 
 def make_groups():
-    """All ranks, all ranks again, and the first two, which leaves a third on its own."""
+    """All ranks, all ranks again, and one of two: the last rank, or all the others."""
     size, rank = dist.get_world_size(), dist.get_rank()
-    again, pair, last = dist.new_group(), dist.new_group([0, 1]), dist.new_group([size - 1])
-    return ["0", again.group_name, (pair if rank < 2 else last).group_name]
+    count = max(size - 1, 2)
+    again, most, last = (
+        dist.new_group(),
+        dist.new_group([*range(count)]),
+        dist.new_group([size - 1]),
+    )
+    return ["0", again.group_name, (most if rank < count else last).group_name]
 
 
 def generate(seed, groups):
@@ -46,7 +51,8 @@ def generate(seed, groups):
     chance, size, rank = random.Random(seed), dist.get_world_size(), dist.get_rank()
     torch.manual_seed(seed * 7 + rank)
     dtypes = [chance.choice(DTYPES)] * 2 + [chance.choice(DTYPES)]
-    inputs = [torch.randint(-3, 4, (6, 6)).to(dtype) for dtype in dtypes]
+    side = 6 if 6 % size == 0 else 2 * size  # The ranks must divide it.
+    inputs = [torch.randint(-3, 4, (side, side)).to(dtype) for dtype in dtypes]
     steps = [
         (
             chance.choice(ACTIONS),
@@ -80,20 +86,18 @@ def generate(seed, groups):
                 left, right = (all_reduce(v.contiguous(), "sum", group) for v in (x, y))
                 values.append((left.T if first % 3 == 0 else left) + right)
             elif action == "all_gather":
-                values.append(all_gather(x.contiguous(), size, everyone)[3:9])
+                values.append(all_gather(x.contiguous(), size, everyone)[3 : 3 + side])
             elif action == "reduce_scatter":
                 parts = [reduce_scatter(v.contiguous(), size, op, everyone) for v in (x, y)]
                 values.append((parts[0] + parts[1]).repeat(size, 1))
             elif action == "all_to_all":
-                values.append(
-                    all_to_all(x.contiguous(), [6 // size] * size, [6 // size] * size, everyone)
-                )
+                values.append(all_to_all(x.contiguous(), *[[side // size] * size] * 2, everyone))
             elif action == "add":
                 values.append(x + y)
             elif action == "transpose":
                 values.append(x.T)
             elif action == "reshape":
-                values.append(x.reshape(4, 9).reshape(6, 6))
+                values.append(x.reshape(4, -1).reshape(side, side))
             elif action == "slice":
                 values.append(torch.cat([x, y], 1)[:, ::2])
             elif action == "mutate":

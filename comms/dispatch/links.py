@@ -25,7 +25,7 @@ from comms.transport.hierarchical import Hierarchy
 from comms.transport.lanes import Lanes
 from comms.transport.memory_file import Layout
 from comms.transport.shared_memory import SharedMemory, Watcher
-from comms.transport.speeds import Speeds, time_codec, time_link
+from comms.transport.speeds import Speeds, time_codec, time_link, usual_bucket
 
 
 class Owner(Watcher, Protocol):
@@ -125,10 +125,7 @@ class Links:
                 return False
             speeds = self.speeds(same_host)
             pays = self._pays[same_host, dtype] = bool(speeds and speeds.favour_encoding(dtype))
-            why = "it has no link to time"
-            if speeds:
-                why = "a rank all-reduces {:.3g} GB/s over its link, and encodes {:.3g} GB/s"
-                why = why.format(speeds.link / 1e9, speeds.codec / 1e9)
+            why = speeds or "it has no link between hosts"
             self._say(f"sends {dtype} {'as int8' if pays else 'exactly'} under codec=auto: {why}")
         return self._pays[same_host, dtype]
 
@@ -143,15 +140,14 @@ class Links:
     def _measure(self, same_host: bool) -> Speeds:
         hierarchy = self.hierarchy if same_host else None
         device, wire = torch.device(self._device), hierarchy.far if hierarchy else self.backend
-        # A lane's part of a bucket of the usual size.
-        nbytes = (4 if self._device == "cpu" else 25) << 20
-        nbytes //= hierarchy.lanes.count if hierarchy else 1
+        lanes = hierarchy.lanes.count if hierarchy else 1
+        nbytes = usual_bucket(device) // lanes
         mine = wire and (
             time_link(wire, self._owner.finish, device, nbytes),
             time_codec(device, nbytes),
         )
         _, answers = self._handshake(f"speeds {same_host}", self._everyone, answer=lambda _: mine)
-        return Speeds.agreed([each for each in answers if each])
+        return Speeds.agreed([each for each in answers if each], lanes)
 
     def sent_beyond(self, near: Container[int]) -> int | None:
         """Bytes to ranks other than these of the job. None if the group has no other."""

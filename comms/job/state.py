@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
@@ -108,10 +108,14 @@ class Job:
         ledgers = self.reporter.ledgers if checked else self._unchecked
         return ledgers.setdefault(name, Ledger(name))
 
+    @property
+    def ranks_here(self) -> Collection[int]:
+        """Those on this host that have attached so far."""
+        return self.monitor.same_host.processes if self.monitor else [self.rank]
+
     def traffic(self) -> Traffic:
         """Of the groups that reach other hosts. Asking needs no other rank."""
-        near = self.monitor.same_host.processes if self.monitor else {self.rank}
-        each = [known.traffic(near) for known in list(self.communicators.values())]
+        each = [known.traffic(self.ranks_here) for known in list(self.communicators.values())]
         return Traffic(sum(one.sent for one in each), sum(one.carried for one in each))
 
     def raise_verdict(self) -> None:

@@ -17,18 +17,30 @@ _MARGIN = 2.0
 
 
 class Speeds(NamedTuple):
-    """In bytes of float32 a second, for one rank's part of an all-reduce."""
+    """In bytes of a float32 tensor a second, for an all-reduce over the whole group."""
 
     link: float
-    codec: float  # to encode, and to add up and decode
+    codec: float  # to encode, and to add up and decode; 0 without FBGEMM
 
     def favour_encoding(self, dtype: torch.dtype) -> bool:
         saved = dtype.itemsize - AUTO_CODEC.row_bytes / ROW
-        return saved / self.link > _MARGIN * 4 / self.codec
+        return saved * self.codec > _MARGIN * 4 * self.link
+
+    def __str__(self) -> str:
+        return f"the link carries {rate_text(self.link)}, and int8 handles {rate_text(self.codec)}"
 
     @staticmethod
-    def agreed(each_rank: Sequence[Sequence[float]]) -> "Speeds":
-        return Speeds(*map(statistics.median, zip(*each_rank, strict=True)))
+    def agreed(each_rank: Sequence[Sequence[float]], lanes: int) -> "Speeds":
+        """From the rates that ranks have measured at the same time, each for its own lane."""
+        return Speeds(*(lanes * statistics.median(each) for each in zip(*each_rank, strict=True)))
+
+
+def rate_text(bytes_a_second: float) -> str:
+    return f"{bytes_a_second * 8e-9:.3g} Gbit/s"
+
+
+def usual_bucket(device: torch.device) -> int:
+    return (4 if device.type == "cpu" else 25) << 20
 
 
 def time_link(
@@ -55,7 +67,10 @@ def time_link(
 
 def time_codec(device: torch.device, nbytes: int) -> float:
     values = torch.arange(nbytes // 4, dtype=torch.float32, device=device).sin_()
-    kernels = kernels_for(AUTO_CODEC, values)
+    try:
+        kernels = kernels_for(AUTO_CODEC, values)
+    except ImportError:
+        return 0.0
 
     def round_trip() -> None:
         rows = kernels.encode([values], 0.5)

@@ -4,7 +4,6 @@ import importlib.metadata
 import os
 import platform
 import shutil
-import time
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,8 +11,8 @@ import torch.distributed as dist
 
 import comms
 from comms import fbgemm, native
-from comms.dispatch.communicator import communicator_for
 from comms.transport import memory_file
+from disthooks.cli.trials import Trials
 from disthooks.dump.layout import table
 
 
@@ -38,7 +37,7 @@ def examine() -> int:
     world = None
     if int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1:
         world = comms.init_comms(timeout=60)
-        checks += _transports(world)
+        checks += Trials(world).checks()
     rows = []
     for name, check in checks:
         try:
@@ -97,44 +96,3 @@ def _shared_memory() -> str:
         if os.environ.get("DISTHOOKS_SAME_HOST") == "0"
         else "works"
     )
-
-
-def _transports(world: comms.World) -> list[tuple[str, Callable[[], str]]]:
-    def through_backend(value: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(total := value.clone())
-        return total
-
-    def trial(all_reduce: Callable[[torch.Tensor], torch.Tensor]) -> str:
-        value = torch.full((1024,), world.rank + 1.0, device=world.device)
-        all_reduce(value)
-        started = time.perf_counter()
-        total = float(all_reduce(value)[0])
-        micros = (time.perf_counter() - started) * 1e6
-        if abs(total / (world.size * (world.size + 1) / 2) - 1) > 0.02:
-            raise RuntimeError(f"an all-reduce gave {total}")
-        return f"an all-reduce of 4 KiB took {micros:.0f} us"
-
-    def same_host() -> str:
-        result = trial(comms.all_reduce)
-        communicator = communicator_for(world.group("dp").group_name, world.device.type)
-        return (
-            result
-            if communicator.links.shared_memory
-            else f"these ranks share no memory; on the backend, {result}"
-        )
-
-    def int8() -> str:
-        usable = torch.ones(1, device=world.device)
-        try:
-            fbgemm.kernels(gpu=world.device.type != "cpu")
-        except ImportError:
-            usable.zero_()
-        if float(through_backend(usable)) < world.size:
-            return "not tried, as a rank lacks FBGEMM"
-        return trial(lambda value: comms.all_reduce(value, codec="int8"))
-
-    return [
-        (dist.get_backend(), lambda: trial(through_backend)),
-        ("same host", same_host),
-        ("int8", int8),
-    ]

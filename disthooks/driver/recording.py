@@ -27,7 +27,7 @@ from comms.text import warn_once
 from disthooks import pipeline
 from disthooks.compat import tracing
 from disthooks.context import PassContext
-from disthooks.dump.reader import FORMAT, RECORD
+from disthooks.dump.reader import FORMAT, RECORD, TRAFFIC
 from disthooks.graph import order, serialize, values
 from disthooks.graph.collectives import find_collectives, memberships, source_of
 from disthooks.graph.text import graph_text, target_name
@@ -131,9 +131,7 @@ class Recorder:
     def _write(self, name: str, text: str) -> None:
         if self._folder:
             with self._writing():
-                partial = self._folder / f".{name}"
-                partial.write_text(text, encoding="utf-8")
-                partial.replace(self._folder / name)
+                _write_whole(self._folder / name, text)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -144,6 +142,12 @@ class Recorder:
             _full.add(self._root)
             self._folder = None
             warn_once(f"no more dumps go to {self._root}, and the job goes on: {error.strerror}")
+
+
+def _write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
 
 
 def write_reproducer(
@@ -222,18 +226,34 @@ def _unknown(graph: Graph, step: str) -> list[dict[str, str]]:
 
 def _run_folder(root: Path) -> Path:
     job = state.attach()
-    return (
-        root
-        / f"rank{job.rank if job else 0}"
-        / (job.attachment(_RunName).name if job else _proposal())
-    )
+    return job.attachment(_Run).folder(root) if job else root / "rank0" / _proposal()
 
 
-class _RunName(state.Attachment):
-    """The same on all ranks: the first to ask leaves its proposal in the store."""
+class _Run(state.Attachment):
+    """This rank's folders for the job, in which it keeps the count of its bytes up to date."""
+
+    def __init__(self, job: state.Job) -> None:
+        super().__init__(job)
+        self._written: dict[Path, str] = {}  # by folder
+
+    def folder(self, root: Path) -> Path:
+        folder = root / f"rank{self.job.rank}" / self._name
+        self._written.setdefault(folder.absolute(), "")
+        return folder
+
+    def tick(self) -> None:
+        text = json.dumps({"host": sorted(self.job.ranks_here), **self.job.traffic()._asdict()})
+        for folder, written in list(self._written.items()):
+            if written != text:
+                with contextlib.suppress(OSError):  # The recorder has warned.
+                    _write_whole(folder / TRAFFIC, text)
+                    self._written[folder] = text
+
+    close = tick
 
     @functools.cached_property
-    def name(self) -> str:
+    def _name(self) -> str:
+        """The same on all ranks: the first to ask leaves its proposal in the store."""
         name = _proposal()
         if self.job.monitor:
             key = f"disthooks/dump/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"

@@ -32,6 +32,8 @@ def render_page(dump: Dump) -> str:
         "<h2>What the passes did</h2>",
         _columns([(ranks, _summary(own)) for ranks, own in report.fold(dump)]),
     ]
+    if traffic := report.between_hosts(dump):
+        parts.append(f"<pre>{escape(traffic)}</pre>")
     for row in itertools.zip_longest(*dump.ranks.values()):
         alike: dict[tuple[str, ...], list[tuple[int, GraphDump]]] = defaultdict(list)
         for rank, graph in zip(dump.ranks, row, strict=True):

@@ -10,6 +10,7 @@ from disthooks.errors import BadInput
 
 FORMAT = 1
 RECORD = "record.json"
+TRAFFIC = "traffic.json"
 
 # The shape of a record, as far as the commands rely on it. A key with "?" may be absent.
 _COLLECTIVE = {
@@ -45,6 +46,7 @@ _RECORD = {
     "steps": [_STEP],
     "complete": bool,
 }
+_TRAFFIC = {"host": [int], "sent": int, "carried": int}
 
 
 @dataclass
@@ -83,6 +85,7 @@ class Dump:
     ranks: dict[int, list[GraphDump]]
     notes: list[str] = field(default_factory=list)  # what is missing or damaged
     unreadable: dict[Path, int] = field(default_factory=dict)  # records, and the rank of each
+    traffic: dict[int, dict[str, Any]] = field(default_factory=dict)  # by rank, where recorded
 
     @property
     def world_size(self) -> int:
@@ -103,6 +106,14 @@ def open_graph(folder: Path) -> GraphDump:
     if version != FORMAT or not _fits(record, _RECORD):
         raise ValueError("it is not a disthooks record")
     return GraphDump(folder, record)
+
+
+def _read_traffic(path: Path) -> dict[str, Any] | None:
+    try:
+        traffic = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return traffic if _fits(traffic, _TRAFFIC) and traffic["host"] else None
 
 
 def _fits(data: Any, shape: Any) -> bool:
@@ -137,6 +148,8 @@ def open_dump(root: Path, run: str | None = None) -> Dump:
     if len(runs) > 1 and run is None:
         dump.notes.append(f"this is the latest of {len(runs)} runs; --run chooses another")
     for rank, folders in sorted(runs[dump.run].items()):
+        if traffic := _read_traffic(folders[0].with_name(TRAFFIC)):
+            dump.traffic[rank] = traffic
         for folder in sorted(folders):
             try:
                 graph_dump = open_graph(folder)

@@ -11,7 +11,7 @@ from disthooks.dump.layout import name_ranks, printable, size_text, table
 from disthooks.dump.reader import Dump, GraphDump
 from disthooks.errors import HIDDEN_COLLECTIVES
 
-HEADINGS = ("pass", "collectives", "bytes", "time", "did")
+HEADINGS = ("pass", "collectives", "payload", "time", "did")
 NO_COLLECTIVES = f"No graph has a collective. {HIDDEN_COLLECTIVES}"
 
 
@@ -86,6 +86,26 @@ def left_alone(graphs: Sequence[GraphDump]) -> list[tuple[str, ...]]:
     return [(f"{count} x", *row) for row, count in rows.items()]
 
 
+def between_hosts(dump: Dump) -> str:
+    """What the run sent out of each host. A payload alone does not tell."""
+    hosts = dict.fromkeys(tuple(traffic["host"]) for traffic in dump.traffic.values())
+    rows = []
+    for ranks in hosts:
+        counts = [dump.traffic[rank] for rank in ranks if rank in dump.traffic]
+        sent, carried = (
+            sum(c["sent"] for c in counts),
+            max((c["carried"] for c in counts), default=0),
+        )
+        if len(counts) < len(ranks):
+            rows.append((name_ranks(ranks), "unknown", "not all of them left a count"))
+        elif carried:
+            share = f"{sent / carried:.2f} times the {size_text(carried)} of a rank's tensors"
+            rows.append((name_ranks(ranks), size_text(sent), share))
+    if rows:
+        return f"Bytes that left each host while the job ran:\n{table(rows)}"
+    return "No bytes left a host." if hosts else ""
+
+
 def title(dump: Dump) -> str:
     return f"Run {printable(dump.run)}, {dump.world_size} rank{'s' * (dump.world_size > 1)}"
 
@@ -101,12 +121,13 @@ def render_report(dump: Dump) -> str:
         )
         final = [each for graph in graphs for each in carried(graph.steps[-1])]
         if symbolic := sum(each["bytes"] is None for each in final):
-            parts[-1] += f"\n  The bytes leave out {symbolic} collectives whose size is symbolic."
+            parts[-1] += (
+                f"\n  The payload leaves out {symbolic} collectives whose size is symbolic."
+            )
         if not any(step["collectives"] for graph in graphs for step in graph.steps):
             parts.append(
                 NO_COLLECTIVES if dump.world_size > 1 else "One rank has no one to talk to."
             )
         for heading, rows in (("Rewritten", rewritten(graphs)), ("Left alone", left_alone(graphs))):
             parts += [f"{heading}:\n{table(rows)}"] if rows else []
-    parts.append(conclusion(dump)[1])
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, [*parts, between_hosts(dump), conclusion(dump)[1]]))

@@ -11,7 +11,7 @@ from comms import codecs, fbgemm, native
 from comms.codecs import CODECS, buffers, choice, kernels_for
 from comms.codecs.cpu import CpuKernels
 from comms.codecs.plain import PlainKernels
-from tests.codec_cases import assert_same_bits, compressed_among
+from tests.codec_cases import WithoutDeviceGuards, assert_same_bits, compressed_among
 from tests.helpers import cpu_only, device, needs_fbgemm, relative_error
 
 pytestmark = needs_fbgemm
@@ -135,27 +135,6 @@ def test_kernels_that_fail_their_trial_give_way_to_the_plain_ones(
         for _ in range(2):
             assert torch.equal(kernels_for(CODECS["int8"], x).encode([x]), expected)
     assert caplog.text.count("falls back to plain PyTorch ops") == caplog.text.count(cause) == 1
-
-
-class WithoutDeviceGuards(torch.overrides.TorchFunctionMode):
-    """A CPU build's bindings of these three want a CUDA device. The ops behind them do not."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.Tensor.copy_:
-            return torch.ops.aten.copy_(*args)
-        if function is torch.Tensor.contiguous:
-            return torch.ops.aten.clone(*args, memory_format=torch.contiguous_format)
-        if function is not torch.Tensor.__getitem__:
-            return function(*args, **(kwargs or {}))
-        tensor, index = args
-        for dim, part in reversed(list(enumerate(index if isinstance(index, tuple) else [index]))):
-            is_slice = isinstance(part, slice)
-            tensor = (
-                torch.ops.aten.slice(tensor, dim, part.start, part.stop, part.step or 1)
-                if is_slice
-                else tensor.select(dim, part)
-            )
-        return tensor
 
 
 @pytest.mark.parametrize("name", CODECS)

@@ -1,15 +1,20 @@
-"""The monitor, on a store that fails."""
+"""The monitor, on a store that fails and in a large job."""
 
 import threading
+from unittest import mock
 
+import pytest
 import torch.distributed as dist
 
+from comms.agreement import monitor as monitor_module
+from comms.agreement import reporter as reporter_module
 from comms.agreement import store as job_store
 from comms.agreement.ledger import Ledger
 from comms.agreement.monitor import Monitor
 from comms.agreement.plan import Entry, Plan
 from comms.agreement.reporter import Reporter
 from comms.polling import wait_briefly
+from tests.measure.store_load import Rank
 
 
 class Broken:
@@ -51,3 +56,35 @@ def test_it_warns_when_it_gives_up(caplog, monkeypatch):
     assert wait_briefly(lambda: monitor.store_lost, 60)
     assert [record.levelname for record in caplog.records] == ["WARNING"]
     assert "the job's store is gone" in caplog.text
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_large_job_asks_the_store_under_5000_times_a_second(late, monkeypatch):
+    """256 of 1,024 ranks, on the test's own clock. `tests.measure.store_load` runs them all."""
+    clock, store, size = mock.Mock(now=100.0), dist.HashStore(), 1024
+    monkeypatch.setattr(monitor_module, "time", mock.Mock(monotonic=lambda: clock.now))
+    monkeypatch.setattr(reporter_module, "_WORTH_REPORTING", 0)
+    monkeypatch.setenv("DISTHOOKS_HOST", "")
+    ranks = [Rank(rank, size, store) for rank in range(256)]
+
+    def run(seconds):
+        before = sum(rank.counted.requests for rank in ranks)
+        for step in range(seconds * 10):
+            clock.now += 0.1
+            for number, rank in enumerate(ranks):
+                rank.idle()
+                ticks = (step + number) % 5 == 0
+                if ticks or rank.monitor._wake.is_set():
+                    rank.monitor._wake.clear()
+                    rank.monitor.poll()
+                if ticks:
+                    rank.monitor.tick()
+        return (sum(rank.counted.requests for rank in ranks) - before) / seconds / len(ranks)
+
+    for rank in range(256, size):
+        ranks[-1].monitor.store.publish(rank, Reporter(rank).status())
+    for rank in ranks[1:] if late else ():
+        rank.reach_a_new_collective()
+    run(5)
+    assert 2 < run(9) < 5000 / size
+    assert not any(rank.monitor.verdict for rank in ranks)

@@ -5,7 +5,6 @@ import signal
 import statistics
 import time
 import types
-from collections import Counter
 
 import torch
 import torch.distributed as dist
@@ -13,10 +12,6 @@ import torch.distributed as dist
 import comms
 import disthooks
 from comms import compat
-from comms.agreement.ledger import Ledger
-from comms.agreement.monitor import Monitor
-from comms.agreement.plan import Entry, Plan
-from comms.agreement.reporter import Reporter
 from disthooks.testing import ranks, run_ranks
 from tests.helpers import all_reduce
 
@@ -57,49 +52,9 @@ def store_keys():
     return keys
 
 
-class Counting:
-    def __init__(self, store):
-        self.store, self.total = store, Counter()
-
-    def __getattr__(self, name):
-        def call(*args):
-            result = getattr(self.store, name)(*args)
-            self.total.update(calls=1, bytes=len(repr((args, result))))
-            return result
-
-        return call
-
-
-def store_traffic(size):
-    """Real monitors on a real store, driven in turn from one thread. Gives the busiest rank's."""
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    rank_set, monitors = f"0:{size}:1", []
-    for rank in range(size):
-        reporter = Reporter(rank)
-        reporter.ledgers[rank_set] = Ledger(rank_set)
-        monitors.append(Monitor(store, reporter, size, False))
-    for monitor in monitors:
-        monitor.poll()
-        monitor.store.root = Counting(monitor.store.root)
-        entries = [Entry("all_reduce", "0", "sum", "float32", numel) for numel in range(8)]
-        monitor._reporter.ledgers[rank_set].announce(Plan(entries, "0"), ())
-
-    def busiest(*actions):
-        for monitor in monitors:
-            monitor.store.root.total.clear()
-        for action in actions:
-            for monitor in monitors:
-                action(monitor)
-        return dict(max((m.store.root.total for m in monitors), key=lambda total: total["calls"]))
-
-    vote = busiest(Monitor.poll, Monitor.poll)
-    assert all(monitor._reporter.ledgers[rank_set].verified == 8 for monitor in monitors)
-    busiest(Monitor.tick)
-    return vote, busiest(Monitor.poll, Monitor.tick)
-
-
-def until_named(same_host):
-    os.environ["DISTHOOKS_SAME_HOST"] = same_host
+def until_named(route):
+    os.environ["DISTHOOKS_SAME_HOST"] = str(int(route != "Gloo"))
+    os.environ["DISTHOOKS_HOST"] = str(dist.get_rank() % 2 if route == "two hosts" else 0)
     comms.all_reduce(torch.ones(4))
     time.sleep(1)
     if dist.get_rank() == 2:
@@ -117,14 +72,10 @@ def main():
         low, median, high = run_ranks(cost_per_call, 2, count)[0]
         print(f"check, {count} collectives: {median:.1f} us a call ({low:.1f} to {high:.1f})")
     print("store keys after 1,000 and 100,000 steps:", run_ranks(store_keys, 2)[0])
-    for size in (4, 64, 1024):
-        print(
-            size, "ranks: first run of 8 collectives {}; each tick {}".format(*store_traffic(size))
-        )
-    for same_host in "10":
-        runs = (ranks.launch(until_named, 3, [same_host], 60, 20) for _ in range(3))
+    for route in ("shared memory", "Gloo", "two hosts"):
+        runs = (ranks.launch(until_named, 3, [route], 60, 20) for _ in range(3))
         seconds = [outcome.result for outcomes in runs for outcome in outcomes[:2]]
-        print(f"death named in {min(seconds):.1f} to {max(seconds):.1f} s, same_host={same_host}")
+        print(f"death named in {min(seconds):.1f} to {max(seconds):.1f} s, through {route}")
 
 
 if __name__ == "__main__":

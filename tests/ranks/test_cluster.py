@@ -19,7 +19,8 @@ world = disthooks.init_comms({"node": 2, "local": 2})
 names = [world.group(name).group_name for name in ("node", "local")]
 step = disthooks.HookRegistry().compile(lambda x: [all_reduce(x, group=g) for g in (*names, "0")])
 totals = [int(total) for total in step(torch.tensor([10.0**world.rank]))]
-shared = [communicator_for(name, "cpu").links.shared_memory is not None for name in (*names, "0")]
+links = [communicator_for(name, "cpu").links for name in (*names, "0")]
+shared = ["all" if each.shared_memory else "host" if each.hierarchy else "no" for each in links]
 print(f"{world.rank} {totals} {shared}\\n", end="", flush=True)
 """
 
@@ -44,8 +45,8 @@ def test_two_nodes_of_two_ranks_share_memory_only_within_a_node(tmp_path):
         lines = [line for node in nodes for line in node.communicate(timeout=300)[0].splitlines()]
     assert [node.returncode for node in nodes] == [0, 0]
     assert sorted(lines) == [
-        "0 [101, 11, 1111] [False, True, False]",
-        "1 [1010, 11, 1111] [False, True, False]",
-        "2 [101, 1100, 1111] [False, True, False]",
-        "3 [1010, 1100, 1111] [False, True, False]",
+        "0 [101, 11, 1111] ['no', 'all', 'host']",
+        "1 [1010, 11, 1111] ['no', 'all', 'host']",
+        "2 [101, 1100, 1111] ['no', 'all', 'host']",
+        "3 [1010, 1100, 1111] ['no', 'all', 'host']",
     ]

@@ -11,7 +11,7 @@ import disthooks
 from launch.chunked_overlap import chunked_overlap
 from launch.nan_guard import nan_guard
 from launch.sequence_parallel import sequence_parallel
-from tests.helpers import all_reduce, all_to_all, on_ranks, warnings_logged
+from tests.helpers import all_reduce, all_to_all, messages_logged, on_ranks
 
 PLACES = [(), "bucket"]
 
@@ -143,7 +143,7 @@ def added_collectives():
         compiled(x).backward(torch.ones(2, 4))
         for mine, theirs in zip(model.parameters(), reference.parameters(), strict=True):
             torch.testing.assert_close(mine.grad, 2 * theirs.grad / 6)
-        with warnings_logged() as warnings:
+        with messages_logged() as warnings:
             for _ in range(2):
                 (compiled(x) + compiled(x)).backward(torch.ones(2, 4))
         assert after or any("does not apply to them" in each for each in warnings)

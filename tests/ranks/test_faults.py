@@ -14,14 +14,16 @@ import torch.distributed as dist
 import comms
 import disthooks
 from comms import PeerError
-from tests.helpers import all_reduce, cpu_only, environment, free_port, on_ranks, outcomes
+from tests.helpers import CLUSTERS, all_reduce, cpu_only, environment, free_port, on_ranks, outcomes
 
 pytestmark = cpu_only
 
 
-def lose_last_rank(passes, how, steps, timeout):
+def lose_rank_2(passes, how, steps, timeout):
     comms.init_comms(timeout=timeout)
-    step = disthooks.HookRegistry(passes).compile(lambda x: all_reduce(x))
+    step = comms.all_reduce
+    if passes is not None:
+        step = disthooks.HookRegistry(passes).compile(lambda x: all_reduce(x))
     for _ in range(steps):
         step(torch.ones(4))
     time.sleep(1.2)  # Statuses are half a second old.
@@ -37,7 +39,7 @@ def lose_last_rank(passes, how, steps, timeout):
 
 
 def assert_blamed(results, text):
-    for outcome in results[:2]:
+    for outcome in (*results[:2], *results[3:]):
         assert isinstance(outcome.error, PeerError), outcome
         assert outcome.error.ranks == [2]
         assert text in str(outcome.error)
@@ -45,7 +47,7 @@ def assert_blamed(results, text):
 
 @pytest.mark.parametrize(("passes", "steps"), [("default", 3), ("", 3), ("default", 0)])
 def test_a_killed_peer_is_named_without_waiting_for_the_timeout(passes, steps):
-    results = outcomes(lose_last_rank, 3, passes, signal.SIGKILL, steps, 600)
+    results = outcomes(lose_rank_2, 3, passes, signal.SIGKILL, steps, 600)
     assert_blamed(results, "rank 2 died")
     assert f"collective {steps} of group 'dp': all_reduce sum float32[4]" in str(results[0].error)
     assert ("rank 2     collective 2" if steps else "rank 2     none") in str(results[0].error)
@@ -54,7 +56,7 @@ def test_a_killed_peer_is_named_without_waiting_for_the_timeout(passes, steps):
 @pytest.mark.parametrize(("passes", "how"), [("default", signal.SIGSTOP), ("", "sleep")])
 def test_a_stalled_peer_is_named_at_the_timeout(passes, how):
     assert_blamed(
-        outcomes(lose_last_rank, 3, passes, how, 2, 8, grace=3), "rank 2 stalled: no answer in 8 s"
+        outcomes(lose_rank_2, 3, passes, how, 2, 8, grace=3), "rank 2 stalled: no answer in 8 s"
     )
 
 
@@ -66,7 +68,22 @@ def test_a_stalled_peer_is_named_at_the_timeout(passes, how):
     ],
 )
 def test_a_peer_that_leaves_says_why(passes, how, text):
-    assert_blamed(outcomes(lose_last_rank, 3, passes, how, 2, 600), text)
+    assert_blamed(outcomes(lose_rank_2, 3, passes, how, 2, 600), text)
+
+
+@pytest.mark.parametrize("hosts", CLUSTERS)
+@pytest.mark.parametrize(
+    ("how", "timeout", "text"),
+    [
+        (signal.SIGKILL, 600, "rank 2 died"),
+        ("sleep", 8, "rank 2 stalled"),
+        ("raise", 600, "rank 2 failed: ValueError: out of data"),
+        ("return", 600, "rank 2 exited"),
+    ],
+)
+def test_the_same_faults_on_several_hosts(hosts, how, timeout, text):
+    grace = 3 if how == "sleep" else 20
+    assert_blamed(outcomes(lose_rank_2, hosts, None, how, 2, timeout, grace=grace), text)
 
 
 def fail_in_a_pass(failing, survive):
@@ -111,8 +128,9 @@ def leftovers():
     assert resources() == before
 
 
-def test_closing_leaves_nothing_behind():
-    on_ranks(leftovers, 2)
+@pytest.mark.parametrize("ranks", [2, "aab"])
+def test_closing_leaves_nothing_behind(ranks):
+    on_ranks(leftovers, ranks)
 
 
 JOB = """

@@ -7,7 +7,7 @@ import torch.distributed._functional_collectives as funcol
 
 import comms
 import disthooks
-from tests.helpers import all_reduce, both_routes, cache_hits, on_ranks, outcomes, warnings_logged
+from tests.helpers import all_reduce, both_routes, cache_hits, messages_logged, on_ranks, outcomes
 from tests.ranks.sums import are_right, broken_in_two, inputs, is_odd, two_sums
 
 
@@ -49,7 +49,7 @@ def heal(passes):
             a, b = (all_reduce(x, "max", pair.group_name) for x in (a, b))
         return a, b
 
-    with warnings_logged() as warnings:
+    with messages_logged() as warnings:
         for _ in range(2):
             for odd_one in (broken_in_two, chained):
                 assert are_right(hooks.compile(odd_one if is_odd() else two_sums)(*inputs()))
@@ -97,7 +97,7 @@ def train_through_a_fallback():
     x = torch.randn(2, 8, 3, 3) + dist.get_rank()
     expected = torch.autograd.grad(step(x)[0], model.parameters())
     disthooks.data_parallel(model)
-    with disthooks.HookRegistry().install(), warnings_logged() as warnings:
+    with disthooks.HookRegistry().install(), messages_logged() as warnings:
         torch.compile(step)(x)[0].backward()
     assert len(warnings) == 1
     for parameter, own in zip(model.parameters(), expected, strict=True):

@@ -19,9 +19,9 @@ from tests.helpers import (
     assert_same_on_all_ranks,
     both_routes,
     graphs_compiled,
+    messages_logged,
     on_ranks,
     started,
-    warnings_logged,
 )
 from tests.ranks.sums import is_odd
 from tests.ranks.test_like_ddp import Net, batch, loss
@@ -80,7 +80,7 @@ def wrapped_in_ddp():
     compiled, before = disthooks.HookRegistry().compile(model), started()
     loss(compiled(batch(0))).backward()  # Its graph has the all-reduces.
     model.zero_grad()
-    with warnings_logged() as warnings:
+    with messages_logged() as warnings:
         ddp = DistributedDataParallel(compiled)
     assert ["DistributedDataParallel has wrapped" in each for each in warnings] == [True]
     for syncs in (False, True):
@@ -98,7 +98,7 @@ def misses_are_reported():
 
     for kind, expected in ((Net, 0), (Checkpointed, 1)):
         compiled = disthooks.HookRegistry().compile(disthooks.data_parallel(kind()))
-        with warnings_logged() as warnings:
+        with messages_logged() as warnings:
             for step in range(3):
                 loss(compiled(batch(step))).backward()
         assert len(warnings) == expected

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import disthooks
 from tests import programs
-from tests.helpers import all_reduce, on_ranks, reduce_scatter
+from tests.helpers import CLUSTERS, all_reduce, cpu_only, on_ranks, reduce_scatter
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,12 @@ from tests.helpers import all_reduce, on_ranks, reduce_scatter
 def test_random_programs(size, passes):
     seeds = range(40 * size, 40 * size + 40)
     programs.assert_passes_fired(on_ranks(programs.check, size, seeds, False, passes))
+
+
+@cpu_only
+@pytest.mark.parametrize("hosts", CLUSTERS)
+def test_random_programs_on_several_hosts(hosts):
+    programs.assert_passes_fired(on_ranks(programs.check, hosts, range(20), False))
 
 
 def test_a_merged_sum_keeps_a_term_that_has_other_readers():

@@ -74,6 +74,9 @@ def test_doctor_tries_each_transport():
     output = torchrun(2, "-m", "disthooks", "doctor").stdout
     assert "BAD" not in output
     assert re.search(r"gloo +an all-reduce.*\n.*same host +an all-reduce", output)
+    assert re.search(r"hosts +1: ranks 0-1\n", output)
+    assert re.search(r"within a host +an all-reduce runs at \S+ Gbit/s", output)
+    assert output.endswith(" default\n")
 
 
 def example(name, *argv):
@@ -96,10 +99,12 @@ def test_the_recommender_is_captured_without_a_break():
 
 @needs_fbgemm
 def test_the_demo_learns_with_fewer_bytes(capfd):
-    on_ranks(example, 2, "train.py", "--steps", "10", "--batch", "2", "--profile")
+    on_ranks(example, "ab", "train.py", "--steps", "10", "--batch", "2", "--profile")
     output = capfd.readouterr().out
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
-    before, after = (int(count.replace(",", "")) for count in re.findall(r"([\d,]+) bytes", output))
+    counts = re.findall(r"([\d,]+) bytes", output)
+    before, after, crossed = (int(count.replace(",", "")) for count in counts)
+    assert crossed == pytest.approx(2 * after, rel=0.001)  # The two ranks swap their payloads.
     assert losses[-1] < 0.75 * losses[0]
     assert before / after >= 3.7
     assert "The first run can take" in output
