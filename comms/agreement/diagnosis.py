@@ -58,6 +58,7 @@ def diagnose(now: dict[int, Status], before: dict[int, Status]) -> Verdict | Non
 class _Readings:
     def __init__(self, now: dict[int, Status], before: dict[int, Status]) -> None:
         self.now, self.before = now, before
+        self._found_behind: dict[object, list[int]] = {}
         self.beating = {r for r in now if r in before and now[r]["beat"] != before[r]["beat"]}
         self.seen_dead = {rank for status in now.values() for rank in status.get("dead", [])}
         self.waits = {
@@ -165,7 +166,13 @@ class _Readings:
         return [rank for rank in members_of(wait["ledger"]) if rank in self.now]
 
     def _behind(self, wait: Blocked) -> list[int]:
-        """The ranks that have not reached the awaited collective."""
+        """The ranks that have not reached the awaited collective. Most ranks await the same."""
+        key = (wait["ledger"], wait["position"], wait.get("proposal"))
+        if key not in self._found_behind:
+            self._found_behind[key] = self._find_behind(wait)
+        return self._found_behind[key]
+
+    def _find_behind(self, wait: Blocked) -> list[int]:
         if (position := wait["position"]) is None:
             return [rank for rank in self._members(wait) if rank not in self.waits]
         behind = [r for r in self._members(wait) if self._reached(r, wait["ledger"])[0] <= position]

@@ -173,13 +173,15 @@ class Links:
         return self._owner.job.handshake(f"{self._device}/{topic}", wait, members, *steps, **named)
 
     def _new_backend(self, topic: str, ranks: list[int]) -> Backend:
-        space, _ = self._handshake(topic, ranks)
+        name, _ = self._handshake(topic, ranks)
         # On Gloo, our own deadline comes first, since it can name a rank.
         group, timeout = compat.group_named(self._name), self._owner.timeout + 60 * self.gloo
-        # It blocks on the store until all have connected. So it gets a connection of its own, and
-        # a thread, while this one waits in the usual way.
-        arguments = (group, self._device, space.clone(), ranks, timeout)
-        connecting = Errand(lambda: compat.backend_beside(*arguments))
+        # It blocks on the store until all have connected. So it must not have the monitor's
+        # connection, nor this thread, which waits in the usual way.
+        store = dist.PrefixStore(f"disthooks/{name}", compat.default_store())
+        connecting = Errand(
+            lambda: compat.backend_beside(group, self._device, store, ranks, timeout)
+        )
         self._owner.finish(Transfer(connecting, list))
         self._own.append((ranks, backend := Backend(connecting.result, self.gloo, self.nccl)))
         return backend

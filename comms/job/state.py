@@ -172,8 +172,8 @@ class Job:
         ranks: Sequence[int],
         offer: Callable[[], Any] = lambda: None,
         answer: Callable[[Any], Any] = lambda offer: None,
-    ) -> tuple[dist.Store, list[Any]]:
-        """The first of the ranks makes an offer. Gives a private key space, and all answers."""
+    ) -> tuple[str, list[Any]]:
+        """The first of the ranks makes an offer. Gives a name that is theirs, and all answers."""
         assert self.monitor
         store, longest = self.monitor.store, spacing(self.size)
         key = f"offer/{wait.ledger.name}/{topic}/{ranks[0]}"
@@ -186,7 +186,7 @@ class Job:
             space.add("count", 1)
             self.wait_until(lambda: space.add("count", 0) == len(ranks), wait, longest)
             answers = dict(parse_list(space.get("answers")))
-            return space, [answers[rank] for rank in ranks]
+            return name, [answers[rank] for rank in ranks]
         except dist.DistError as error:
             self.raise_verdict()
             raise PeerError("rank 0 died or exited, and took the job's store along", [0]) from error

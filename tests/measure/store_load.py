@@ -8,6 +8,7 @@ import os
 import resource
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
 
@@ -62,7 +63,10 @@ class Rank:
 
 
 def serve(numbers, size, port, pipe):
-    ranks = [Rank(number, size, dist.TCPStore("127.0.0.1", port)) for number in numbers]
+    Reporter._has_other_threads = lambda *_: False  # It would go through other ranks' threads.
+    with ThreadPoolExecutor(64) as pool:  # Each looks up its own host name, which can be slow.
+        stores = list(pool.map(lambda _: dist.TCPStore("127.0.0.1", port), numbers))
+    ranks = [Rank(number, size, store) for number, store in zip(numbers, stores, strict=True)]
     for rank in ranks:
         rank.monitor.start(lambda: True)
     answers = {
@@ -125,6 +129,8 @@ def main(size=1024):
     print(f"while one is late: {requests_a_second(pipes):.0f} requests a second")
     processes[-1].kill()
     print(f"its death is named on all ranks in {seconds_until(pipes[:-1], 'named'):.1f} s")
+    for process in processes:  # ahead of the store
+        process.kill()
 
 
 if __name__ == "__main__":
