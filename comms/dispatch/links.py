@@ -21,7 +21,7 @@ from comms.transport import shared_memory
 from comms.transport.backend import Backend
 from comms.transport.base import Outcome, Transfer, Wire
 from comms.transport.custom_all_reduce import Buffers
-from comms.transport.hierarchical import Hierarchy
+from comms.transport.hierarchical import Hierarchical, Hierarchy
 from comms.transport.lanes import Lanes
 from comms.transport.memory_file import Layout
 from comms.transport.shared_memory import SharedMemory, Watcher
@@ -138,14 +138,13 @@ class Links:
         return self._speeds.setdefault(same_host, None)
 
     def _measure(self, same_host: bool) -> Speeds:
-        hierarchy = self.hierarchy if same_host else None
-        device, wire = torch.device(self._device), hierarchy.far if hierarchy else self.backend
+        hierarchy, device = self.hierarchy if same_host else None, torch.device(self._device)
+        wire = hierarchy.far if hierarchy else self.backend
+        everyone = Hierarchical(hierarchy, None) if hierarchy else self.backend
         lanes = hierarchy.lanes.count if hierarchy else 1
         nbytes = usual_bucket(device) // lanes
-        mine = wire and (
-            time_link(wire, self._owner.finish, device, nbytes),
-            time_codec(device, nbytes),
-        )
+        link = time_link(wire, everyone, self._owner.finish, device, nbytes)
+        mine = wire and (link, time_codec(device, nbytes))
         _, answers = self._handshake(f"speeds {same_host}", self._everyone, answer=lambda _: mine)
         return Speeds.agreed([each for each in answers if each], lanes)
 

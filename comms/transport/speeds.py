@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from comms.codecs import AUTO_CODEC, ROW, kernels_for
-from comms.transport.base import Outcome, Wire
+from comms.transport.base import Outcome, Transport
 
 _LONG_ENOUGH = 0.04  # seconds. A larger message then has four times the bytes.
-# Encoding always takes the device's time, while the link's may be hidden behind other work.
-_MARGIN = 2.0
+# Encoding always takes the device's time, and runs slower in a real step than here, while most of
+# the link's time is hidden behind other work. With this, the benchmark breaks even where we switch.
+_MARGIN = 5.0
 
 
 class Speeds(NamedTuple):
@@ -44,15 +45,21 @@ def usual_bucket(device: torch.device) -> int:
 
 
 def time_link(
-    wire: Wire, finish: Callable[[Outcome], list[Tensor]], device: torch.device, most_bytes: int
+    wire: Transport | None,
+    everyone: Transport,
+    finish: Callable[[Outcome], list[Tensor]],
+    device: torch.device,
+    most_bytes: int,
 ) -> float:
-    """All ranks of the wire call this together. Messages grow until one takes long enough."""
+    """Messages grow until one takes long enough. Each of `everyone` times its own wire, if any.
+
+    They keep in step, because their wires may share one link.
+    """
 
     def seconds(values: Tensor) -> float:
-        taken = _timed(lambda: finish(wire.all_reduce([values], "sum", 0, 1)), device)
-        # The rank that came last waited for nothing but the link.
+        taken = _timed(lambda: wire and finish(wire.all_reduce([values], "sum", 0, 1)), device)
         mine = torch.tensor([taken], dtype=torch.float32, device=device)
-        return float(finish(wire.all_reduce([mine], "min", 0, 1))[0])
+        return float(finish(everyone.all_reduce([mine], "max", 0, 1))[0])
 
     values = torch.zeros(most_bytes // 4, dtype=torch.float32, device=device)
     latency = min(seconds(values[:1]) for _ in range(3))

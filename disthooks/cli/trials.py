@@ -72,13 +72,13 @@ class Trials:
         return self._trial(lambda value: comms.all_reduce(value, codec="int8"))
 
     def _within_a_host(self) -> str:
-        links, device = self._links, self._world.device
+        links, device, finish = self._links, self._world.device, self._communicator.finish
         wire = links.hierarchy.near if links.hierarchy else links.shared_memory
         if not wire:
             return "no separate path, so all goes over the link"
         rate = torch.tensor(torch.inf, device=device)
         if wire.size > 1:
-            rate.fill_(time_link(wire, self._communicator.finish, device, usual_bucket(device)))
+            rate.fill_(time_link(wire, wire, finish, device, usual_bucket(device)))
         dist.all_reduce(rate, dist.ReduceOp.MIN)
         return f"an all-reduce runs at {rate_text(float(rate))}"
 

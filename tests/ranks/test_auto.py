@@ -78,9 +78,9 @@ def test_it_encodes_only_where_that_pays_and_says_so_once(hosts, slow_down, enco
 
 
 def test_16_bit_floats_need_a_slower_link_to_gain():
-    assert Speeds(link=1e9, codec=4e9).favour_encoding(torch.float32)
-    assert not Speeds(link=1e9, codec=4e9).favour_encoding(torch.bfloat16)
-    assert Speeds(link=1e8, codec=4e9).favour_encoding(torch.bfloat16)
+    assert Speeds(link=1e9, codec=1e10).favour_encoding(torch.float32)
+    assert not Speeds(link=1e9, codec=1e10).favour_encoding(torch.bfloat16)
+    assert Speeds(link=1e8, codec=1e10).favour_encoding(torch.bfloat16)
 
 
 def diagnose_and_dump(folder):
