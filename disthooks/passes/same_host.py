@@ -8,9 +8,9 @@ from disthooks.pass_base import Pass
 
 @dataclass(frozen=True)
 class SameHost(Pass):
-    """Let collectives bypass the network stack where their group lives on one host.
+    """Let the ranks of a host work together, so that each byte leaves it once or not at all.
 
-    A cached graph may run on other hosts, so whether it does is settled at its first run.
+    A cached graph may run on other hosts, so which ranks share one is settled at its first run.
     """
 
     def apply(self, graph: Graph, ctx: PassContext) -> None:
