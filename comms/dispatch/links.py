@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Container
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,11 +21,25 @@ from comms.transport import shared_memory
 from comms.transport.backend import Backend
 from comms.transport.base import Outcome, Transfer, Wire
 from comms.transport.custom_all_reduce import Buffers
-from comms.transport.hierarchical import Hierarchical, Hierarchy
+from comms.transport.hierarchical import Hierarchical, Hierarchy, passes_trial
 from comms.transport.lanes import Lanes
 from comms.transport.memory_file import Layout
 from comms.transport.shared_memory import SharedMemory, Watcher
 from comms.transport.speeds import Speeds, time_codec, time_link, usual_bucket
+
+T = TypeVar("T")
+
+
+class _link(Generic[T]):
+    """A cached property. Python 3.11's has one lock for all objects, on which threads that set up
+    different groups could deadlock."""
+
+    def __init__(self, make: Callable[[Any], T]) -> None:
+        self._make = make
+
+    def __get__(self, links: Any, kind: object = None) -> T:
+        made = vars(links)[self._make.__name__] = self._make(links)
+        return made
 
 
 class Owner(Watcher, Protocol):
@@ -63,7 +77,7 @@ class Links:
         self._speeds: dict[bool, Speeds | None] = {}
         self._pays: dict[tuple[bool, torch.dtype], bool] = {}
 
-    @functools.cached_property
+    @_link
     def backend(self) -> Backend:
         if not self.gloo:
             return Backend(weakref.proxy(compat.group_named(self._name)), False, self.nccl)
@@ -71,11 +85,11 @@ class Links:
         # collectives with rewritten ones, which would give garbage or abort the process.
         return self._new_backend("all", self._everyone)
 
-    @functools.cached_property
+    @_link
     def later_backend(self) -> Backend:
         return self._new_backend("all, later", self._everyone) if self.gloo else self.backend
 
-    @functools.cached_property
+    @_link
     def lanes(self) -> Lanes:
         host = digest(host_identity() or self._rank)
         return Lanes(self._handshake("hosts", self._everyone, answer=lambda _: host)[1], self._rank)
@@ -85,22 +99,34 @@ class Links:
         """Shared memory stands in for Gloo alone. Any other backend was chosen for what it does."""
         return self._device == "cpu" and self.gloo and len(self._everyone) > 1
 
-    @functools.cached_property
+    @_link
     def shared_memory(self) -> SharedMemory | None:
         if not self._may_share_memory or len(self.lanes.hosts) > 1:
             return None
         return self._new_memory("memory", self._everyone, Layout(len(self._everyone)), self._owner)
 
-    @functools.cached_property
+    @property
     def hierarchy(self) -> Hierarchy | None:
+        if "_hierarchy" not in vars(self) and self._is_too_late("the route between hosts"):
+            return None
+        return self._hierarchy
+
+    @_link
+    def _hierarchy(self) -> Hierarchy | None:
         possible = self._may_share_memory or (self.nccl and self._owner.checked)
         if not possible or not (lanes := self.lanes).save_bytes or not (near := self._near(lanes)):
             return None
         lane = lanes.mine or []
         far = self._new_backend("lane", lane) if lane else None
         later = functools.cache(lambda: self._new_backend("lane, later", lane))
+        made = Hierarchy(lanes, *near, far, later if self.gloo or not far else lambda: far)
+        if self.nccl and not self._on_all(
+            "trial", passes_trial(made, self._owner.finish, self._device)
+        ):
+            warn_once("the route between hosts gave wrong values in a trial, so it is not used")
+            return None
         self._say(f"has {lanes.size} ranks on {len(lanes.hosts)} hosts, and reduces on each first")
-        return Hierarchy(lanes, *near, far, later if self.gloo or not far else lambda: far)
+        return made
 
     def _near(self, lanes: Lanes) -> tuple[Wire, Wire] | None:
         if not self.gloo:
@@ -110,9 +136,13 @@ class Links:
         layout = Layout(len(lanes.near), longest_slot=512 << 10)
         first = self._new_memory("host", lanes.near, layout, self._owner)
         later = self._new_memory("host, later", lanes.near, layout, self._owner.worker)
-        works = bool(first and later)
-        _, everywhere = self._handshake("hosts work", self._everyone, answer=lambda _: works)
-        return (first, later) if first and later and all(everywhere) else None
+        everywhere = self._on_all("hosts work", bool(first and later))
+        return (first, later) if first and later and everywhere else None
+
+    def _is_too_late(self, what: str) -> bool:
+        if recording := self._device == "cuda" and torch.cuda.is_current_stream_capturing():
+            warn_once(f"a CUDA graph is recorded without {what}. Run the step once beforehand")
+        return recording
 
     @property
     def peer_buffers(self) -> Buffers | None:
@@ -120,8 +150,7 @@ class Links:
 
     def encoding_pays(self, same_host: bool, dtype: torch.dtype) -> bool:
         if (same_host, dtype) not in self._pays:
-            if self._device == "cuda" and torch.cuda.is_current_stream_capturing():
-                warn_once("codec=auto stays exact in a CUDA graph, unless the step has run before")
+            if self._is_too_late("codec=auto"):
                 return False
             speeds = self.speeds(same_host)
             pays = self._pays[same_host, dtype] = bool(speeds and speeds.favour_encoding(dtype))
@@ -161,7 +190,7 @@ class Links:
         )
 
     def close(self, in_flight: bool) -> None:
-        for name in ("backend", "later_backend", "shared_memory", "hierarchy"):
+        for name in ("backend", "later_backend", "shared_memory", "_hierarchy"):
             self.__dict__.pop(name, None)
         own, self._own = self._own, []
         for _, each in own:
@@ -171,18 +200,21 @@ class Links:
         members, wait = [self._global[rank] for rank in ranks], self._owner.new_wait()
         return self._owner.job.handshake(f"{self._device}/{topic}", wait, members, *steps, **named)
 
+    def _on_all(self, topic: str, here: bool) -> bool:
+        return all(self._handshake(topic, self._everyone, answer=lambda _: here)[1])
+
     def _new_backend(self, topic: str, ranks: list[int]) -> Backend:
         name, _ = self._handshake(topic, ranks)
-        # On Gloo, our own deadline comes first, since it can name a rank.
-        group, timeout = compat.group_named(self._name), self._owner.timeout + 60 * self.gloo
-        # It blocks on the store until all have connected. So it must not have the monitor's
-        # connection, nor this thread, which waits in the usual way.
+        group = compat.group_named(self._name)
         store = dist.PrefixStore(f"disthooks/{name}", compat.default_store())
-        connecting = Errand(
-            lambda: compat.backend_beside(group, self._device, store, ranks, timeout)
-        )
-        self._owner.finish(Transfer(connecting, list))
-        self._own.append((ranks, backend := Backend(connecting.result, self.gloo, self.nccl)))
+        make = functools.partial(compat.backend_beside, group, self._device, store, ranks)
+        if self.gloo:
+            # This blocks on the store until all have connected. So it has neither the monitor's
+            # connection nor this thread. Our own deadline comes first, since it can name a rank.
+            connecting = Errand(lambda: make(self._owner.timeout + 60))
+            self._owner.finish(Transfer(connecting, list))
+        made = connecting.result if self.gloo else make(self._owner.timeout)
+        self._own.append((ranks, backend := Backend(made, self.gloo, self.nccl)))
         return backend
 
     def _new_memory(

@@ -51,8 +51,8 @@ class Errand:
     def is_completed(self) -> bool:
         return not self._thread.is_alive()
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        self._thread.join(timeout.total_seconds() if timeout else None)
+    def wait(self, timeout: timedelta) -> bool:
+        self._thread.join(timeout.total_seconds())
         if (completed := self.is_completed()) and self._error:
             raise self._error
         return completed

@@ -140,3 +140,15 @@ class Hierarchical:
             return op
         reduced.mul_(self._weight)
         return "sum"
+
+
+def passes_trial(links: Hierarchy, finish: Callable[[Outcome], list[Tensor]], device: str) -> bool:
+    """All ranks run each collective on whole numbers, whose sums are the same in any order."""
+    route, rank, size = Hierarchical(links, None), links.lanes.rank, links.lanes.size
+    ramp = torch.arange(size * 40, dtype=torch.float32, device=device) % 251
+    mine, total = ramp + rank, ramp * size + size * (size - 1) // 2
+    (reduced,) = finish(route.all_reduce([mine], "sum", 0, 0))
+    (scattered,) = finish(route.reduce_scatter([mine], "sum", 0))
+    (gathered,) = finish(route.all_gather([ramp.chunk(size)[rank]], 0))
+    pairs = ((reduced, total), (scattered, total.chunk(size)[rank]), (gathered, ramp))
+    return all(torch.equal(*pair) for pair in pairs)

@@ -1,10 +1,9 @@
 """Groups that span hosts. Ranks are told their host, so these need no root."""
 
-import itertools
 import os
 import random
-import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -16,16 +15,15 @@ import disthooks
 from comms import compat
 from comms.dispatch import eager
 from comms.dispatch.communicator import communicator_for
+from comms.spec import Spec
 from comms.transport.backend import Backend
-from comms.transport.shared_memory import SharedMemory
 from tests.helpers import (
     CLUSTERS,
-    all_reduce,
     assert_same_on_all_ranks,
     cpu_only,
+    messages_logged,
     needs_fbgemm,
     on_ranks,
-    outcomes,
     relative_error,
 )
 from tests.ranks.test_nccl_path import Limits, take_gloo_for_nccl
@@ -160,7 +158,7 @@ def test_collectives(hosts):
 def as_on_nccl():
     take_gloo_for_nccl()
     comms.all_reduce(torch.ones(9))
-    assert "hierarchy" not in vars(links())  # NCCL keeps what is exact.
+    assert "_hierarchy" not in vars(links())  # NCCL keeps what is exact.
     with Limits():
         transports()
 
@@ -169,6 +167,41 @@ def as_on_nccl():
 @pytest.mark.parametrize("hosts", CLUSTERS)
 def test_collectives_as_on_nccl(hosts):
     on_ranks(as_on_nccl, hosts)
+
+
+def with_a_fault_on_one_host():
+    take_gloo_for_nccl()
+    if dist.get_rank() == 2:
+        real = Backend.gather_shares
+        Backend.gather_shares = lambda wire, run, mine, *rest: real(wire, run, mine * 0, *rest)
+    with messages_logged() as warnings:
+        assert comms.all_reduce(torch.ones(999), codec="bf16").eq(3).all()
+    return links().hierarchy, ["wrong values in a trial" in each for each in warnings]
+
+
+def test_on_nccl_the_route_is_tried_before_it_is_used():
+    assert on_ranks(with_a_fault_on_one_host, "aab") == [(None, [True])] * 3
+
+
+def unchecked_sum(group):
+    """With no vote ahead of it, a thread begins to set up before its peers have come."""
+    spec = Spec("all_reduce", group.group_name, group.size(), op="sum", route="same_host")
+    return torch.ops.comms.all_reduce([torch.ones(())], str(spec), [], [])[0]
+
+
+def threads_in_opposite_orders():
+    groups = [dist.new_group(), dist.new_group()][:: -1 if dist.get_rank() else 1]
+    comms.init_comms(timeout=20)
+    with ThreadPoolExecutor() as pool:
+        totals = []
+        for group in groups:
+            totals.append(pool.submit(unchecked_sum, group))
+            time.sleep(0.5)
+    return [float(total.result()) for total in totals]
+
+
+def test_threads_may_set_up_their_groups_at_once():
+    assert on_ranks(threads_in_opposite_orders, "aab", timeout=60) == [[3, 3]] * 3
 
 
 def groups_and_training():
@@ -205,61 +238,3 @@ def without_shared_memory():
 
 def test_all_hosts_take_the_route_or_none_does():
     assert on_ranks(without_shared_memory, "aabb") == [(4, None)] * 4
-
-
-STEPS = {
-    "reduce": (SharedMemory, "reduce_shares"),
-    "exchange": (Backend, "all_to_all_into"),
-    "second hop": (Backend, "all_gather_into"),
-    "share": (SharedMemory, "gather_shares"),
-    "set-up": (compat, "backend_beside"),
-}
-
-
-def lose_rank(victim, step, how, timeout):
-    comms.init_comms(timeout=timeout)
-    x = torch.ones(5000)
-    if step != "set-up":
-        comms.all_reduce(x, codec="bf16")
-    time.sleep(0.6)  # Statuses are half a second old.
-    if dist.get_rank() == victim:
-        setattr(*STEPS[step], lambda *args: os.kill(os.getpid(), how))
-    for _ in range(3):  # A rank may get its last result without the victim.
-        comms.all_reduce(x, codec="bf16")
-
-
-def assert_blamed(results, victim, text):
-    for outcome in (*results[:victim], *results[victim + 1 :]):
-        assert isinstance(outcome.error, comms.PeerError), outcome
-        assert outcome.error.ranks == [victim]
-        assert f"rank {victim} {text}" in str(outcome.error)
-
-
-@pytest.mark.parametrize(
-    ("hosts", "victim", "step"),
-    [
-        *(("aabb", 3, step) for step in ("reduce", "exchange", "share", "set-up")),
-        ("cbcabc", 3, "second hop"),  # alone on its host
-        ("cbcabc", 5, "share"),  # in no lane
-    ],
-)
-def test_a_killed_rank_is_named_whichever_step_it_was_in(hosts, victim, step):
-    assert_blamed(outcomes(lose_rank, hosts, victim, step, signal.SIGKILL, 600), victim, "died")
-
-
-def test_a_frozen_rank_is_named_at_the_timeout():
-    results = outcomes(lose_rank, "aabb", 2, "share", signal.SIGSTOP, 6, grace=3)
-    assert_blamed(results, 2, "stalled: no answer in 6 s")
-
-
-def disagree_later():
-    hooks, x = disthooks.HookRegistry(), torch.ones(4)
-    total, peak = (hooks.compile(f) for f in (all_reduce, lambda x: all_reduce(x, "max")))
-    total(x), peak(x)
-    with pytest.raises(comms.RankMismatchError, match="disagree on collective 2"):
-        for _ in itertools.count():
-            peak(x) if dist.get_rank() in (0, 1) else total(x)
-
-
-def test_hosts_that_disagree_get_an_error():
-    on_ranks(disagree_later, "aabb", timeout=100)

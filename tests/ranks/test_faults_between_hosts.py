@@ -1,0 +1,80 @@
+"""Ranks that die, freeze or disagree in the middle of the route between hosts."""
+
+import itertools
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import comms
+import disthooks
+from comms import compat
+from comms.transport.backend import Backend
+from comms.transport.shared_memory import SharedMemory
+from tests.helpers import (
+    all_reduce,
+    cpu_only,
+    on_ranks,
+    outcomes,
+)
+
+pytestmark = cpu_only
+STEPS = {
+    "reduce": (SharedMemory, "reduce_shares"),
+    "exchange": (Backend, "all_to_all_into"),
+    "second hop": (Backend, "all_gather_into"),
+    "share": (SharedMemory, "gather_shares"),
+    "set-up": (compat, "backend_beside"),
+}
+
+
+def lose_rank(victim, step, how, timeout):
+    comms.init_comms(timeout=timeout)
+    x = torch.ones(5000)
+    if step != "set-up":
+        comms.all_reduce(x, codec="bf16")
+    time.sleep(0.6)  # Statuses are half a second old.
+    if dist.get_rank() == victim:
+        setattr(*STEPS[step], lambda *args: os.kill(os.getpid(), how))
+    for _ in range(3):  # A rank may get its last result without the victim.
+        comms.all_reduce(x, codec="bf16")
+
+
+def assert_blamed(results, victim, text):
+    for outcome in (*results[:victim], *results[victim + 1 :]):
+        assert isinstance(outcome.error, comms.PeerError), outcome
+        assert outcome.error.ranks == [victim]
+        assert f"rank {victim} {text}" in str(outcome.error)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "victim", "step"),
+    [
+        *(("aabb", 3, step) for step in ("reduce", "exchange", "share", "set-up")),
+        ("cbcabc", 3, "second hop"),  # alone on its host
+        ("cbcabc", 5, "share"),  # in no lane
+    ],
+)
+def test_a_killed_rank_is_named_whichever_step_it_was_in(hosts, victim, step):
+    assert_blamed(outcomes(lose_rank, hosts, victim, step, signal.SIGKILL, 600), victim, "died")
+
+
+def test_a_frozen_rank_is_named_at_the_timeout():
+    results = outcomes(lose_rank, "aabb", 2, "share", signal.SIGSTOP, 6, grace=3)
+    assert_blamed(results, 2, "stalled: no answer in 6 s")
+
+
+def disagree_later():
+    hooks, x = disthooks.HookRegistry(), torch.ones(4)
+    total, peak = (hooks.compile(f) for f in (all_reduce, lambda x: all_reduce(x, "max")))
+    total(x), peak(x)
+    with pytest.raises(comms.RankMismatchError, match="disagree on collective 2"):
+        for _ in itertools.count():
+            peak(x) if dist.get_rank() in (0, 1) else total(x)
+
+
+def test_hosts_that_disagree_get_an_error():
+    on_ranks(disagree_later, "aabb", timeout=100)
