@@ -82,7 +82,7 @@ def chosen_timeout(group: dist.ProcessGroup) -> float | None:
 
 
 def backend_beside(
-    group: dist.ProcessGroup, device_type: str, store: dist.Store, ranks: list[int], timeout: float
+    group: dist.ProcessGroup, device_type: str, ranks: list[int], store: dist.Store, timeout: float
 ) -> Any:
     """A new Gloo or NCCL backend like that of `group`, for some of its ranks.
 

@@ -38,7 +38,7 @@ def stuck_proposals(now: dict[int, Status], before: dict[int, Status]) -> set[st
 def diagnose(now: dict[int, Status], before: dict[int, Status]) -> Verdict | None:
     """Compares two readings taken a second apart, since either alone may be out of date."""
     readings = _Readings(now, before)
-    waits = {(wait["ledger"], wait["position"]): rank for rank, wait in readings.waits.items()}
+    waits = {(w["ledger"], w["position"], "broken" in w): r for r, w in readings.waits.items()}
     for find in (
         readings.dead,
         readings.failed,
@@ -114,7 +114,9 @@ class _Readings:
 
     def gone(self, waiter: int, wait: Blocked) -> Verdict | None:
         ranks = self._members(wait) if "broken" in wait else self._behind(wait)
-        gone = [rank for rank in ranks if self._left(rank)]
+        # One that failed may have started this collective, and not taken its later steps.
+        failed = [rank for rank in self._members(wait) if self.now[rank].get("left")]
+        gone = [rank for rank in ranks if self._left(rank)] or failed
         if not gone:
             return None
         if reason := self.now[gone[0]]["left"]:

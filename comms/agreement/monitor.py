@@ -53,6 +53,7 @@ class Monitor:
         self.same_host = SameHost(self.store, reporter.rank, reporter.process)
         self._audit = Audit(self.store, reporter.rank)
         self._closing = False
+        self.rank_zero_finished: dict[str, int] = {}  # by ledger, once it has closed its store
         self._asked = self._next_look = self._next_audit = self._last_inquiry = 0.0
         self._suspected: tuple[str, str] | None = None
         self._inquiry: _Inquiry | None = None
@@ -149,7 +150,8 @@ class Monitor:
             self._negotiators.clear()
             self.store.publish(self._rank, self._reporter.status())
         self.same_host.refresh()
-        self._closing = bool(self.store.read("closing"))
+        if (finished := self.store.read("closing")) is not None:
+            self.rank_zero_finished, self._closing = finished, True
 
     def tick(self) -> None:
         status, now = self._reporter.status(), time.monotonic()
@@ -229,6 +231,7 @@ class Monitor:
         self.poll()
         self.store.add("closed", 1)
         if self._on_rank_zero and self._rank == 0:
-            self.store.write("closing", True)
+            ledgers = {} if self._reporter.left else self._reporter.ledgers
+            self.store.write("closing", {name: each.cursor for name, each in ledgers.items()})
             self.store.ring()
             wait_briefly(lambda: self.store.add("closed", 0) >= self._size, 3 * TICK)

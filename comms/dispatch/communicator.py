@@ -165,6 +165,9 @@ class Communicator:
             self.job.give_up(wait, f"dropped the connection: {wait.broken}")
         raise error
 
+    def is_midway(self) -> bool:
+        return bool(self._in_flight or self._stall)
+
     def traffic(self, near: Container[int]) -> Traffic:
         sent = self.links.sent_beyond(near)
         return Traffic(0, 0) if sent is None else Traffic(sent, self.carried)
@@ -179,7 +182,9 @@ def communicator_for(group_name: str, device: str = "") -> Communicator:
     job, group = state.current(), compat.group_named(group_name)
     known = job.communicators.get((group_name, device))
     if known is None or known.group() is not group:
-        if known:  # Its group was destroyed, and a new one has the name.
-            known.close()
+        for key, old in list(job.communicators.items()):
+            # Closing on NCCL waits for peers, so that is left until the name or the job ends.
+            if old is known or (old.links.gloo and old.group() not in compat.groups()):
+                job.retire(key)
         known = job.communicators[group_name, device] = Communicator(job, group, device)
     return known

@@ -54,17 +54,18 @@ class AllReduce:
             "all_reduce", name, group.size(), example.device.type, op, "same_host", codec, 0, tag
         )
         self.bound = BoundSpec(spec)
+        self.communicator = self.bound.communicator
         # By size, once all is settled.
         self._quick: dict[int, tuple[Plan, Callable[[Tensor], Tensor]]] = {}
 
     def run(self, x: Tensor) -> Tensor:
-        bound, numel = self.bound, x.numel()
-        communicator, quick = bound.communicator, self._quick.get(numel)
+        communicator, numel = self.communicator, x.numel()
+        quick = self._quick.get(numel)
         # The layers that this skips cost more than a small all-reduce through shared memory.
         if quick and not (communicator.job.verdict or communicator.ledger.was_left()):
             communicator.position = communicator.ledger.repeat(quick[0])
             return quick[1](x)
-        result = self.pending([x]).result()[0]
+        bound, result = self.bound, self.pending([x]).result()[0]
         transport = bound.transports.get(x.dtype)
         if isinstance(transport, SharedMemory) and numel in self._plan.seen:
             entry = replace(self._plan.entries[0], numel=numel)

@@ -13,7 +13,7 @@ from comms import compat
 from comms.agreement.mismatch import title_of
 from comms.agreement.plan import digest
 from comms.agreement.reporter import Wait
-from comms.dispatch.worker import Errand
+from comms.dispatch.connecting import Errand, PollingStore
 from comms.job.state import Job
 from comms.process import host_identity
 from comms.text import log, warn_once
@@ -74,6 +74,7 @@ class Links:
         self.gloo = owner.checked and bool(device) and compat.is_gloo(group, device)
         self.nccl = bool(device) and compat.is_nccl(group, device)
         self._own: list[tuple[list[int], Backend]] = []  # with the ranks of each
+        self._stores: list[PollingStore] = []  # Gloo does not keep the Python half of one alive.
         self._speeds: dict[bool, Speeds | None] = {}
         self._pays: dict[tuple[bool, torch.dtype], bool] = {}
 
@@ -172,7 +173,7 @@ class Links:
         everyone = Hierarchical(hierarchy, None) if hierarchy else self.backend
         lanes = hierarchy.lanes.count if hierarchy else 1
         nbytes = usual_bucket(device) // lanes
-        link = time_link(wire, everyone, self._owner.finish, device, nbytes)
+        link = time_link(wire and wire.uncounted(), everyone, self._owner.finish, device, nbytes)
         mine = wire and (link, time_codec(device, nbytes))
         _, answers = self._handshake(f"speeds {same_host}", self._everyone, answer=lambda _: mine)
         return Speeds.agreed([each for each in answers if each], lanes)
@@ -205,15 +206,15 @@ class Links:
 
     def _new_backend(self, topic: str, ranks: list[int]) -> Backend:
         name, _ = self._handshake(topic, ranks)
-        group = compat.group_named(self._name)
+        job, group, timeout = self._owner.job, compat.group_named(self._name), self._owner.timeout
+        make = functools.partial(compat.backend_beside, group, self._device, ranks)
         store = dist.PrefixStore(f"disthooks/{name}", compat.default_store())
-        make = functools.partial(compat.backend_beside, group, self._device, store, ranks)
         if self.gloo:
-            # This blocks on the store until all have connected. So it has neither the monitor's
-            # connection nor this thread. Our own deadline comes first, since it can name a rank.
-            connecting = Errand(lambda: make(self._owner.timeout + 60))
+            timeout += 60  # Our own deadline comes first, since it can name a rank.
+            self._stores.append(polling := PollingStore(store, timeout, lambda: not job.verdict))
+            connecting = Errand(lambda: make(polling, timeout))
             self._owner.finish(Transfer(connecting, list))
-        made = connecting.result if self.gloo else make(self._owner.timeout)
+        made = connecting.result if self.gloo else make(store, timeout)
         self._own.append((ranks, backend := Backend(made, self.gloo, self.nccl)))
         return backend
 

@@ -1,4 +1,4 @@
-"""Threads for what blocks on Gloo: the later steps of collectives, and connecting."""
+"""A thread that takes the later steps of collectives on Gloo, whose waits block."""
 
 import contextlib
 import queue
@@ -31,31 +31,6 @@ def is_done(work: Any) -> bool:
         if finished:
             raise
         return False
-
-
-class Errand:
-    """A call that may block for long, on a thread of its own, as work that can be waited for."""
-
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self.result: Any = None
-        self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, args=[call], daemon=True)
-        self._thread.start()
-
-    def _run(self, call: Callable[[], Any]) -> None:
-        try:
-            self.result = call()
-        except Exception as error:
-            self._error = error
-
-    def is_completed(self) -> bool:
-        return not self._thread.is_alive()
-
-    def wait(self, timeout: timedelta) -> bool:
-        self._thread.join(timeout.total_seconds())
-        if (completed := self.is_completed()) and self._error:
-            raise self._error
-        return completed
 
 
 class _Handed:

@@ -1,6 +1,7 @@
 """The one object that owns this rank's state for a job, and its way of waiting."""
 
 import atexit
+import functools
 import json
 import os
 import secrets
@@ -35,6 +36,9 @@ class Traffic(NamedTuple):
 
     sent: int  # to ranks on other hosts
     carried: int  # of its collectives' whole tensors
+
+    def plus(self, other: "Traffic") -> "Traffic":
+        return Traffic(self.sent + other.sent, self.carried + other.carried)
 
 
 class Attachment:
@@ -80,6 +84,7 @@ class Job:
         self._attachments: dict[type[Attachment], Any] = {}
         self._unchecked: dict[str, Ledger] = {}  # which the monitor does not see
         self._raised = False
+        self._retired = Traffic(0, 0)
         self.monitor: Monitor | None = None
         if self.size > 1 and dist.get_backend(group) != "fake":
             store = compat.default_store()
@@ -116,7 +121,14 @@ class Job:
     def traffic(self) -> Traffic:
         """Of the groups that reach other hosts. Asking needs no other rank."""
         each = [known.traffic(self.ranks_here) for known in list(self.communicators.values())]
-        return Traffic(sum(one.sent for one in each), sum(one.carried for one in each))
+        return functools.reduce(Traffic.plus, each, self._retired)
+
+    def retire(self, key: tuple[str, str]) -> None:
+        """Frees the links of a communicator whose group has been destroyed."""
+        if old := self.communicators.pop(key, None):
+            self._retired = self._retired.plus(old.traffic(self.ranks_here))
+            self.bound = {k: b for k, b in self.bound.copy().items() if b.communicator is not old}
+            old.close()
 
     def raise_verdict(self) -> None:
         if self.verdict:
@@ -150,8 +162,11 @@ class Job:
                 self.give_up(wait, "died or exited, and took the job's store along", [0])
 
     def _needs_rank_zero(self, wait: Wait) -> bool:
+        assert self.monitor
         ledger = wait.ledger
-        return 0 in ledger.members or ledger.verified < ledger.gate or bool(wait.proposal)
+        finished = self.monitor.rank_zero_finished.get(ledger.name, 0)
+        to_do = 0 in ledger.members and (wait.position is None or wait.position >= finished)
+        return to_do or ledger.verified < ledger.gate or bool(wait.proposal)
 
     def await_verdict(self, wait: Wait) -> None:
         """After a transport has failed: raises the monitors' explanation, if one comes in time."""
@@ -204,6 +219,8 @@ class Job:
         """Returns a mismatch that was found but never raised."""
         if cause and not isinstance(cause, SystemExit):
             self.reporter.left = f"{type(cause).__name__}: {cause}".splitlines()[0][:300]
+        elif any(each.is_midway() for each in self.communicators.values()):
+            self.reporter.left = "it exited in the middle of a collective"
         self.failed = bool(self.verdict) or is_failure(cause or sys.exception())
         if self.monitor:
             self.monitor.stop()

@@ -121,6 +121,10 @@ class Backend:
 
         return then(gathered, spread)
 
+    def uncounted(self) -> "Backend":
+        """The same link, for messages that are not the job's own."""
+        return Backend(self.backend, self._gloo, self._nccl)
+
     def _count_ring(self, nbytes: int) -> None:
         self.sent[self.rank - 1] += nbytes * (self.size - 1) // self.size
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from comms.codecs import ROW, Codec
 from comms.shapes import as_bytes, carve, scattered_shape
+from comms.transport.backend import Backend
 from comms.transport.base import Outcome, Wire, sit_out, then
 from comms.transport.compressed import Compressed, all_gather_encoded
 from comms.transport.lanes import Lanes
@@ -20,7 +21,7 @@ class Hierarchy(NamedTuple):
     lanes: Lanes
     near: Wire  # to the ranks of this host
     later_near: Wire
-    far: Wire | None  # along this rank's lane, if it is in one
+    far: Backend | None  # along this rank's lane, if it is in one
     later_far: Callable[[], Wire]
 
 

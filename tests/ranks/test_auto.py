@@ -89,7 +89,7 @@ def diagnose_and_dump(folder):
     comms.init_comms().close()  # The dump is to count only what follows.
     hooks = disthooks.HookRegistry("default,compress:codec=auto", dump_dir=folder)
     step = hooks.compile(lambda x: all_reduce(x))
-    for _ in range(50):
+    for _ in range(2):
         step(torch.ones(1 << 20))
 
 
@@ -100,8 +100,6 @@ def test_doctor_and_report_on_two_hosts(tmp_path, capfd):
     assert re.search(r"link +an all-reduce runs at 0\.\d+ Gbit/s; int8 keeps up", output)
     assert re.search(r"pipeline +default,compress:codec=auto", output)
     assert main(["report", str(tmp_path)]) == 0
-    hosts = re.findall(
-        r"(ranks? [\d, ]+?) +\S+ MiB +(\S+) times the 200 MiB", capfd.readouterr().out
-    )
+    hosts = re.findall(r"(ranks? [\d, ]+?) +\S+ MiB +(\S+) times the 8 MiB", capfd.readouterr().out)
     assert [ranks for ranks, _ in hosts] == ["ranks 0, 2", "rank 1"]
-    assert all(0.258 <= float(share) <= 0.29 for _, share in hosts)  # with auto's own messages
+    assert [share for _, share in hosts] == ["0.26"] * 2

@@ -1,9 +1,11 @@
 """Ranks that die, freeze or disagree in the middle of the route between hosts."""
 
+import contextlib
 import itertools
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from comms.transport.shared_memory import SharedMemory
 from tests.helpers import (
     all_reduce,
     cpu_only,
+    free_port,
     on_ranks,
     outcomes,
 )
@@ -65,6 +68,41 @@ def test_a_killed_rank_is_named_whichever_step_it_was_in(hosts, victim, step):
 def test_a_frozen_rank_is_named_at_the_timeout():
     results = outcomes(lose_rank, "aabb", 2, "share", signal.SIGSTOP, 6, grace=3)
     assert_blamed(results, 2, "stalled: no answer in 6 s")
+
+
+def leave_while_a_peer_is_late(error):
+    comms.init_comms()
+    for _ in range(2):
+        comms.all_reduce(torch.ones(5000))
+    if dist.get_rank() == 2:
+        signal.signal(signal.SIGALRM, mock.Mock(side_effect=error))
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+    time.sleep(dist.get_rank() == 3)
+    with contextlib.suppress(SystemExit):  # The job is then closed with no cause, as at exit.
+        comms.all_reduce(torch.ones(5000))
+
+
+@pytest.mark.parametrize(
+    ("error", "text"),
+    [(ValueError("no"), "ValueError: no"), (SystemExit, "it exited in the middle")],
+)
+def test_a_rank_that_leaves_in_the_first_step_says_why(error, text):
+    assert_blamed(outcomes(leave_while_a_peer_is_late, "aabb", error), 2, f"failed: {text}")
+
+
+def outlast_rank_zero(port):
+    dist.destroy_process_group()
+    os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="False")
+    with comms.init_comms():
+        comms.all_reduce(torch.ones(4))
+        if dist.get_rank() == 2:
+            share = SharedMemory.gather_shares
+            SharedMemory.gather_shares = lambda *args: time.sleep(3) or share(*args)
+        return comms.all_reduce(torch.ones(4)).tolist()
+
+
+def test_the_stores_host_may_finish_while_other_hosts_still_share():
+    assert on_ranks(outlast_rank_zero, "abb", free_port()) == [[3] * 4] * 3
 
 
 def disagree_later():

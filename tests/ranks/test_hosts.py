@@ -4,6 +4,7 @@ import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -191,6 +192,9 @@ def unchecked_sum(group):
 
 def threads_in_opposite_orders():
     groups = [dist.new_group(), dist.new_group()][:: -1 if dist.get_rank() else 1]
+    connect = compat.backend_beside
+    late = groups[0] if dist.get_rank() < 2 else None  # So two Gloo groups connect at once.
+    compat.backend_beside = lambda g, *rest: time.sleep(g is late) or connect(g, *rest)
     comms.init_comms(timeout=20)
     with ThreadPoolExecutor() as pool:
         totals = []
@@ -238,3 +242,22 @@ def without_shared_memory():
 
 def test_all_hosts_take_the_route_or_none_does():
     assert on_ranks(without_shared_memory, "aabb") == [(4, None)] * 4
+
+
+def resources_after_each_group():
+    world, counts = comms.init_comms(), []
+    for _ in range(4):
+        comms.all_reduce(torch.ones(4), group=(group := dist.new_group()))
+        dist.barrier()
+        dist.destroy_process_group(group)
+        del group
+        memories = Path("/proc/self/maps").read_text().count("memfd:disthooks")
+        counts.append((len(os.listdir("/proc/self/task")), memories, world.bytes_between_hosts))
+    return counts
+
+
+def test_destroyed_groups_free_their_links_and_keep_their_count():
+    threads, memories, sent = zip(*on_ranks(resources_after_each_group, "aab")[0], strict=True)
+    assert threads[-1] < threads[0] + 5  # A group has 9.
+    assert memories == (2,) * 4
+    assert sent == (64, 128, 192, 256)

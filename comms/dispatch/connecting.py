@@ -1,0 +1,58 @@
+"""Lets a new Gloo group connect without blocking its caller, or a connection to the store."""
+
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from comms.polling import polls
+
+
+class PollingStore(dist.Store):
+    """Waits for keys by asking again. A store's own wait would shut out all other threads."""
+
+    def __init__(self, store: dist.Store, timeout: float, wanted: Callable[[], bool]) -> None:
+        super().__init__()
+        self._store, self._timeout, self._wanted = store, timeout, wanted
+
+    def set(self, key: str, value: str) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._store.get(key)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for _ in polls(self._timeout):
+            if self._store.check(keys):
+                return
+            if not self._wanted():
+                break
+        raise RuntimeError("a peer did not connect")
+
+
+class Errand:
+    """A call that may block for long, on a thread of its own, as work that can be waited for."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self.result: Any = None
+        self._error: Exception | None = None
+        self._thread = threading.Thread(target=self._run, args=[call], daemon=True)
+        self._thread.start()
+
+    def _run(self, call: Callable[[], Any]) -> None:
+        try:
+            self.result = call()
+        except Exception as error:
+            self._error = error
+
+    def is_completed(self) -> bool:
+        return not self._thread.is_alive()
+
+    def wait(self, timeout: timedelta) -> bool:
+        self._thread.join(timeout.total_seconds())
+        if (completed := self.is_completed()) and self._error:
+            raise self._error
+        return completed
