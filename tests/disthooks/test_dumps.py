@@ -58,7 +58,7 @@ def test_a_dump_holds_every_step_and_never_overwrites(tmp_path, cli):
     (mine := tmp_path / "rank0" / "notes.txt").parent.mkdir()
     mine.write_text("mine")
     make_dump(tmp_path, rows=lambda rank: 4 + rank)
-    (graph,) = (tmp_path / "rank1").glob("*/*")
+    (graph,) = (tmp_path / "rank1").glob("*/*/")
     steps = ["input", "inductor", "merge", "bucket", "same_host", "overlap", "seal"]
     assert [path.stem[3:] for path in sorted(graph.glob("*.txt"))] == steps
     assert "comms.all_reduce.start" in (graph / "03_bucket.txt").read_text()
@@ -69,7 +69,7 @@ def test_a_dump_holds_every_step_and_never_overwrites(tmp_path, cli):
     assert "its size is symbolic" in report
     assert "ranks 0-2 agree" in cli("diff", tmp_path)
     make_dump(tmp_path, ranks=[1])
-    assert len(list((tmp_path / "rank1").glob("*/*"))) == 2
+    assert len(list((tmp_path / "rank1").glob("*/*/"))) == 2
     assert mine.read_text() == "mine"
 
 

@@ -101,7 +101,7 @@ def with_stand_ins(wrong_rank, warp):
         first, other = torch.cuda.current_stream(), mock.Mock()
         cuda["current_stream"].return_value = other
         backend, used = Backend(dist.group.WORLD, gloo=False), []
-        links = mock.Mock(backend=backend, peer_buffers=buffers, shared_memory=None)
+        links = mock.Mock(backend=backend, peer_buffers=buffers, shared_memory=None, gloo=False)
         for shape, recorded in (((3, 256), 0), ((3, 32), 0), ((7,), 0), ((2, 256), 1)):
             spec = Spec("all_reduce", "0", size, "cuda", "sum", "same_host", recorded=recorded)
             inputs = [torch.ones(shape).bfloat16()]
