@@ -148,8 +148,10 @@ def open_dump(root: Path, run: str | None = None) -> Dump:
     if len(runs) > 1 and run is None:
         dump.notes.append(f"this is the latest of {len(runs)} runs; --run chooses another")
     for rank, folders in sorted(runs[dump.run].items()):
-        if traffic := _read_traffic(folders[0].with_name(TRAFFIC)):
+        if traffic := _read_traffic(counts := folders[0].with_name(TRAFFIC)):
             dump.traffic[rank] = traffic
+        elif counts.exists():
+            dump.notes.append(f"left out {counts}: it is damaged")
         for folder in sorted(folders):
             try:
                 graph_dump = open_graph(folder)

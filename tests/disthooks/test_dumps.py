@@ -73,6 +73,13 @@ def test_a_dump_holds_every_step_and_never_overwrites(tmp_path, cli):
     assert mine.read_text() == "mine"
 
 
+def test_a_damaged_count_of_bytes_is_named(tmp_path, cli):
+    (counts,) = make_dump(tmp_path).glob("rank1/*/traffic.json")
+    assert "damaged" not in cli("report", tmp_path)
+    counts.write_text('{"host": [1], "sent": "many"}')
+    assert f"left out {counts}: it is damaged" in cli("report", tmp_path)
+
+
 def test_diff_and_replay(tmp_path, cli):
     dump = make_dump(tmp_path / "dump", f"{__name__}.lopsided,default")
     difference = cli("diff", dump, status=1)
