@@ -2,9 +2,10 @@
 
 import ctypes
 import json
+import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -65,6 +66,25 @@ def has_fixed_members(group: dist.ProcessGroup) -> bool:
     """Fault-tolerant groups register as a group of one, and find their peers by themselves."""
     listed = len(dist.get_process_group_ranks(group))
     return not is_written_in_python(group) or 1 < listed == group.size()
+
+
+def is_connected(group: dist.ProcessGroup) -> bool:
+    """Whether all its ranks are known to have made it. NCCL connects at the first collective."""
+    if is_nccl(group, "cuda") and backend_of(group, "cuda")._is_initialized():
+        return True
+    return is_gloo(group, "cpu") and not os.environ.get("TORCH_GLOO_LAZY_INIT")
+
+
+def groups_made() -> int:
+    """How many process groups the job has made, with or without this rank."""
+    return _c10d._world.group_count
+
+
+def reduction_of(op: Any) -> tuple[str, float]:
+    """A sum or an average as our name for it, and a factor for its result."""
+    if op == dist.ReduceOp.PREMUL_SUM:
+        return "sum", op.__getstate__()[1]
+    return "avg" if op == dist.ReduceOp.AVG else "sum", 1.0
 
 
 def timeout_of(group: dist.ProcessGroup) -> float | None:
@@ -158,6 +178,15 @@ def backward_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def is_in_backward_node() -> bool:
+    """Unlike in a callback at the end of the pass, `after_backward` still comes in time here."""
+    return backward_id() >= 0 and torch._C._current_autograd_node() is not None
+
+
 def may_trace_backward() -> bool:
     """With this setting, Dynamo computes gradients with none of their parameters' hooks."""
     return getattr(sys.modules.get("torch._dynamo.config"), "trace_autograd_ops", False)
@@ -244,6 +273,13 @@ def abort_group(group: dist.ProcessGroup | None = None) -> None:
 
 def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
     _c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+
+
+def copy_each(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+    """In few launches. A value that is in its target's memory already is left there."""
+    pairs = [(t, v) for t, v in zip(targets, values, strict=True) if t.data_ptr() != v.data_ptr()]
+    if pairs:
+        torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])
 
 
 def edition(tensor: torch.Tensor | None) -> object:

@@ -108,7 +108,8 @@ class _Readings:
             return None
         advice = (
             f"Only one side runs hooked code here. If {name_ranks(rows)} fell back to eager, "
-            "TORCH_LOGS=recompiles,graph_breaks shows why."
+            "TORCH_LOGS=recompiles,graph_breaks shows why. A DDP or FSDP2 model must be attached "
+            "on all ranks or on none."
         )
         return self._disagreement(wait, rows, advice)
 
@@ -162,7 +163,10 @@ class _Readings:
             culprits |= further
         idle = [rank for rank in members if rank not in self.waits]
         ranks = sorted(culprits - self.waits.keys()) or idle or members
-        return self._blame(ranks, f"stalled: no answer in {wait['overdue']:g} s", wait)
+        what = f"stalled: no answer in {wait['overdue']:g} s"
+        if unheard := [rank for rank in ranks if rank not in self.now]:
+            what += f". Hooks have never run on {name_ranks(unheard)}"
+        return self._blame(ranks, what, wait)
 
     def _members(self, wait: Blocked) -> list[int]:
         return [rank for rank in members_of(wait["ledger"]) if rank in self.now]

@@ -99,19 +99,20 @@ class JobStore:
         self._call("set", f"status/{rank}", json.dumps({**status, "epoch": self.epoch}))
 
     def statuses(self, ranks: Sequence[int]) -> dict[int, Any]:
-        self._find([rank for rank in ranks if rank not in self._published])
+        unknown = [rank for rank in ranks if rank not in self._published]
+        self._published |= {*unknown} - {*self.lacking("status", unknown)}
         there = [rank for rank in ranks if rank in self._published]
         texts = self._call("multi_get", [f"status/{rank}" for rank in there]) if there else []
         values = zip(there, map(_parse, texts), strict=True)
         return {r: v for r, v in values if isinstance(v, dict) and v.get("epoch", 0) >= self.epoch}
 
-    def _find(self, ranks: list[int]) -> None:
-        """By halving, since the store says only whether it has all of the keys."""
-        if ranks and self._call("check", [f"status/{rank}" for rank in ranks]):
-            self._published.update(ranks)
-        elif half := len(ranks) // 2:
-            self._find(ranks[:half])
-            self._find(ranks[half:])
+    def lacking(self, prefix: str, ranks: Sequence[int]) -> list[int]:
+        """The ranks with no key. By halving, since the store says only whether it has them all."""
+        if not ranks or self._call("check", [f"{prefix}/{rank}" for rank in ranks]):
+            return []
+        if half := len(ranks) // 2:
+            return self.lacking(prefix, ranks[:half]) + self.lacking(prefix, ranks[half:])
+        return list(ranks)
 
     def enlist(self, name: str, value: Any) -> None:
         """Add to a list that all epochs share."""

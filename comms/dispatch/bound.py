@@ -31,8 +31,8 @@ class BoundSpec:
             )
         self.transports: dict[object, Transport] = {}  # by dtype
 
-    def start(self, inputs: list[Tensor], splits: Sequence[int], donated: int = 0) -> Outcome:
-        """`inputs` must be contiguous."""
+    def admit(self) -> None:
+        """Takes the collective's place in the group's order, and returns once it may start."""
         spec, communicator = self.spec, self.communicator
         if communicator.job.verdict:
             communicator.job.raise_verdict()
@@ -46,15 +46,27 @@ class BoundSpec:
                 communicator.await_vote(position)
         else:
             communicator.position = None
-        transport: Any = self.transports.get(inputs[0].dtype)
+
+    def _transport_for(self, inputs: list[Tensor]) -> Any:
+        self.admit()
+        spec, communicator = self.spec, self.communicator
+        transport = self.transports.get(inputs[0].dtype)
         if not transport:
             transport = choose(spec, communicator.links, inputs)
             if not spec.codec:
                 self.transports[inputs[0].dtype] = transport
-        kind = spec.kind
         if type(transport) is not SharedMemory:
             whole = sum(value.nbytes for value in inputs)
-            communicator.carried += whole * spec.size if kind == "all_gather" else whole
+            communicator.carried += whole * spec.size if spec.kind == "all_gather" else whole
+        return transport
+
+    def gather_into(self, output: Tensor, value: Tensor) -> Outcome:
+        return self._transport_for([value]).all_gather_into(output, value, self.spec.tag)
+
+    def start(self, inputs: list[Tensor], splits: Sequence[int], donated: int = 0) -> Outcome:
+        """`inputs` must be contiguous."""
+        transport, spec = self._transport_for(inputs), self.spec
+        kind = spec.kind
         if kind == "all_reduce":
             return transport.all_reduce(inputs, spec.op, spec.tag, donated or spec.donated)
         if kind == "all_gather":

@@ -1,8 +1,8 @@
 """The same-host path and the codecs for code that is not compiled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,8 +23,17 @@ from comms.transport.shared_memory import SharedMemory
 _groups, _profiler = compat.groups, compat.profiler
 
 
-class AllReduce:
-    """One kind of eager all-reduce. It goes through the same check as a compiled one."""
+class Way(NamedTuple):
+    """What an eager call is, where it is not that of `all_reduce`."""
+
+    kind: str = "all_reduce"
+    route: str = "same_host"
+    checked: bool = True
+    source: str = ""  # who calls, for errors
+
+
+class Call:
+    """One kind of eager collective. It goes through the same check as a compiled one."""
 
     def __init__(
         self,
@@ -32,33 +41,26 @@ class AllReduce:
         op: str,
         group: dist.ProcessGroup | None,
         codec: str | None,
-        names: Sequence[str] = (),
+        names: tuple[str, ...],
+        way: Way,
     ) -> None:
-        if op not in REDUCE_OPS:
-            raise ValueError(f"there is no reduce op {op!r}; choose from {', '.join(REDUCE_OPS)}")
-        if op == "avg" and not (example.is_floating_point() or example.is_complex()):
-            raise ValueError(f"'avg' needs floats, not {example.dtype}")
-        if codec is not None:
-            codec_named(codec).require()
-            if op not in ("sum", "avg"):
-                raise ValueError(f"a codec applies to 'sum' and 'avg', not to {op!r}")
+        if way.kind != "all_gather":
+            _require_reduction(example, op, codec)
         codec = codec if codec and codec_named(codec).shrinks(example.dtype) else ""
         group = member_group(group)
         name, dtype = group.group_name, str(example.dtype).removeprefix("torch.")
-        entry = Entry(
-            "all_reduce", name, op, dtype, None, codec=codec, route="same_host", names=tuple(names)
-        )
-        self._plan = Plan([entry], name)
-        tag = entry.tag if group.size() > 1 or not compat.has_fixed_members(group) else 0
-        spec = Spec(
-            "all_reduce", name, group.size(), example.device.type, op, "same_host", codec, 0, tag
-        )
+        entry = Entry(way.kind, name, op, dtype, None, codec=codec, route=way.route, names=names)
+        self._plan = Plan([replace(entry, source=way.source)], name)
+        self._alone = group.size() == 1 and compat.has_fixed_members(group)
+        tag = entry.tag if way.checked and not self._alone else 0
+        spec = Spec(way.kind, name, group.size(), example.device.type, op, way.route, codec, 0, tag)
         self.bound = BoundSpec(spec)
         self.communicator = self.bound.communicator
         # By size, once all is settled.
         self._quick: dict[int, tuple[Plan, Callable[[Tensor], Tensor]]] = {}
 
     def run(self, x: Tensor) -> Tensor:
+        """For an all-reduce."""
         communicator, numel = self.communicator, x.numel()
         quick = self._quick.get(numel)
         # The layers that this skips cost more than a small all-reduce through shared memory.
@@ -74,13 +76,36 @@ class AllReduce:
         return result
 
     def pending(self, inputs: list[Tensor], overwrite: bool = False) -> Pending:
-        bound = self.bound
-        if not bound.spec.tag:
-            return bound.communicator.track([value.clone() for value in inputs])
-        announce(self._plan, bound.communicator, (sum(value.numel() for value in inputs),))
-        return bound.communicator.track(
-            bound.start(inputs, (), (1 << len(inputs)) - 1 if overwrite else 0)
-        )
+        if self._alone:
+            return self.communicator.track([value.clone() for value in inputs])
+        self._announce(sum(value.numel() for value in inputs))
+        donated = (1 << len(inputs)) - 1 if overwrite else 0
+        return self.communicator.track(self.bound.start(inputs, (), donated))
+
+    def gather_into(self, output: Tensor, value: Tensor) -> Pending:
+        """For an exact all-gather. `value` may be this rank's own cut of `output`."""
+        self._announce(value.numel())
+        return self.communicator.track(self.bound.gather_into(output, value))
+
+    def check(self, numel: int) -> None:
+        """For a collective that the caller then carries by itself."""
+        self._announce(numel)
+        self.bound.admit()
+
+    def _announce(self, numel: int) -> None:
+        if self.bound.spec.tag:
+            announce(self._plan, self.communicator, (numel,))
+
+
+def _require_reduction(example: Tensor, op: str, codec: str | None) -> None:
+    if op not in REDUCE_OPS:
+        raise ValueError(f"there is no reduce op {op!r}; choose from {', '.join(REDUCE_OPS)}")
+    if op == "avg" and not (example.is_floating_point() or example.is_complex()):
+        raise ValueError(f"'avg' needs floats, not {example.dtype}")
+    if codec is not None:
+        codec_named(codec).require()
+        if op not in ("sum", "avg"):
+            raise ValueError(f"a codec applies to 'sum' and 'avg', not to {op!r}")
 
 
 def member_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
@@ -99,12 +124,13 @@ def call_for(
     group: dist.ProcessGroup | None,
     codec: str | None,
     names: tuple[str, ...] = (),
-) -> AllReduce:
-    key = (example.dtype, example.is_cpu, op, id(group), codec, names)
+    way: Way | None = None,
+) -> Call:
+    key = (example.dtype, example.is_cpu, op, id(group), codec, names, way)
     job = state.latest
     call = job and job.bound.get(key)
     if not call or call.bound.group() not in _groups():
-        call = state.current().bound[key] = AllReduce(example, op, group, codec, names)
+        call = state.current().bound[key] = Call(example, op, group, codec, names, way or Way())
     return call
 
 

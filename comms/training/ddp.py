@@ -1,7 +1,7 @@
-"""The communication hook for stock DistributedDataParallel."""
+"""Carries the buckets and the buffers of stock DistributedDataParallel."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,50 +11,140 @@ from torch.futures import Future
 from comms import compat
 from comms.codecs import codec_named
 from comms.dispatch.communicator import Pending
-from comms.dispatch.eager import call_for
+from comms.dispatch.eager import Call, all_reduce, call_for
+from comms.shapes import as_bytes
+from comms.training.routing import Encoding, Piece, Routing, Share, divide
 
 
-class _HookState:
-    def __init__(self, codec: str | None, group: dist.ProcessGroup | None) -> None:
-        self.codec, self.group = codec, group
-        self.started: list[tuple[Pending, Tensor, Future[Tensor]]] = []
-        self.stream: Any = None
+class _Bucket(NamedTuple):
+    buffer: Tensor
+    future: Future[Tensor]
+    unstarted: list[tuple[Call, list[Tensor]]]
+    started: list[tuple[Pending, list[Tensor]]]
+
+    def start(self) -> None:
+        while self.unstarted:
+            call, inputs = self.unstarted.pop(0)
+            self.started.append((call.pending(inputs, overwrite=True), inputs))
 
     def finish(self) -> None:
-        started, self.started = self.started, []
-        for pending, buffer, future in started:
-            results = pending.result()
-            if results[0].data_ptr() != buffer.data_ptr():
-                torch.cat(results, out=buffer)
-            future.set_result(buffer)
+        for pending, inputs in self.started:
+            compat.copy_each(inputs, pending.result())
+        self.future.set_result(self.buffer)
 
 
-def _average_bucket(state: _HookState, bucket: dist.GradBucket) -> Future[Tensor]:
-    buffer = bucket.buffer()
-    if buffer.is_sparse:
-        raise TypeError("comms.ddp_hook cannot average sparse gradients")
-    # Apart, so that a small gradient does not share a codec's row with a large one.
-    sizes = [parameter.numel() for parameter in bucket.parameters()]
-    inputs = list(buffer.split(sizes)) if state.codec else [buffer]
-    future: Future[Tensor] = Future(devices=[] if buffer.is_cpu else [buffer.device])
-    call = call_for(buffer, "avg", state.group, state.codec)
-    with torch.profiler.record_function("comms::ddp_hook"):
-        if call.bound.communicator.links.gloo:
-            if not state.started and compat.backward_id() >= 0:
-                compat.after_backward(state.finish)  # DDP can skip its last bucket.
-            state.started.append((call.pending(inputs, overwrite=True), buffer, future))
-            if bucket.is_last():
-                state.finish()
-        else:
-            # All of it is queued now, on a stream of its own. A step left for later could land
-            # inside a CUDA graph, or among the user's collectives in an order that ranks differ on.
-            device = torch.get_device_module(buffer.device)
-            state.stream = state.stream or device.Stream()
-            state.stream.wait_stream(device.current_stream())
-            with device.stream(state.stream):
-                state.started.append((call.pending(inputs, overwrite=True), buffer, future))
-                state.finish()
-    return future
+class Averager:
+    """Averages one DDP model's buckets, each while the rest of the backward pass runs."""
+
+    def __init__(
+        self,
+        routing: Routing,
+        group: dist.ProcessGroup | None,
+        names: Mapping[int, tuple[str, ...]] | None = None,
+    ) -> None:
+        """`names` has those of each parameter, by its id."""
+        self.routing, self.group, self._names = routing, group, names or {}
+        self.holds_back = False  # Nothing starts before the last bucket is ready.
+        self.counts_joined = True  # Ranks that have run out of data count towards the divisor.
+        self._layouts: dict[tuple[int, ...], tuple[list[int], list[Share]]] = {}
+        self._open: list[_Bucket] = []
+        self._scale: Tensor | None = None
+        self._stream: Any = None
+
+    def average(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        buffer = bucket.buffer()
+        with torch.profiler.record_function("comms::ddp_hook"):
+            if not self.counts_joined:
+                buffer.mul_(self._scale_for(bucket))
+            future = self._average_sparse(buffer) if buffer.is_sparse else self._begin(bucket)
+            # The last bucket can be ready before the pass ends, and DDP can skip it altogether.
+            if not compat.is_in_backward_node():
+                if bucket.is_last():
+                    self._finish()
+            elif len(self._open) == 1 or bucket.is_last():
+                compat.after_backward(self._finish)
+        return future
+
+    def _begin(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        buffer, calls = bucket.buffer(), self._calls_for(bucket)
+        future: Future[Tensor] = Future(devices=[] if buffer.is_cpu else [buffer.device])
+        work = _Bucket(buffer, future, calls, [])
+        if calls[0][0].communicator.links.gloo:
+            self._open.append(work)
+            if not self.holds_back:
+                work.start()
+            return future
+        # All of it is queued now, on a stream of its own. A step left for later could land
+        # inside a CUDA graph, or among the user's collectives in an order that ranks differ on.
+        device = torch.get_device_module(buffer.device)
+        self._stream = self._stream or device.Stream()
+        self._stream.wait_stream(device.current_stream())
+        with device.stream(self._stream):
+            work.start()
+            work.finish()
+        return future
+
+    @compat.without_dynamo
+    def _finish(self) -> None:
+        buckets, self._open = self._open, []
+        for each in buckets:
+            each.start()
+        for each in buckets:
+            each.finish()
+
+    def _calls_for(self, bucket: dist.GradBucket) -> list[tuple[Call, list[Tensor]]]:
+        buffer, parameters = bucket.buffer(), bucket.parameters()
+        if (key := tuple(map(id, parameters))) not in self._layouts:
+            # A complex value takes two places in the buffer.
+            places = len(buffer) // max(sum(each.numel() for each in parameters), 1)
+            pieces = [Piece(self._names.get(id(p), ()), p.numel() * places) for p in parameters]
+            shares = divide(pieces, buffer.dtype, self.routing.gradients)
+            self._layouts[key] = [piece.numel for piece in pieces], shares
+        sizes, shares = self._layouts[key]
+        way = self.routing.way("all_reduce", "in DDP")
+        calls = [call_for(buffer, "avg", self.group, s.codec, s.names, way) for s in shares]
+        if not shares[0].codec:
+            return [(calls[0], [buffer])]
+        apart = buffer.split(sizes)  # so that a small gradient shares no row with a large one
+        return [(c, [apart[at] for at in s.places]) for c, s in zip(calls, shares, strict=True)]
+
+    def _average_sparse(self, gradient: Tensor) -> Future[Tensor]:
+        """As DDP does. Its size differs from rank to rank."""
+        gradient.div_(dist.get_world_size(self.group))
+        work = dist.all_reduce(gradient, group=self.group, async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
+
+    def _scale_for(self, bucket: dist.GradBucket) -> Tensor:
+        """From an average over all ranks to one over those that still train."""
+        if self._scale is None or bucket.index() == 0:
+            trains = torch.tensor(float(compat.is_in_backward()), device=bucket.buffer().device)
+            self._scale = 1 / all_reduce(trains, "avg", self.group)
+        return self._scale
+
+
+def broadcast_within_host(
+    tensors: Sequence[Tensor], routing: Routing, group: dist.ProcessGroup, source: int
+) -> bool:
+    """Gives all ranks the buffers of `source`. False if that is left for the backend to do."""
+    plain = all(type(t) is Tensor and t.is_cpu and t.layout == torch.strided for t in tensors)
+    if not (plain and routing.same_host):
+        return False
+    dense = [each.detach().resolve_conj().contiguous() for each in tensors]
+    run, way = list(map(as_bytes, dense)), routing.way("all_gather", "in DDP, for its buffers")
+    call, nbytes = call_for(run[0], "", group, None, (), way), sum(map(len, run))
+    call.check(nbytes)
+    if not (memory := call.communicator.links.shared_memory):
+        return False
+    mine = torch.cat(run) if group.rank() == source else run[0][:0]
+    counts = [nbytes * (rank == source) for rank in range(group.size())]
+    memory.gather_shares(run, mine, counts, call.bound.spec.tag)
+    compat.copy_each([each.detach() for each in tensors], dense)
+    return True
+
+
+@compat.without_dynamo
+def _average_bucket(state: Averager, bucket: dist.GradBucket) -> Future[Tensor]:
+    return state.average(bucket)
 
 
 def ddp_hook(
@@ -66,4 +156,4 @@ def ddp_hook(
     """
     if codec is not None:
         codec_named(codec).require()
-    return _HookState(codec, group), _average_bucket
+    return Averager(Routing(gradients=(Encoding(codec),) if codec else ()), group), _average_bucket

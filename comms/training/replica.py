@@ -226,8 +226,8 @@ def _step_aside(ddp: Any, module: nn.Module) -> None:
                 tracked.wrapper = weakref.ref(ddp)
                 warn_once(
                     "DistributedDataParallel has wrapped a data_parallel model, and averages its "
-                    "gradients from now on. They miss the passes; comms.ddp_hook gives DDP the "
-                    "same transports and codecs"
+                    "gradients from now on, outside the graphs. For the passes to see them, leave "
+                    "DDP out"
                 )
 
 

@@ -1,0 +1,65 @@
+"""How the collectives of a DDP or FSDP2 model travel, which are in no graph for a pass to mark."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from comms.codecs import codec_named
+from comms.dispatch.eager import Way
+
+
+class Piece(NamedTuple):
+    """One parameter's values in a flat buffer."""
+
+    names: tuple[str, ...]  # A tied parameter has several.
+    numel: int  # of one rank's shard, under FSDP2
+
+
+class Encoding(NamedTuple):
+    codec: str
+    min_bytes: int = 0  # A collective with less stays exact.
+    excludes: Callable[[str], object] | None = None  # takes a parameter's name
+
+    def takes(self, piece: Piece, dtype: torch.dtype) -> bool:
+        excluded = self.excludes and any(map(self.excludes, piece.names))
+        return not excluded and codec_named(self.codec).shrinks(dtype)
+
+
+class Share(NamedTuple):
+    """The pieces of a buffer that travel as one collective."""
+
+    codec: str | None
+    places: tuple[int, ...]
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Routing:
+    same_host: bool = True
+    checked: bool = True
+    gradients: tuple[Encoding, ...] = ()  # A piece gets the first that takes it.
+    weights: tuple[Encoding, ...] = ()
+
+    def way(self, kind: str, source: str) -> Way:
+        return Way(kind, "same_host" if self.same_host else "backend", self.checked, source)
+
+
+def divide(
+    pieces: Sequence[Piece], dtype: torch.dtype, encodings: Sequence[Encoding], copies: int = 1
+) -> list[Share]:
+    """The collective's input has `copies` of each piece. An exact share comes last."""
+    left = list(range(len(pieces)))
+    divided: list[tuple[str | None, list[int]]] = []
+    for encoding in encodings:
+        taken = [place for place in left if encoding.takes(pieces[place], dtype)]
+        nbytes = sum(pieces[place].numel for place in taken) * copies * dtype.itemsize
+        if nbytes and nbytes >= encoding.min_bytes:
+            divided.append((encoding.codec, taken))
+            left = sorted({*left} - {*taken})
+    return [
+        Share(codec, tuple(places), tuple(name for at in places for name in pieces[at].names[:1]))
+        for codec, places in (*divided, (None, left))
+        if places
+    ]
