@@ -18,7 +18,7 @@ from disthooks.graph.collectives import (
     Part,
     carrier_of,
     find_collectives,
-    group_aliases,
+    group_called,
     source_of,
 )
 from disthooks.graph.editor import Editor
@@ -66,9 +66,7 @@ class PassContext:
 
     def group(self, name: str) -> str:
         """What `Collective.group` is for a name like `tp`. Raises ValueError if no group has it."""
-        if name not in (groups := group_aliases()):
-            raise unknown("group", name, groups)
-        return groups[name]
+        return group_called(name)
 
     def depends(self, node: Item, on: Item) -> bool:
         """Whether `node` needs the result of `on`, directly or not."""

@@ -4,8 +4,10 @@ import difflib
 from collections.abc import Iterable
 
 HIDDEN_COLLECTIVES = (
-    "DDP, FSDP2 and async_op=True communicate outside the graphs. Use "
-    "disthooks.data_parallel(model) in place of DDP, or give DDP comms.ddp_hook()."
+    "Passes see those of DTensor and disthooks.data_parallel, and synchronous torch.distributed "
+    "calls, in compiled code. DDP, FSDP2 and async_op=True communicate outside the graphs. The "
+    "first two get the transports and codecs only if they are attached, by `disthooks run` or by "
+    "hooks.attach(model)."
 )
 
 

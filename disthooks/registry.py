@@ -22,14 +22,15 @@ from disthooks.instruments import _adapt
 from disthooks.pipeline import Hook
 
 H = TypeVar("H")
+M = TypeVar("M", bound=torch.nn.Module)
 
 
 class HookRegistry:
     """A pipeline of passes for `torch.compile`'s post-grad graphs.
 
     `passes` is pipeline text, like `"default,compress:codec=int8"`, or a sequence of names, passes
-    and functions; `str()` of a registry gives that text back. `compile`, `install` and `export`
-    each take a snapshot, which a later `register` does not change.
+    and functions; `str()` of a registry gives that text back. `compile`, `install`, `attach` and
+    `export` each take a snapshot, which a later `register` does not change.
     """
 
     def __init__(
@@ -115,6 +116,20 @@ class HookRegistry:
     def install(self) -> "Installation":
         """Hook all that this thread, or a backward pass, compiles from now on."""
         return Installation(self._snapshot())
+
+    def attach(self, model: M) -> M:
+        """Give a DDP or FSDP2 model this pipeline's transports and codecs, and the check.
+
+        Call it on all ranks, once the model is wrapped or sharded. Returns the same model.
+        """
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"attach takes an nn.Module, not {type(model).__name__}")
+        if not self._snapshot().attach(model):
+            raise ValueError(
+                f"{type(model).__name__} has no DDP or FSDP2 module in it. Pass what "
+                "DistributedDataParallel returned, or the root that was given to fully_shard"
+            )
+        return model
 
     def export(
         self,

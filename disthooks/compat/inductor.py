@@ -68,6 +68,11 @@ def install(hooks: Passes) -> Callable[[], None]:
     return slots.install(hooks)
 
 
+def install_everywhere(hooks: Passes) -> None:
+    frames.try_capturing(_wants_capture)
+    slots.install_everywhere(hooks)
+
+
 def _wants_capture(backend: Any) -> bool:
     if isinstance(backend, _Backend):
         return backend.hooks.capture_data_dependent

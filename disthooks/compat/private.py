@@ -20,6 +20,8 @@ from torch._guards import CompileContext, TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._ops import _OpNamespace as OpNamespace
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives as fsdp_collectives
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.utils import _pytree as pytree
 from torch.utils._config_module import _UNSET_SENTINEL as UNSET
 from torch.utils._python_dispatch import _disable_current_modes as without_modes

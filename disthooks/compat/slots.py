@@ -144,11 +144,11 @@ class _Installed(threading.local):
         self.stack: list[Passes] = []
 
     def apply(self) -> None:
-        hooks = None
+        hooks = _everywhere
         for inner in self.stack:
             hooks = inner.inside(hooks)
         _by_thread.pop(threading.get_ident(), None)
-        if hooks:
+        if hooks and self.stack:
             _by_thread[threading.get_ident()] = hooks
         for stage, name in _SLOTS.items():
             others = _not_ours(getattr(config, name))
@@ -156,11 +156,12 @@ class _Installed(threading.local):
             setattr(config, name, _Slot(None, stage, others) if hooks else alone)
             # Each thread has a config of its own. This default is what autograd's threads see.
             entry = config._config[name]  # type: ignore[attr-defined]
-            entry.env_value_default = _Slot(None, stage, ()) if _by_thread else UNSET
+            entry.env_value_default = _Slot(None, stage, ()) if _by_thread or _everywhere else UNSET
 
 
 _thread = _Installed()
 _by_thread: dict[int, Passes] = {}  # each thread's stack as one, the latest to change last
+_everywhere: Passes | None = None  # the hooks under all stacks
 
 
 def installed_here() -> Passes | None:
@@ -171,7 +172,14 @@ def installed_here() -> Passes | None:
     if _thread.stack:
         return _by_thread[threading.get_ident()]
     everyones = list(_by_thread.values())
-    return everyones[-1] if everyones and compat.backward_id() >= 0 else None
+    return everyones[-1] if everyones and compat.backward_id() >= 0 else _everywhere
+
+
+def install_everywhere(hooks: Passes) -> None:
+    """On all threads, for the rest of the process."""
+    global _everywhere
+    _everywhere = hooks
+    _thread.apply()
 
 
 def install(hooks: Passes) -> Callable[[], None]:

@@ -169,13 +169,6 @@ def is_recompile() -> bool:
     return bool(identity and identity.frame_compile_id)
 
 
-def inside_plain_ddp() -> bool:
-    """Within the forward of a DDP that has neither a communication hook nor the python reducer."""
-    ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    special = getattr(ddp, "_comm_hooks", None) or getattr(ddp, "_use_python_reducer", False)
-    return ddp is not None and not special
-
-
 def torch_trace_is_on() -> bool:
     handlers = logging.getLogger("torch.__trace").handlers
     return any(getattr(handler, "root_dir", None) for handler in handlers)

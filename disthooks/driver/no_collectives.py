@@ -5,7 +5,7 @@ import time
 from comms.job.state import Attachment, Job
 from comms.text import warn_once
 from comms.training import replica
-from disthooks.compat import inductor, settings, tracing
+from disthooks.compat import inductor, settings, wrappers
 from disthooks.errors import HIDDEN_COLLECTIVES
 
 _PATIENCE = 60.0  # seconds without compiling, after which no new graph is to be expected
@@ -32,8 +32,7 @@ class _Watch(Attachment):
             self.settled = True
             warn_once(
                 f"the hooks have seen no collective so far, though the job has {self.job.size} "
-                f"ranks. {HIDDEN_COLLECTIVES} Passes see DTensor's collectives, and synchronous "
-                "torch.distributed calls"
+                f"ranks. {HIDDEN_COLLECTIVES}"
             )
 
     def tick(self) -> None:
@@ -50,13 +49,19 @@ def compiled(job: Job, can_tell: bool) -> None:
     watch = job.attachment(_Watch)
     watch.last_compile = time.monotonic()
     watch.can_tell |= can_tell
+    watch.settled |= wrappers.inside_ddp() == "hooked"  # The script has seen to its traffic.
+
+
+def accounted_for(job: Job) -> None:
+    """A DDP or FSDP2 model has been attached, or the log says why not."""
+    job.attachment(_Watch).settled = True
 
 
 def saw(job: Job, collectives: int) -> None:
     watch = job.attachment(_Watch)
     watch.can_tell = True
     watch.settled |= collectives > 0
-    if tracing.inside_plain_ddp():
+    if wrappers.inside_ddp() == "plain":
         watch.speak()
 
 

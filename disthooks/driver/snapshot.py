@@ -1,5 +1,6 @@
 """An immutable snapshot of a registry: what one `compile`, `install` or `export` runs."""
 
+import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 from torch.fx import Graph
 
 from comms.job import state
@@ -16,10 +18,11 @@ from disthooks import pipeline
 from disthooks.compat import foreign, tracing
 from disthooks.driver import no_collectives
 from disthooks.driver.cache_key.fingerprint import Unkeyable, fingerprint, own_fingerprint
+from disthooks.driver.routing import routing_for
 from disthooks.driver.runner import Runner, Settings
 from disthooks.graph.collectives import group_aliases, memberships
 from disthooks.instruments import Instrument
-from disthooks.parallel import gradients
+from disthooks.parallel import attach, gradients
 from disthooks.pipeline import Step
 
 _RUNNER = "_disthooks_runner"  # on a graph, between its two stages
@@ -81,6 +84,18 @@ class Snapshot:
             mine.check_ranks,
             self.capture_data_dependent,
         )
+
+    def attach(self, model: nn.Module, again: bool = True) -> bool:
+        """False if the model has no DDP or FSDP2 module."""
+        said = attach.attach(model, functools.partial(routing_for, self.settings), again)
+        if said is None:
+            return False
+        self.used = True
+        no_collectives.accounted_for(state.current())
+        own = any(not step.built_in for step in self.settings.steps)
+        for sentence in said:
+            attach.say(sentence + ". Its collectives are in no graph for your hooks to see" * own)
+        return True
 
     def run(self, graph: Graph, stage: str, others: Callable[[Graph], None] | None) -> None:
         self._note_compilation()

@@ -21,6 +21,7 @@ from comms.job import state
 from comms.spec import Spec, parse_spec
 from comms.text import warn_once
 from disthooks.compat import tracing
+from disthooks.errors import unknown
 from disthooks.graph import values
 from disthooks.graph.origin import Origin, inputs_of, origins_of
 from disthooks.graph.values import Size, value
@@ -287,6 +288,12 @@ def group_aliases() -> dict[str, str]:
     names = {name: name for _, name in groups}
     names |= {group.group_desc.removeprefix("mesh_"): name for group, name in groups}
     return names | state.current().reporter.group_names
+
+
+def group_called(name: str) -> str:
+    if name not in (groups := group_aliases()):
+        raise unknown("group", name, groups)
+    return groups[name]
 
 
 def known_groups() -> Groups:

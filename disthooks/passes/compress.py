@@ -27,7 +27,7 @@ class Compress(Pass):
         require_choice(self, "phase", ("forward", "backward", "inference", "export"))
         codec_dtypes(self.codec)
         if self.exclude is not None:
-            _compile(self.exclude)
+            name_pattern(self.exclude)
 
     def apply(self, graph: Graph, ctx: PassContext) -> None:
         for collective in ctx.collectives():
@@ -74,7 +74,7 @@ class Compress(Pass):
     def _exact_parts(self, parts: Sequence[Part]) -> set[Part]:
         """A loss or a count must not lose precision just because it shares a bucket."""
         if self.exclude is not None and any(part.parameters for part in parts):
-            matches = _compile(self.exclude).search
+            matches = name_pattern(self.exclude).search
             return {part for part in parts if any(map(matches, part.parameters + part.aliases))}
         if len(parts) == 1 or any(part.nbytes is None for part in parts):
             return set()
@@ -87,7 +87,7 @@ def _nbytes(parts: Sequence[Part]) -> int:
     return sum(part.nbytes or 0 for part in parts)
 
 
-def _compile(pattern: str) -> re.Pattern[str]:
+def name_pattern(pattern: str) -> re.Pattern[str]:
     """Matches a regular expression anywhere in a name, or a shell pattern against all of it."""
     if not isinstance(pattern, str) or not pattern or re.search("[,:]", pattern):
         raise ValueError(
