@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,7 +37,13 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(command=function)
         return sub
 
-    run = command(_run, "run a script with hooks on all that it compiles")
+    run = command(
+        _run,
+        "run a script with hooks",
+        "They reach all that it compiles, its DDP and FSDP2 models, and the ranks that it starts.",
+    )
+    run.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
+    run.add_argument("--no-attach", action="store_true", help="leave DDP and FSDP2 models alone")
     run.add_argument(
         "--passes", default="default", metavar="TEXT", help="the pipeline (default: default)"
     )
@@ -75,20 +80,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(options: argparse.Namespace) -> int:
-    script, *arguments = options.script
-    if not os.path.isfile(script):
-        raise BadInput(f"there is no script {script}")
-    sys.argv = [script, *arguments]
-    sys.path[:1] = [os.path.dirname(os.path.realpath(script))]
-    from disthooks.registry import HookRegistry
+    from disthooks.cli.run import run
 
-    try:
-        sys.path.append(os.getcwd())  # for the passes that the text names
-        hooks = HookRegistry(options.passes, dump_dir=options.dump)
-    except (ValueError, TypeError, ImportError) as error:
-        raise BadInput(str(error)) from error
-    with hooks.install():
-        runpy.run_path(script, run_name="__main__")
+    run(options.script, options.module, options.passes, options.dump, not options.no_attach)
     return 0
 
 

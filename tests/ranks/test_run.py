@@ -1,0 +1,186 @@
+"""`disthooks run` on scripts that know nothing of it, however they start their ranks."""
+
+import json
+import os
+import re
+import sys
+
+import pytest
+
+from tests.helpers import cpu_only, free_port, python, torchrun
+
+pytestmark = cpu_only
+RUN = ("-m", "disthooks", "run")
+
+TRAINING = """
+import json, os, pickle, subprocess, sys, threading
+import torch, torch.distributed as dist
+from torch import nn
+from torch.distributed import init_process_group
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+def report(**what):
+    os.write(1, f"{json.dumps(what)}\\n".encode())
+
+def net():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+
+def train(name, model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        with torch.profiler.profile() as profile:
+            loss = model(torch.ones(8) * (1 + dist.get_rank())).square().mean()
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    carriers = {e.name.split(":")[0] for e in profile.events()} & {"comms", "gloo"}
+    if dist.get_rank() == 1:
+        report(name=name, loss=round(loss.item(), 6), by=" ".join(carriers))
+    return model
+
+def rank_main(rank):
+    init_process_group("gloo", rank=rank, world_size=2)
+    train("DDP", DDP(net()))
+    dist.barrier()
+"""
+
+
+def script(folder, body, name="job.py"):
+    (path := folder / name).write_text(TRAINING + body)
+    return path
+
+
+def reports(result):
+    return [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
+
+
+def said(result):
+    return re.findall(r"disthooks: (.*)", result.stderr)
+
+
+def address():
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+
+
+STYLES = """
+init_process_group("gloo")
+model = train("DDP", DDP(net()))
+train("unpickled", pickle.loads(pickle.dumps(model)))
+model.register_comm_hook(None, allreduce_hook)
+train("a late hook", model)
+model = DDP(net())
+model.register_comm_hook(None, allreduce_hook)
+train("a hook", model)
+model = net()
+fully_shard(model[0])
+train("FSDP2", fully_shard(model))
+dist.destroy_process_group()
+"""
+
+
+def test_ddp_and_fsdp2_are_attached_unless_told_not_to(tmp_path):
+    job = script(tmp_path, STYLES)
+    ours, alone = torchrun(2, *RUN, job), torchrun(2, *RUN, "--no-attach", job)
+    assert [each["by"] for each in reports(alone)] == ["gloo"] * 5
+    assert [each["by"] for each in reports(ours)] == ["comms", "comms", "gloo", "gloo", "comms"]
+    losses = [[each["loss"] for each in reports(run)] for run in (ours, alone)]
+    assert losses[0] == pytest.approx(losses[1], abs=2e-6)
+    assert [line.split(":")[0] for line in said(ours)] == [
+        "attached to DDP(Sequential)",
+        "DDP's gradients go to the script's own hook from now on, allreduce_hook",
+        "left DDP(Sequential) alone",
+        "attached to FSDP2(Sequential)",
+    ]
+    assert set(said(alone)) == {"the hooks never ran: the script compiled nothing with Inductor"}
+
+
+STARTS = {
+    "spawn": "torch.multiprocessing.spawn(rank_main, nprocs=2)",
+    "fork": "torch.multiprocessing.start_processes(rank_main, nprocs=2, start_method='fork')",
+    # As Lightning does: the first process is rank 0, and runs its own script again.
+    "again": "child = 'CHILD' in os.environ; os.environ['CHILD'] = '1'\n"
+    "    other = child or subprocess.Popen([sys.executable, sys.argv[0]])\n"
+    "    rank_main(int(child)); child or other.wait()",
+}
+
+
+@pytest.mark.parametrize("start", STARTS)
+def test_ranks_that_the_script_starts_are_hooked(start, tmp_path):
+    job = script(tmp_path, f"if __name__ == '__main__':\n    {STARTS[start]}")
+    result = python(*RUN, "--passes", "default,compress:codec=bf16:min_kb=0", job, **address())
+    assert [each["by"] for each in reports(result)] == ["comms"]
+    (line,) = said(result)
+    assert "its gradients travel as bf16" in line
+
+
+def test_a_launcher_may_be_the_command(tmp_path):
+    job = script(tmp_path, "rank_main(int(os.environ['RANK']))")
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    arguments = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    result = python(*RUN, "torchrun", *arguments, job, PATH=path)
+    assert [each["by"] for each in reports(result)] == ["comms"]
+    assert len(said(result)) == 1
+
+
+UNHOOKED = """
+if "CHILD" in os.environ:
+    rank_main(1)
+else:
+    bare = {**os.environ, "CHILD": "1", "DISTHOOKS_RUN": ""}
+    other = subprocess.Popen([sys.executable, sys.argv[0]], env=bare)
+    try:
+        rank_main(0)
+    finally:
+        other.kill()
+"""
+
+
+def test_a_rank_without_hooks_is_named_long_before_the_timeout(tmp_path):
+    result = python(*RUN, script(tmp_path, UNHOOKED), status=1, **address())
+    assert "PeerError: rank 1 joined the job without hooks" in result.stderr
+
+
+BYSTANDERS = """
+class Loaded(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return sum(name.startswith(("disthooks", "comms")) for name in sys.modules)
+
+if __name__ == "__main__":
+    loader = torch.utils.data.DataLoader(Loaded(), num_workers=1, multiprocessing_context="spawn")
+    report(loaded=int(next(iter(loader))))
+    code = "import gc, sys; print(gc.get_threshold()[0], 'torch' in sys.modules, sys.path)"
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    report(output=child.stdout + child.stderr)
+    thread = threading.Thread(target=lambda: torch.compile(lambda x: x @ x)(torch.ones(2, 2)))
+    thread.start()
+    thread.join()
+"""
+
+
+def test_other_threads_are_hooked_and_other_processes_are_not(tmp_path):
+    (tmp_path / "mine.py").write_text("def hook(graph, ctx):\n    print('my hook ran')")
+    result = python(*RUN, "--passes", "mine.hook", script(tmp_path, BYSTANDERS))
+    worker, child = reports(result)
+    assert worker == {"loaded": 0}
+    assert child["output"].startswith("100000 False [")  # The tests' own sitecustomize ran too.
+    assert "startup" not in child["output"]
+    assert "my hook ran" in result.stdout
+    assert not said(result)
+
+
+def test_a_module_runs_as_under_python_m(tmp_path):
+    (package := tmp_path / "package").mkdir()
+    (package / "__init__.py").touch()
+    (package / "train.py").write_text(
+        "import sys; from . import __name__ as up; print(up, __name__, __spec__.name, sys.argv)"
+    )
+    arguments = ["-m", "package.train", "-m", "--passes"]
+    assert python(*RUN, *arguments, cwd=tmp_path).stdout == python(*arguments, cwd=tmp_path).stdout
+    result = python(*RUN, "-m", "package", cwd=tmp_path, status=2)
+    assert said(result) == ["there is no module package to run"]
