@@ -28,6 +28,10 @@ class Row(NamedTuple):
 
 
 ROWS = {
+    "ddp": Row("A DDP script", "stock_ddp"),
+    "ddp-slow": Row("A DDP script, 1 Gbit/s", "stock_ddp", mbits=1000, codec="int8"),
+    "fsdp": Row("An FSDP2 script", "stock_fsdp"),
+    "fsdp-slow": Row("An FSDP2 script, 1 Gbit/s", "stock_fsdp", mbits=1000, codec="int8"),
     "decode": Row("Tensor-parallel decode", "decode"),
     "prefill-slow": Row("Prefill, 1 Gbit/s, exact", "prefill", mbits=1000),
     "dp": Row("Data parallel", "data_parallel"),

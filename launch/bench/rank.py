@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 import comms
 
@@ -47,6 +48,10 @@ def now(world: comms.World) -> float:
     return time.perf_counter()
 
 
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def time_workload(name: str, codec: str | None, width: int | None, rounds: int) -> dict[str, Any]:
     from bench.workloads import WORKLOADS
 
@@ -54,7 +59,9 @@ def time_workload(name: str, codec: str | None, width: int | None, rounds: int) 
     torch.manual_seed(0)
     torch._dynamo.config.recompile_limit = 64  # The variants share their Python code.
     steps = WORKLOADS[name](world, codec, *([width] if width else []))
-    results = {variant: torch.cat([t.flatten() for t in step()]) for variant, step in steps.items()}
+    results = {
+        variant: torch.cat([_local(t).flatten() for t in step()]) for variant, step in steps.items()
+    }
     exact = results[next((v for v in steps if v not in ("floor", "disthooks")), "floor")]
     errors = {
         v: float((r - exact).norm() / exact.norm()) for v, r in results.items() if v != "floor"

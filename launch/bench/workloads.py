@@ -14,6 +14,7 @@ from models import Block
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import comms
@@ -27,9 +28,13 @@ def _everyone() -> Any:
     return dist.group.WORLD
 
 
-def hooked(model: nn.Module, codec: str | None, *own_passes: Any) -> Any:
+def registry(codec: str | None, *own_passes: Any) -> disthooks.HookRegistry:
     text = f"default,compress:codec={codec}" if codec else "default"
-    return disthooks.HookRegistry([text, *own_passes]).compile(model)
+    return disthooks.HookRegistry([text, *own_passes])
+
+
+def hooked(model: nn.Module, codec: str | None, *own_passes: Any) -> Any:
+    return registry(codec, *own_passes).compile(model)
 
 
 def training(model: Any, *inputs: Any) -> Step:
@@ -189,6 +194,48 @@ def sharded(world: comms.World, codec: str | None, width: int = 384) -> Variants
     return {name: training(each, x) for name, each in variants.items()}
 
 
+def stock_ddp(world: comms.World, codec: str | None, width: int = 384) -> Variants:
+    """The same blocks, compiled, in a script that leaves DDP's options alone.
+
+    `attach` is what `disthooks run` does to a script's model.
+    """
+    model, x = blocks(world, width), local_input(world, 2, 64, width)
+
+    def make() -> Any:
+        return DistributedDataParallel(torch.compile(copy.deepcopy(model)))
+
+    variants = {
+        "floor": torch.compile(model),
+        "DDP": make(),
+        "disthooks": registry(codec).attach(make()),
+    }
+    if codec:
+        variants["DDP, fp16 hook"] = halved = make()
+        halved.register_comm_hook(None, fp16_compress_hook)
+    return {name: training(each, x) for name, each in variants.items()}
+
+
+def stock_fsdp(world: comms.World, codec: str | None, width: int = 384) -> Variants:
+    """The same blocks, each compiled and sharded by FSDP2."""
+    model, x = blocks(world, width), local_input(world, 2, 64, width)
+
+    def make(shard: Callable[..., Any] = fully_shard) -> Any:
+        for block in (clone := copy.deepcopy(model)).children():
+            block.compile()
+            shard(block, mesh=world.mesh)
+        return shard(clone, mesh=world.mesh)
+
+    variants = {
+        "floor": make(lambda whole, mesh: whole),
+        "FSDP2": make(),
+        "disthooks": registry(codec).attach(make()),
+    }
+    if codec:
+        both = f"default,compress:codec={codec}:phase=forward,compress:codec={codec}"
+        variants[f"disthooks, {codec} weights too"] = disthooks.HookRegistry(both).attach(make())
+    return {name: training(each, x) for name, each in variants.items()}
+
+
 def no_collectives(world: comms.World, codec: str | None, width: int = 384) -> Variants:
     """The same blocks, with nothing for a pass to do."""
     model, x = blocks(world, width), local_input(world, 2, 64, width)
@@ -261,6 +308,8 @@ WORKLOADS: dict[str, Callable[..., Variants]] = {
         codecs,
         llama,
         sharded,
+        stock_ddp,
+        stock_fsdp,
         no_collectives,
         experts,
         recommender,
