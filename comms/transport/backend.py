@@ -11,6 +11,7 @@ from torch import Tensor
 from comms import compat
 from comms.shapes import as_bytes, carve, row_numel, scattered_shape
 from comms.transport.base import Outcome, Transfer, then
+from comms.transport.exchange import Exchange
 from comms.transport.packing import ALIGN, all_gather_packed, pack
 
 REDUCE_OPS = ("sum", "avg", "min", "max", "product", "band", "bor", "bxor")
@@ -79,14 +80,21 @@ class Backend:
         )
 
     def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:
-        work = compat.all_gather_into(self.backend, as_bytes(output), as_bytes(value))
+        rows, mine = as_bytes(output), as_bytes(value)
+        if self._gloo and value.is_cpu and self.size == 2:  # A longer ring has one direction.
+            work: Any = Exchange(self.backend, rows.view(2, len(mine)).unbind(), [mine, mine])
+        else:
+            work = compat.all_gather_into(self.backend, rows, mine)
         self._count_ring(output.nbytes)
         return Transfer(work, lambda: [output])
 
     def all_to_all_into(
         self, output: Tensor, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
     ) -> Outcome:
-        work = self.backend.alltoall_base(output, value, received, sent, _ALL_TO_ALL_OPTIONS)
+        if self._gloo and value.is_cpu:
+            work: Any = Exchange(self.backend, output.split([*received]), value.split([*sent]))
+        else:
+            work = self.backend.alltoall_base(output, value, received, sent, _ALL_TO_ALL_OPTIONS)
         row = row_numel(value)
         self.sent = [total + count * row for total, count in zip(self.sent, sent, strict=True)]
         return Transfer(work, lambda: [output])

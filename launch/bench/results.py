@@ -42,10 +42,10 @@ def _spread(values: Sequence[float], digits: int = 2) -> str:
 
 
 def table(row: dict[str, Any]) -> str:
-    lines = [f"  {'':26}{'ms: median (quartiles)':28}{'over the floor':20}error"]
+    lines = [f"  {'':30}{'ms: median (quartiles)':28}{'over the floor':20}error"]
     for name, each in row.items():
         error = "" if each["error"] is None else f"{each['error']:.1e}"
-        lines.append(f"  {name:26}{_spread(each['ms']):28}{_spread(each['over_floor']):20}{error}")
+        lines.append(f"  {name:30}{_spread(each['ms']):28}{_spread(each['over_floor']):20}{error}")
     return "\n".join(lines)
 
 
