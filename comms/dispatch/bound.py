@@ -11,6 +11,8 @@ from comms.job import state
 from comms.spec import Spec, parse_spec
 from comms.transport.base import Outcome, Transport
 from comms.transport.choice import choose
+from comms.transport.compressed import Compressed
+from comms.transport.hierarchical import Hierarchical
 from comms.transport.shared_memory import SharedMemory
 
 _groups = compat.groups
@@ -62,6 +64,13 @@ class BoundSpec:
 
     def gather_into(self, output: Tensor, value: Tensor) -> Outcome:
         return self._transport_for([value]).all_gather_into(output, value, self.spec.tag)
+
+    def gather_pieces(self, targets: Sequence[Tensor], inputs: list[Tensor]) -> Outcome:
+        """A transport that decodes may write the results to `targets`, and then gives those."""
+        transport = self._transport_for(inputs)
+        if isinstance(transport, Compressed | Hierarchical):
+            return transport.all_gather(inputs, self.spec.tag, targets)
+        return transport.all_gather(inputs, self.spec.tag)
 
     def start(self, inputs: list[Tensor], splits: Sequence[int], donated: int = 0) -> Outcome:
         """`inputs` must be contiguous."""

@@ -87,6 +87,10 @@ class Call:
         self._announce(value.numel())
         return self.communicator.track(self.bound.gather_into(output, value))
 
+    def gather_pieces(self, targets: list[Tensor], inputs: list[Tensor]) -> Pending:
+        self._announce(sum(value.numel() for value in inputs))
+        return self.communicator.track(self.bound.gather_pieces(targets, inputs))
+
     def check(self, numel: int) -> None:
         """For a collective that the caller then carries by itself."""
         self._announce(numel)

@@ -14,6 +14,7 @@ from comms.dispatch.communicator import Pending
 from comms.dispatch.eager import Call, all_reduce, call_for
 from comms.shapes import as_bytes
 from comms.training.routing import Encoding, Piece, Routing, Share, divide
+from comms.transport.speeds import usual_bucket
 
 
 class _Bucket(NamedTuple):
@@ -98,7 +99,9 @@ class Averager:
             # A complex value takes two places in the buffer.
             places = len(buffer) // max(sum(each.numel() for each in parameters), 1)
             pieces = [Piece(self._names.get(id(p), ()), p.numel() * places) for p in parameters]
-            shares = divide(pieces, buffer.dtype, self.routing.gradients)
+            # In smaller collectives, the codec works on one while the link carries another.
+            most = usual_bucket(buffer.device)
+            shares = divide(pieces, buffer.dtype, self.routing.gradients, most_bytes=most)
             self._layouts[key] = [piece.numel for piece in pieces], shares
         sizes, shares = self._layouts[key]
         way = self.routing.way("all_reduce", "in DDP")
@@ -106,7 +109,7 @@ class Averager:
         if not shares[0].codec:
             return [(calls[0], [buffer])]
         apart = buffer.split(sizes)  # so that a small gradient shares no row with a large one
-        return [(c, [apart[at] for at in s.places]) for c, s in zip(calls, shares, strict=True)]
+        return [(call, share.of(apart)) for call, share in zip(calls, shares, strict=True)]
 
     def _average_sparse(self, gradient: Tensor) -> Future[Tensor]:
         """As DDP does. Its size differs from rank to rank."""

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from comms import compat
+from comms.dispatch.communicator import Pending
 from comms.dispatch.eager import Call, call_for
 from comms.training.routing import Encoding, Piece, Routing, Share, divide
 
@@ -56,8 +57,12 @@ class ShardCollectives:
             return stock()
         with compat.profiled("comms::all_gather", [value]):
             if shares[0].codec:
-                rows = output.view(group.size(), -1)
-                work = _Work(_start(calls, shares, value.split(sizes), rows.split(sizes, 1)))
+                columns, mine = output.view(group.size(), -1).split(sizes, 1), value.split(sizes)
+                started = [
+                    call.gather_pieces(share.of(columns), share.of(mine))
+                    for call, share in zip(calls, shares, strict=True)
+                ]
+                work = _Work(functools.partial(_finish, started, shares, columns))
             else:
                 work = _Work(calls[0].gather_into(output, value).result)
         if gloo or async_op:
@@ -86,7 +91,8 @@ class ShardCollectives:
             if shares[0].codec:
                 columns = value.view(group.size(), -1).split(sizes, 1)
                 compat.copy_each(apart := [value.new_empty(c.shape) for c in columns], columns)
-                _start(calls, shares, apart, output.split(sizes))()
+                started = [c.pending(s.of(apart)) for c, s in zip(calls, shares, strict=True)]
+                _finish(started, shares, output.split(sizes))
             else:
                 output.copy_(calls[0].pending([value]).result()[0])
             if factor != 1:
@@ -109,19 +115,7 @@ class ShardCollectives:
         return [call_for(value, op, group, share.codec, share.names, way) for share in shares]
 
 
-def _start(
-    calls: list[Call], shares: list[Share], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> Callable[[], None]:
-    """Gives the function that waits for the results, and writes them to `outputs`."""
-    started = [
-        call.pending([inputs[at] for at in share.places])
-        for call, share in zip(calls, shares, strict=True)
-    ]
-
-    def finish() -> None:
-        for pending, share in zip(started, shares, strict=True):
-            targets = [outputs[at] for at in share.places]
-            results = zip(pending.result(), targets, strict=True)
-            compat.copy_each(targets, [result.view(target.shape) for result, target in results])
-
-    return finish
+def _finish(started: list[Pending], shares: list[Share], outputs: Sequence[Tensor]) -> None:
+    for pending, share in zip(started, shares, strict=True):
+        results = zip(pending.result(), targets := share.of(outputs), strict=True)
+        compat.copy_each(targets, [result.view(target.shape) for result, target in results])

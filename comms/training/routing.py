@@ -1,5 +1,6 @@
 """How the collectives of a DDP or FSDP2 model travel, which are in no graph for a pass to mark."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -34,6 +35,9 @@ class Share(NamedTuple):
     places: tuple[int, ...]
     names: tuple[str, ...]
 
+    def of(self, pieces: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [pieces[place] for place in self.places]
+
 
 @dataclass(frozen=True)
 class Routing:
@@ -47,16 +51,29 @@ class Routing:
 
 
 def divide(
-    pieces: Sequence[Piece], dtype: torch.dtype, encodings: Sequence[Encoding], copies: int = 1
+    pieces: Sequence[Piece],
+    dtype: torch.dtype,
+    encodings: Sequence[Encoding],
+    copies: int = 1,
+    most_bytes: float = math.inf,
 ) -> list[Share]:
-    """The collective's input has `copies` of each piece. An exact share comes last."""
+    """The collective's input has `copies` of each piece. An exact share comes last.
+
+    An encoded share ends with the piece that takes it to `most_bytes`.
+    """
     left = list(range(len(pieces)))
     divided: list[tuple[str | None, list[int]]] = []
     for encoding in encodings:
         taken = [place for place in left if encoding.takes(pieces[place], dtype)]
         nbytes = sum(pieces[place].numel for place in taken) * copies * dtype.itemsize
         if nbytes and nbytes >= encoding.min_bytes:
-            divided.append((encoding.codec, taken))
+            filled = math.inf
+            for place in taken:
+                if filled >= most_bytes:
+                    divided.append((encoding.codec, []))
+                    filled = 0
+                divided[-1][1].append(place)
+                filled += pieces[place].numel * copies * dtype.itemsize
             left = sorted({*left} - {*taken})
     return [
         Share(codec, tuple(places), tuple(name for at in places for name in pieces[at].names[:1]))

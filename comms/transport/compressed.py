@@ -62,8 +62,10 @@ class Compressed:
 
         return then(self._scatter(kernels, rows, tag), share, communicates_on=rows.device)
 
-    def all_gather(self, inputs: Sequence[Tensor], tag: int) -> Outcome:
-        return all_gather_encoded(self._wire, self._codec, inputs, tag)
+    def all_gather(
+        self, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor] = ()
+    ) -> Outcome:
+        return all_gather_encoded(self._wire, self._codec, inputs, tag, into)
 
     def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
         kernels, dtype = kernels_for(self._codec, inputs[0]), inputs[0].dtype
@@ -147,7 +149,10 @@ class Compressed:
         return self._wire.all_to_all_into(received, rows, counts, counts, tag)
 
 
-def all_gather_encoded(wire: Gatherer, codec: Codec, inputs: Sequence[Tensor], tag: int) -> Outcome:
+def all_gather_encoded(
+    wire: Gatherer, codec: Codec, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor]
+) -> Outcome:
+    """`into` may give the results a place: for each, a contiguous row for every rank."""
     if codec.name == "int4":
         warn_once(
             "int4 is applied to an all-gather. If that gathers weights, expect training to "
@@ -158,6 +163,9 @@ def all_gather_encoded(wire: Gatherer, codec: Codec, inputs: Sequence[Tensor], t
     mine = kernels.encode(inputs)
 
     def decode(rows: list[Tensor]) -> Outcome:
+        if into and mine.is_cpu:  # On a GPU, so many pieces would take more launches than a copy.
+            kernels.decode_into([each[rank] for rank in range(wire.size) for each in into], rows)
+            return list(into)
         outputs = [rows[0].new_empty(shape, dtype=dtype) for shape in shapes]
         return _decode_over(kernels, outputs, rows, parts=wire.size)
 

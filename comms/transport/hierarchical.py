@@ -65,10 +65,12 @@ class Hierarchical:
         reduced = self._links.near.reduce_shares(run, counts, op, tag)
         return then(then(reduced, exchange, first.device), share, first.device)
 
-    def all_gather(self, inputs: Sequence[Tensor], tag: int) -> Outcome:
+    def all_gather(
+        self, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor] = ()
+    ) -> Outcome:
         """For all ranks to get the same bits, each must encode before its host sees the values."""
         if self._codec:
-            return all_gather_encoded(self, self._codec, inputs, tag)
+            return all_gather_encoded(self, self._codec, inputs, tag, into)
         return all_gather_packed(self, inputs, tag)
 
     def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:
