@@ -23,7 +23,7 @@ from tests.helpers import (
     relative_error,
     what_gpu_tests_lack,
 )
-from tests.ranks import test_hosts, test_transports
+from tests.ranks import test_attached_ddp, test_attached_fsdp, test_hosts, test_transports
 from tests.ranks.test_cuda_graphs import on_gpus
 
 
@@ -133,6 +133,18 @@ def test_training_where_init_comms_finds_a_shared_gpu(monkeypatch):
 @pytest.mark.parametrize("ranks", [2, 3, *CLUSTERS])
 def test_training_over_nccl(ranks):
     on_ranks(over_nccl, ranks, train_with_int8)
+
+
+def attached_models():
+    test_attached_fsdp.beside_stock()
+    for each in (test_attached_ddp, test_attached_fsdp):
+        each.beside_stock(passes="default,compress:min_kb=0", tolerance=0.03)
+    test_attached_fsdp.beside_stock("compress:min_kb=0:phase=forward", tolerance=0.1)
+
+
+@pytest.mark.parametrize("ranks", [2, "aabb"])
+def test_attached_ddp_and_fsdp2_over_nccl(ranks):
+    on_ranks(over_nccl, ranks, attached_models)
 
 
 def test_collectives_over_nccl():
