@@ -154,13 +154,21 @@ def _is_overridden(backend: Any) -> bool:
     return isinstance(backend, dist.ProcessGroup) and backend.__class__ is not dist.ProcessGroup
 
 
-def gloo_counters() -> dict[str, Any]:
-    """What the flight recorder has seen start and finish. Cheap; it changes with any progress."""
-    return dict(json.loads(_native._dump_fr_trace_json(False, False)).get("pg_status", {}))
+def gloo_counters() -> dict[str, int]:
+    """How many collectives each of PyTorch's Gloo groups has issued."""
+    return {
+        name: backend._get_sequence_number_for_group()
+        for group, name in groups().copy().items()
+        if type(backend := backend_of(group, "cpu")) is _native.ProcessGroupGloo
+    }
 
 
 def gloo_collectives() -> dict[str, tuple[int, str | None]]:
-    """By group name: how many collectives were issued, and the kind of one still unfinished."""
+    """By group name: how many collectives were issued, and the kind of one still unfinished.
+
+    It takes milliseconds. It also reads the flight recorder with no lock, and so can crash the
+    process while another thread runs a group's first collective.
+    """
     found: dict[str, tuple[int, str | None]] = {}
     for entry in json.loads(_native._dump_fr_trace_json(True, False)).get("entries", []):
         name = entry["process_group"][0]

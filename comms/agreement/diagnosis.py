@@ -97,7 +97,9 @@ class _Readings:
 
     def uncompiled(self, waiter: int, wait: Blocked) -> Verdict | None:
         """A peer is inside a plain collective on this group, and the waiter never issued it."""
-        issued, unfinished = self.now[waiter].get("eager", {}).get(wait["group"], (0, None))
+        if "eager" not in self.now[waiter]:
+            return None
+        issued, unfinished = self.now[waiter]["eager"].get(wait["group"], (0, None))
         rows = {}
         for rank in set(self._behind(wait)) & self.beating:
             eager = self.now[rank].get("eager", {})

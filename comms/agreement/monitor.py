@@ -154,8 +154,10 @@ class Monitor:
             self.rank_zero_finished, self._closing = finished, True
 
     def tick(self) -> None:
-        status, now = self._reporter.status(), time.monotonic()
-        if "blocked" in status or now - self._last_inquiry < 2 * _READINGS_APART * TICK:
+        now = time.monotonic()
+        in_question = now - self._last_inquiry < 2 * _READINGS_APART * TICK
+        status = self._reporter.status(in_question)
+        if "blocked" in status or in_question:
             status["dead"] = self.same_host.dead()
         self.store.publish(self._rank, status)
         if self.verdict:

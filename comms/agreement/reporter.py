@@ -4,7 +4,6 @@ import threading
 import time
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
 
 from comms import compat
 from comms.agreement.ledger import Ledger
@@ -48,7 +47,7 @@ class Reporter:
         self._failed_passes = 0
         self.process = process_identity()
         self._beat = 0
-        self._gloo_counters: dict[str, Any] = {}
+        self._gloo_counters: dict[str, int] = {}
         self._eager: dict[str, tuple[int, str | None]] | None = None
 
     def begin(self, wait: Wait) -> None:
@@ -65,7 +64,8 @@ class Reporter:
     def compiling_again(self) -> None:
         self._failure = None
 
-    def status(self) -> Status:
+    def status(self, in_question: bool = False) -> Status:
+        """`in_question` says that another rank is blocked, and is looking for the cause."""
         self._beat += 1
         status: Status = {
             "beat": self._beat,
@@ -76,7 +76,7 @@ class Reporter:
         }
         if blocked := self._blocked():
             status["blocked"] = blocked
-        if eager := self._eager_collectives(bool(blocked)):
+        if (eager := self._eager_collectives(in_question or bool(blocked))) is not None:
             status["eager"] = eager
         if self.left is not None:
             status["left"] = self.left
@@ -134,17 +134,11 @@ class Reporter:
         # Autograd's own threads work for one of ours, which waits for them.
         return len(active) > 1 or (waiting in threads and active != [waiting])
 
-    def _eager_collectives(self, blocked: bool) -> dict[str, tuple[int, str | None]] | None:
-        """Reading the flight recorder takes milliseconds, so do it once, and only in a stall."""
-        counters = compat.gloo_counters()
-        if counters != self._gloo_counters:
-            self._gloo_counters, self._eager = counters, None
-            if not blocked:
-                return None
-        unfinished = any(
-            group["last_enqueued_collective"] != group["last_completed_collective"]
-            for group in counters.values()
-        )
-        if self._eager is None and (blocked or unfinished):
+    def _eager_collectives(self, stalled: bool) -> dict[str, tuple[int, str | None]] | None:
+        """Only in a stall, and once this rank has stopped issuing them."""
+        before, self._gloo_counters = self._gloo_counters, compat.gloo_counters()
+        if not stalled or before != self._gloo_counters:
+            self._eager = None
+        elif self._eager is None or any(unfinished for _, unfinished in self._eager.values()):
             self._eager = compat.gloo_collectives()
         return self._eager

@@ -58,7 +58,11 @@ def readings(*statuses, silent=()):
         ),
         ([waits(PAIR), waits(ALL), waits(ALL)], [], "ranks disagree on the order"),
         ([waits(PAIR, other_threads=True), waits(ALL), waits(ALL)], [], None),
-        ([waits(), waits(), status(eager={"0": (1, "all_reduce")})], [], "ranks disagree on what"),
+        (
+            [*[waits() | {"eager": {}}] * 2, status(eager={"0": (1, "all_reduce")})],
+            [],
+            "ranks disagree on what",
+        ),
         ([waits(position=2, skipped=1), status({ALL: 2}), status({ALL: 1})], [], "ranks disagree"),
     ],
 )
