@@ -91,7 +91,8 @@ class Snapshot:
         if said is None:
             return False
         self.used = True
-        no_collectives.accounted_for(state.current())
+        if job := state.attach():
+            no_collectives.accounted_for(job)
         own = any(not step.built_in for step in self.settings.steps)
         for sentence in said:
             attach.say(sentence + ". Its collectives are in no graph for your hooks to see" * own)

@@ -46,6 +46,8 @@ def attach_all(listener: Callable[[nn.Module], object]) -> None:
 
 
 def _why_not(group: dist.ProcessGroup) -> str | None:
+    if group not in compat.groups():
+        return "its process group has been destroyed"
     if not compat.has_fixed_members(group):
         return "its process group finds its peers by itself"
     if group.size() == 1:
@@ -60,8 +62,10 @@ def _travel(encodings: Sequence[Encoding], routing: Routing, gloo: bool, backend
     return f"travel {form}, by the route {'same_host' if routing.same_host else 'backend'}"
 
 
-def _checking(routing: Routing) -> str:
-    return f"Ranks are {'' if routing.checked else 'not '}checked"
+def _details(routing: Routing) -> str:
+    checking = f"Ranks are {'' if routing.checked else 'not '}checked"
+    least = min((each.min_bytes for each in routing.gradients + routing.weights), default=0)
+    return checking + f". A collective under {least / 1024:g} KiB stays exact" * (least > 0)
 
 
 def _title(model: nn.Module) -> str:
@@ -89,8 +93,13 @@ class _Hook:
         if self.theirs:
             return self.theirs(bucket)
         ddp: Any = self._ddp()
+        if (group := ddp.process_group) not in compat.groups():  # DDP itself can still use it.
+            group.allreduce([bucket.buffer().div_(group.size())]).wait()
+            done: Future[Tensor] = Future()
+            done.set_result(bucket.buffer())
+            return done
         averager = self._averager
-        averager.group = ddp.process_group
+        averager.group = group
         averager.counts_joined = wrappers.counts_joined_ranks(ddp)
         # Starting a bucket can block until the peers have theirs. If they use other parameters,
         # they may first need this rank for a collective on another group.
@@ -100,7 +109,8 @@ class _Hook:
 
     def broadcast(self, buffers: list[Tensor], source: int) -> bool:
         ddp: Any = self._ddp()
-        return broadcast_within_host(buffers, self._averager.routing, ddp.process_group, source)
+        group, routing = ddp.process_group, self._averager.routing
+        return group in compat.groups() and broadcast_within_host(buffers, routing, group, source)
 
 
 _hooks: weakref.WeakKeyDictionary[Any, _Hook] = weakref.WeakKeyDictionary()  # by DDP's reducer
@@ -125,7 +135,7 @@ def _attach_ddp(ddp: Any, routing_for: RoutingFor, again: bool) -> str | None:
     else:
         return f"left {title} alone: with no codec, {backend} is quickest by itself"
     travel = _travel(routing.gradients, routing, gloo, backend)
-    return f"attached to {title}: its gradients {travel}. {_checking(routing)}"
+    return f"attached to {title}: its gradients {travel}. {_details(routing)}"
 
 
 def _hand_over(reducer: Any, state: Any, theirs: Any) -> bool:
@@ -139,7 +149,7 @@ def _hand_over(reducer: Any, state: Any, theirs: Any) -> bool:
 
 
 def say(sentence: str) -> None:
-    if dist.get_rank() == 0:
+    if dist.is_initialized() and dist.get_rank() == 0:
         warn_once(sentence)
 
 
@@ -153,6 +163,8 @@ class _AllGather(wrappers.StockAllGather):
     ) -> dist.Work | None:
         arguments = (output_tensor, input_tensor, group, async_op)
         stock = functools.partial(super().__call__, *arguments)
+        if group not in compat.groups():
+            return stock()
         return self._ours.all_gather(*arguments, self._pieces, stock)
 
 
@@ -173,7 +185,10 @@ class _ReduceScatter(wrappers.StockReduceScatter):
     ) -> None:
         arguments = (output_tensor, input_tensor, group, op)
         stock = functools.partial(super().__call__, *arguments)
-        self._ours.reduce_scatter(*arguments, self._pieces, stock)
+        if group in compat.groups():
+            self._ours.reduce_scatter(*arguments, self._pieces, stock)
+        else:
+            stock()
 
 
 def _attach_fsdp(
@@ -204,7 +219,7 @@ def _attach_fsdp(
         for each in (routing.gradients, routing.weights)
     )
     said = [f"attached to {title}: its gradients {gradients}, and its weights {weights}"]
-    said.append(_checking(routing))
+    said.append(_details(routing))
     if any(each.is_replicated for each, _ in attached):
         said.append("The all-reduce between HSDP's replicas stays with PyTorch")
     if reasons:

@@ -4,6 +4,8 @@ import copy
 import os
 import pickle
 import signal
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import comms
 import disthooks
+from comms import compat
+from comms.job import state
 from tests.attached import (
     Net,
     announced,
@@ -300,3 +304,48 @@ def test_faults_are_named(how, kind, words):
     for error in (first.error, last.error):
         assert isinstance(error, kind)
         assert words in str(error)
+
+
+def _near_the_limit_of_float16():
+    model = attach(DDP(nn.Linear(4, 1, bias=False).half()))
+    model(torch.full((1, 4), 40000.0).half()).sum().backward()
+    assert model.module.weight.grad.tolist() == [[pytest.approx(40000, rel=2e-3)] * 4]
+
+
+@pytest.mark.parametrize("ranks", [2, "ab", "abc", "aabb"])
+def test_an_average_of_float16_does_not_overflow(ranks):
+    on_ranks(_near_the_limit_of_float16, ranks)
+
+
+def _outlives_its_group():
+    def make():
+        torch.manual_seed(0)
+        return DDP(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 1)))
+
+    def step(model, number):
+        model(x).square().sum().backward()
+
+    x, ours, unused, stock = torch.randn(5, 3) + dist.get_rank(), attach(make()), make(), make()
+    assert_alike(train(ours, step), train(stock, step))
+    dist.destroy_process_group()
+    assert_alike(train(ours, step), train(stock, step))
+    assert_alike(train(attach(unused), step), train(stock, step))
+    time.sleep(0.5)  # Freeing a Gloo group deadlocks while its thread still needs the GIL.
+
+
+def test_a_model_goes_on_after_its_group_is_destroyed():
+    on_ranks(_outlives_its_group, 2, timeout=60)
+
+
+def _healthy_for_some_ticks():
+    with mock.patch.object(compat._native, "_dump_fr_trace_json") as dump:
+        state.current()
+        for _ in range(15):
+            dist.barrier(dist.new_group())
+            time.sleep(0.1)
+        assert state.current().reporter._beat > 2 and not dump.called
+
+
+def test_the_flight_recorder_is_left_alone_while_no_rank_waits():
+    """Reading it while a group runs its first collective can crash the process."""
+    on_ranks(_healthy_for_some_ticks, 2)
