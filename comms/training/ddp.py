@@ -105,7 +105,11 @@ class Averager:
             self._layouts[key] = [piece.numel for piece in pieces], shares
         sizes, shares = self._layouts[key]
         way = self.routing.way("all_reduce", "in DDP")
-        calls = [call_for(buffer, "avg", self.group, s.codec, s.names, way) for s in shares]
+        op = "avg"
+        if buffer.dtype == torch.float16:  # As DDP does, since Gloo's sum could overflow.
+            buffer.div_(dist.get_world_size(self.group))
+            op = "sum"
+        calls = [call_for(buffer, op, self.group, s.codec, s.names, way) for s in shares]
         if not shares[0].codec:
             return [(calls[0], [buffer])]
         apart = buffer.split(sizes)  # so that a small gradient shares no row with a large one

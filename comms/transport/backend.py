@@ -142,11 +142,9 @@ class Backend:
         """A buffer for the backend to reduce, and the op to reduce it with.
 
         For NCCL, an average is divided here and then summed, since its own cannot use NVLink SHARP.
-        So is one of float16 anywhere, since its sum can overflow where its average does not.
         """
         first = inputs[0]
-        early = first.is_floating_point() if self._nccl else first.dtype == torch.float16
-        divides = early and op == "avg"
+        divides = self._nccl and op == "avg" and first.is_floating_point()
         if len(inputs) == 1 and divides and not donated:  # Dividing makes the copy.
             return first.view(rows, first.numel() // rows) / self.size, "sum"
         terms = pack(inputs, rows, donated)
