@@ -264,6 +264,17 @@ def is_native(thread: threading.Thread) -> bool:
     return isinstance(thread, threading._DummyThread)
 
 
+def seconds_compiling() -> float:
+    """Dynamo's count for this process. It includes backward graphs that compile late."""
+    spent = getattr(sys.modules.get("torch._dynamo.utils"), "cumulative_time_spent_ns", {})
+    return (spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0)) / 1e9
+
+
+def is_recording(device_type: str) -> bool:
+    """Whether the current stream's work goes into a CUDA graph."""
+    return device_type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def may_replay_cuda_graphs() -> bool:
     return "torch._inductor.cudagraph_trees" in sys.modules
 
@@ -288,6 +299,10 @@ def copy_each(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -
     pairs = [(t, v) for t, v in zip(targets, values, strict=True) if t.data_ptr() != v.data_ptr()]
     if pairs:
         torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])
+
+
+def norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.stack(torch._foreach_norm(list(tensors)))
 
 
 def edition(tensor: torch.Tensor | None) -> object:

@@ -12,6 +12,8 @@ from comms.transport.compressed import Compressed
 class FakeWire:
     """Leaves the buffers as they are. It stands for ranks that a test does not have."""
 
+    name = "fake"
+
     rank = 1
 
     def __init__(self, size):

@@ -87,6 +87,13 @@ class Ledger:
         (start, _), plan, sizes = self._history[-1]
         return (plan, sizes) if start == self.cursor else None
 
+    def upcoming(self) -> tuple[Plan | None, int]:
+        """The plan of the collective that starts next, and its place in that."""
+        if self.cursor >= self.head[0]:
+            return None, 0
+        (start, _), plan, _ = self._history[-1]
+        return plan, self.cursor - start
+
     def next_position(self) -> int:
         return self.cursor if self.unstarted() else self.head[0]
 

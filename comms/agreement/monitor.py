@@ -45,6 +45,9 @@ class Monitor:
         self.verdict: Verdict | None = None
         self.on_verdict: Callable[[Verdict], None] = lambda verdict: None
         self.on_tick: Callable[[], None] = lambda: None
+        self.on_news: Callable[[], None] = lambda: None
+        self.on_neighbours: Callable[[dict[int, Status]], None] = lambda statuses: None
+        self._warnings = 0  # that rank 0 has read
         self._ended = False
         self._reporter = reporter
         self._rank, self._size, self._on_rank_zero = reporter.rank, size, on_rank_zero
@@ -94,6 +97,11 @@ class Monitor:
         """Raise the alarm about a mismatch that a transport has seen."""
         self._suspected = (name, evidence)
         self._wake.set()
+
+    def warn_on_rank_zero(self, text: str) -> None:
+        """Many jobs show no other rank's log."""
+        self.store.write(f"warning/{self.store.add('warnings', 1)}", text)
+        self.store.ring()
 
     def _run(self) -> None:
         next_tick = 0.0
@@ -148,10 +156,15 @@ class Monitor:
             for ballots in self._ballots.values():
                 ballots.restart()
             self._negotiators.clear()
+            self._warnings = 0
             self.store.publish(self._rank, self._reporter.status())
         self.same_host.refresh()
         if (finished := self.store.read("closing")) is not None:
             self.rank_zero_finished, self._closing = finished, True
+        while self._rank == 0 and (text := self.store.read(f"warning/{self._warnings + 1}")):
+            self._warnings += 1
+            log.warning("disthooks: %s", text)
+        self.on_news()
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -164,8 +177,10 @@ class Monitor:
             return
         if now >= self._next_audit:
             self._next_audit = now + spacing(self._size)
-            if found := self._audit.run(list(self._reporter.ledgers.values())):
+            ledgers = list(self._reporter.ledgers.values())
+            if found := self._audit.run(ledgers, neighbours := self._audit.neighbours(ledgers)):
                 self.suspect(*found)
+            self.on_neighbours(neighbours)
         self._investigate(status)
 
     def _investigate(self, status: Status) -> None:

@@ -35,10 +35,13 @@ class Audit:
         self._store, self._rank = store, rank
         self._claims: dict[tuple[str, int], tuple[int, int]] = {}  # their heads, still to compare
 
-    def run(self, ledgers: Sequence[Ledger]) -> tuple[str, str] | None:
+    def neighbours(self, ledgers: Sequence[Ledger]) -> dict[int, Status]:
+        peers = {peer for ledger in ledgers for peer in self._beside(ledger.members)}
+        return self._store.statuses(sorted(peers))
+
+    def run(self, ledgers: Sequence[Ledger], statuses: dict[int, Status]) -> tuple[str, str] | None:
         """The name of a ledger on which a neighbour differs, and the evidence."""
         pairs = [(ledger, peer) for ledger in ledgers for peer in self._beside(ledger.members)]
-        statuses = self._store.statuses(sorted({peer for _, peer in pairs}))
         for ledger, peer in pairs:
             if count := self._differs_within(ledger, peer, statuses.get(peer)):
                 return ledger.name, f"they differ before collective {count}"

@@ -4,6 +4,7 @@ import threading
 import time
 import weakref
 from dataclasses import dataclass, field
+from typing import Any
 
 from comms import compat
 from comms.agreement.ledger import Ledger
@@ -43,6 +44,7 @@ class Reporter:
         self.waits: dict[threading.Thread, Wait] = {}
         self._have_waited: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.left: str | None = None
+        self.notes: dict[str, Any] = {}
         self._failure: tuple[str, dict[str, tuple[int, int]]] | None = None
         self._failed_passes = 0
         self.process = process_identity()
@@ -78,6 +80,8 @@ class Reporter:
             status["blocked"] = blocked
         if (eager := self._eager_collectives(in_question or bool(blocked))) is not None:
             status["eager"] = eager
+        if self.notes:
+            status["notes"] = self.notes.copy()
         if self.left is not None:
             status["left"] = self.left
         if (failure := self._failure) and failure[1] == status["heads"]:

@@ -1,6 +1,6 @@
 """What each rank says about itself twice a second."""
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class Blocked(TypedDict):
@@ -25,5 +25,6 @@ class Status(TypedDict):
     eager: NotRequired[dict[str, tuple[int, str | None]]]  # see `compat.gloo_collectives`
     dead: NotRequired[list[int]]  # ranks of its host that are gone
     left: NotRequired[str]  # why, or "" for a normal exit
+    notes: NotRequired[dict[str, Any]]  # that the job's attachments leave for its neighbours
     failed_passes: NotRequired[int]
     failure: NotRequired[str]  # of the last pass, until this rank carries on

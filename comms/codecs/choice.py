@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from comms import fbgemm
+from comms import compat, fbgemm
 from comms.codecs.cpu import CpuKernels
 from comms.codecs.formats import ROW, Codec
 from comms.codecs.kernels import Kernels
@@ -19,7 +19,7 @@ def kernels_for(codec: Codec, example: Tensor) -> Kernels:
         return PlainKernels(codec)
     key = (codec, example.device, example.dtype)
     if key not in _chosen:
-        if example.is_cuda and torch.cuda.is_current_stream_capturing():
+        if compat.is_recording(example.device.type):
             warn_once(
                 f"a CUDA graph is recorded with the slow form of {codec.name}, as the quick one "
                 "cannot be checked during a recording. Run the step once before you record it"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from comms import compat, native
-from comms.codecs import buffers
+from comms.codecs import buffers, clock
 from comms.codecs.formats import DTYPES, Codec
 from comms.codecs.kernels import Kernels
 
@@ -39,5 +39,5 @@ class CpuKernels(Kernels):
 
         Some also write to an argument without declaring it, which torch.compile's own mode refuses.
         """
-        with compat.without_dispatch_modes():
+        with compat.without_dispatch_modes(), clock.running():
             getattr(self._native, name)(self.codec.bits, *arguments)

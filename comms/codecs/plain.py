@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from comms.codecs import clock
 from comms.codecs.formats import ROW, rows_for
 from comms.codecs.kernels import Kernels
 
@@ -24,6 +25,7 @@ def _blocks(tensors: Sequence[Tensor], parts: int) -> Iterator[tuple[Tensor, sli
 
 
 class PlainKernels(Kernels):
+    @clock.running()
     def _encode(self, tensors: Sequence[Tensor], factor: float, parts: int, count: int) -> Tensor:
         encoded, used = self.new_rows(count, tensors[0]), 0
         for block, rows in _blocks(tensors, parts):
@@ -33,12 +35,14 @@ class PlainKernels(Kernels):
         encoded[used:].copy_(self._rows(encoded.new_zeros(1, ROW, dtype=torch.float32), factor))
         return encoded
 
+    @clock.running()
     def recode(self, terms: Sequence[Tensor], spare: Tensor) -> Tensor:
         for start in range(0, len(spare), _BLOCK_ROWS):
             rows = slice(start, start + _BLOCK_ROWS)
             spare[rows].copy_(self._rows(self._sum(terms, rows), 1.0))
         return spare
 
+    @clock.running()
     def decode_into(
         self, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
     ) -> None:

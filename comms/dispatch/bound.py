@@ -1,7 +1,7 @@
 """Starts a collective from its spec."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from comms.transport.hierarchical import Hierarchical
 from comms.transport.shared_memory import SharedMemory
 
 _groups = compat.groups
+T = TypeVar("T")
 
 
 class BoundSpec:
@@ -48,6 +49,7 @@ class BoundSpec:
                 communicator.await_vote(position)
         else:
             communicator.position = None
+            communicator.pace.communicates(self)
 
     def _transport_for(self, inputs: list[Tensor]) -> Any:
         self.admit()
@@ -57,23 +59,42 @@ class BoundSpec:
             transport = choose(spec, communicator.links, inputs)
             if not spec.codec:
                 self.transports[inputs[0].dtype] = transport
+        if communicator.meter:
+            communicator.meter.transport = transport
         if type(transport) is not SharedMemory:
             whole = sum(value.nbytes for value in inputs)
             communicator.carried += whole * spec.size if spec.kind == "all_gather" else whole
         return transport
 
+    def measured(self, inputs: list[Tensor], begin: Callable[..., T], *arguments: Any) -> T:
+        """Runs `begin`, which admits and starts the collective, for any profile to see."""
+        meter = self.communicator.meter
+        return meter.start(self.spec, inputs, begin, *arguments) if meter else begin(*arguments)
+
     def gather_into(self, output: Tensor, value: Tensor) -> Outcome:
-        return self._transport_for([value]).all_gather_into(output, value, self.spec.tag)
+        def begin() -> Outcome:
+            return self._transport_for([value]).all_gather_into(output, value, self.spec.tag)
+
+        return self.measured([value], begin)
 
     def gather_pieces(self, targets: Sequence[Tensor], inputs: list[Tensor]) -> Outcome:
         """A transport that decodes may write the results to `targets`, and then gives those."""
-        transport = self._transport_for(inputs)
-        if isinstance(transport, Compressed | Hierarchical):
-            return transport.all_gather(inputs, self.spec.tag, targets)
-        return transport.all_gather(inputs, self.spec.tag)
+
+        def begin() -> Outcome:
+            transport = self._transport_for(inputs)
+            if isinstance(transport, Compressed | Hierarchical):
+                return transport.all_gather(inputs, self.spec.tag, targets)
+            return transport.all_gather(inputs, self.spec.tag)
+
+        return self.measured(inputs, begin)
 
     def start(self, inputs: list[Tensor], splits: Sequence[int], donated: int = 0) -> Outcome:
         """`inputs` must be contiguous."""
+        if meter := self.communicator.meter:
+            return meter.start(self.spec, inputs, self._start, inputs, splits, donated)
+        return self._start(inputs, splits, donated)
+
+    def _start(self, inputs: list[Tensor], splits: Sequence[int], donated: int) -> Outcome:
         transport, spec = self._transport_for(inputs), self.spec
         kind = spec.kind
         if kind == "all_reduce":

@@ -26,6 +26,7 @@ def check(text: str, sizes: Sequence[int]) -> None:
         if communicator.job.verdict:
             communicator.job.raise_verdict()
         if actual := conditional.current().selection.narrow(plan) if plan.has_slots else plan:
+            communicator.pace.communicates(actual)
             announce(actual, communicator, sizes if actual.entries[0].numel is None else ())
 
 

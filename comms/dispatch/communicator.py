@@ -1,6 +1,7 @@
 """Carries the collectives of one group: holds its links, keeps their order, and waits."""
 
 import re
+import time
 import weakref
 from collections.abc import Container
 from typing import Any, NoReturn
@@ -14,6 +15,11 @@ from comms.agreement.proposal import Proposal
 from comms.agreement.reporter import Wait
 from comms.dispatch.links import Links
 from comms.dispatch.streams import SideStreams
+from comms.dispatch.timing import profile
+from comms.dispatch.timing.device import DeviceClock
+from comms.dispatch.timing.lateness import Lateness
+from comms.dispatch.timing.meter import Meter, Running
+from comms.dispatch.timing.pace import Pace
 from comms.dispatch.worker import HeadersDiffer, Worker, is_done
 from comms.job import state
 from comms.job.state import Job, Traffic
@@ -25,14 +31,18 @@ _LOST_PEER = re.compile("connect|closed|reset|broken pipe|read error|timed out",
 class Pending:
     """A started collective."""
 
-    __slots__ = ("communicator", "outcome", "position")
+    __slots__ = ("communicator", "outcome", "position", "running")
 
     def __init__(
         self, communicator: "Communicator", outcome: Outcome, position: int | None
     ) -> None:
         self.communicator, self.outcome, self.position = communicator, outcome, position
+        self.running: Running | None = None  # while it is measured
 
     def result(self) -> list[Tensor]:
+        if running := self.running:
+            self.running = None
+            return running.finish(self.result)
         while not isinstance(self.outcome, list):
             self.communicator.advance(self)
         return self.outcome
@@ -62,6 +72,12 @@ class Communicator:
         self._timeout = None if group is dist.group.WORLD else compat.chosen_timeout(group)
         self._stall: Wait | None = None
         self._in_flight = 0
+        self.pace, self._lateness = job.attachment(Pace), job.attachment(Lateness)
+        on_host = self.links.gloo or self.links.fake or device in ("", "cpu")
+        self._device_clock = None if on_host else DeviceClock(device)
+        self.meter: Meter | None = None
+        if device and self._size > 1 and profile.is_wanted():
+            self.meter = Meter(job.attachment(profile.Profile), self.ledger, self._device_clock)
 
     @property
     def timeout(self) -> float:
@@ -104,7 +120,10 @@ class Communicator:
             self._in_flight += 1
             if outcome.continues_on:
                 outcome = self._later.queue(outcome, outcome.continues_on)
-        return Pending(self, outcome, self.position)
+        pending = Pending(self, outcome, self.position)
+        if meter := self.meter:
+            pending.running, meter.started = meter.started, None
+        return pending
 
     def finish(self, outcome: Outcome) -> list[Tensor]:
         return self.track(outcome).result()
@@ -113,13 +132,32 @@ class Communicator:
         """Wait for one step of a collective, and do the local work behind it."""
         transfer = pending.outcome
         assert isinstance(transfer, Transfer)
-        if self.links.gloo:
-            self._await(transfer.work, pending.position)
+        if self._device_clock:
+            self._order_streams(transfer.work, self._device_clock)
         else:
-            transfer.work.wait()
+            began = time.monotonic()
+            if self.links.gloo:
+                self._await(transfer.work, pending.position)
+            else:
+                transfer.work.wait()
+            self.pace.waited(self.ledger.name, self.pace.lap, time.monotonic() - began)
         pending.outcome = transfer.finish()
         if isinstance(pending.outcome, list):
             self._in_flight -= 1
+
+    def _order_streams(self, work: dist.Work, clock: DeviceClock) -> None:
+        lap, before = self.pace.lap, None
+
+        def read(seconds: list[float]) -> None:
+            self.pace.waited(self.ledger.name, lap, seconds[1])
+            if self.meter:
+                self.meter.waited += seconds[1]
+
+        if self.meter or self._lateness.may_time_devices:
+            before = clock.mark()
+        work.wait()
+        if before is not None:
+            clock.when_passed([before, clock.mark()], read)
 
     def _await(self, work: dist.Work, position: int | None) -> None:
         wait = None
@@ -139,11 +177,12 @@ class Communicator:
         self._stall = self._stall or self.new_wait()
         self._idle(self._stall)
 
-    def resume(self, mismatch: bool) -> None:
+    def resume(self, waited: int) -> None:
         self._stall = None
         self.job.reporter.end()
-        if mismatch:
+        if waited < 0:
             self._fail(HeadersDiffer(), self.new_wait())
+        self.pace.waited(self.ledger.name, self.pace.lap, waited / 1e9)
 
     def _idle(self, wait: Wait) -> None:
         if self.worker.failure:

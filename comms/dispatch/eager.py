@@ -1,8 +1,10 @@
 """The same-host path and the codecs for code that is not compiled."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +23,8 @@ from comms.transport.backend import REDUCE_OPS
 from comms.transport.shared_memory import SharedMemory
 
 _groups, _profiler = compat.groups, compat.profiler
+_LIBRARIES = (f"{Path(__file__).parents[1]}/", f"{Path(torch.__file__).parent}/")
+T = TypeVar("T")
 
 
 class Way(NamedTuple):
@@ -51,6 +55,7 @@ class Call:
         name, dtype = group.group_name, str(example.dtype).removeprefix("torch.")
         entry = Entry(way.kind, name, op, dtype, None, codec=codec, route=way.route, names=names)
         self._plan = Plan([replace(entry, source=way.source)], name)
+        self._is_users = not (way.source or names)
         self._alone = group.size() == 1 and compat.has_fixed_members(group)
         tag = entry.tag if way.checked and not self._alone else 0
         spec = Spec(way.kind, name, group.size(), example.device.type, op, way.route, codec, 0, tag)
@@ -66,10 +71,15 @@ class Call:
         # The layers that this skips cost more than a small all-reduce through shared memory.
         if quick and not (communicator.job.verdict or communicator.ledger.was_left()):
             communicator.position = communicator.ledger.repeat(quick[0])
+            communicator.pace.communicates(self._plan)
             return quick[1](x)
         bound, result = self.bound, self.pending([x]).result()[0]
         transport = bound.transports.get(x.dtype)
-        if isinstance(transport, SharedMemory) and numel in self._plan.seen:
+        if (
+            isinstance(transport, SharedMemory)
+            and numel in self._plan.seen
+            and not communicator.meter
+        ):
             entry = replace(self._plan.entries[0], numel=numel)
             quickly = transport.bind_all_reduce(x.dtype, bound.spec.op, bound.spec.tag)
             self._quick[numel] = (Plan([entry], bound.spec.group), quickly)
@@ -91,14 +101,31 @@ class Call:
         self._announce(sum(value.numel() for value in inputs))
         return self.communicator.track(self.bound.gather_pieces(targets, inputs))
 
-    def check(self, numel: int) -> None:
-        """For a collective that the caller then carries by itself."""
-        self._announce(numel)
-        self.bound.admit()
+    def carry(self, inputs: list[Tensor], send: Callable[[], T]) -> T:
+        """For a collective that the caller carries by itself, with `send`, once it is checked."""
+
+        def begin() -> T:
+            self.bound.admit()
+            return send()
+
+        self._announce(sum(value.numel() for value in inputs))
+        return self.bound.measured(inputs, begin)
 
     def _announce(self, numel: int) -> None:
-        if self.bound.spec.tag:
-            announce(self._plan, self.communicator, (numel,))
+        if not self.bound.spec.tag:
+            return
+        communicator, line = self.communicator, None
+        if communicator.meter and self._is_users:  # All their calls of one kind share this plan.
+            communicator.meter.line = line = _calling_line()
+        communicator.pace.communicates(line or self._plan)
+        announce(self._plan, communicator, (numel,))
+
+
+def _calling_line() -> tuple[str, int]:
+    frame = sys._getframe(4)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def _require_reduction(example: Tensor, op: str, codec: str | None) -> None:

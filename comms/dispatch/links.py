@@ -81,7 +81,8 @@ class Links:
     @_link
     def backend(self) -> Backend:
         if not self.gloo:
-            return Backend(weakref.proxy(compat.group_named(self._name)), False, self.nccl)
+            group = weakref.proxy(compat.group_named(self._name))
+            return Backend(group, False, self.nccl, self._is_far(self._everyone))
         # A Gloo group of our own: a rank that has fallen back to eager then cannot pair its
         # collectives with rewritten ones, which would give garbage or abort the process.
         return self._new_backend("all", self._everyone)
@@ -141,7 +142,7 @@ class Links:
         return (first, later) if first and later and everywhere else None
 
     def _is_too_late(self, what: str) -> bool:
-        if recording := self._device == "cuda" and torch.cuda.is_current_stream_capturing():
+        if recording := compat.is_recording(self._device):
             warn_once(f"a CUDA graph is recorded without {what}. Run the step once beforehand")
         return recording
 
@@ -215,8 +216,14 @@ class Links:
             connecting = Errand(lambda: make(polling, timeout))
             self._owner.finish(Transfer(connecting, list))
         made = connecting.result if self.gloo else make(store, timeout)
-        self._own.append((ranks, backend := Backend(made, self.gloo, self.nccl)))
+        self._own.append(
+            (ranks, backend := Backend(made, self.gloo, self.nccl, self._is_far(ranks)))
+        )
         return backend
+
+    def _is_far(self, ranks: list[int]) -> Callable[[int], bool]:
+        job, members = self._owner.job, [self._global[rank] for rank in ranks]
+        return lambda peer: not self.fake and members[peer] not in job.ranks_here
 
     def _new_memory(
         self, topic: str, ranks: list[int], layout: Layout, watcher: Watcher

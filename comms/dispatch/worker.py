@@ -83,8 +83,8 @@ class Worker:
         if self._stopping or not self._wanted():
             raise _Stopped
 
-    def resume(self, mismatch: bool) -> None:
-        if mismatch:
+    def resume(self, waited: int) -> None:
+        if waited < 0:
             raise HeadersDiffer
 
     def _run(self) -> None:

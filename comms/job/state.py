@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
@@ -19,6 +19,7 @@ from comms.agreement.diagnosis import Verdict
 from comms.agreement.ledger import Ledger, rank_set_of
 from comms.agreement.monitor import Monitor
 from comms.agreement.reporter import Reporter, Wait
+from comms.agreement.status import Status
 from comms.agreement.store import parse_list
 from comms.codecs import buffers
 from comms.errors import PeerError
@@ -49,6 +50,12 @@ class Attachment:
 
     def tick(self) -> None:
         """Called twice a second on the monitor's thread, in a job of several ranks."""
+
+    def compare(self, neighbours: Mapping[int, Status]) -> None:
+        """Called on that thread, with fresh statuses of the ranks beside this one in its groups."""
+
+    def hear(self) -> None:
+        """Called on that thread after any rank has rung."""
 
     def close(self) -> None:
         """Called when the job ends."""
@@ -91,7 +98,9 @@ class Job:
             # A clone has its own connection, so a blocking call elsewhere cannot silence it.
             self.monitor = Monitor(store.clone(), self.reporter, self.size, _on_rank_zero(store))
             self.monitor.on_verdict = self._accept
-            self.monitor.on_tick = self._tick
+            self.monitor.on_tick = functools.partial(self._tell, "tick")
+            self.monitor.on_news = functools.partial(self._tell, "hear")
+            self.monitor.on_neighbours = functools.partial(self._tell, "compare")
             self.monitor.start(self.is_live)
 
     def is_live(self) -> bool:
@@ -206,9 +215,9 @@ class Job:
             self.raise_verdict()
             raise PeerError("rank 0 died or exited, and took the job's store along", [0]) from error
 
-    def _tick(self) -> None:
+    def _tell(self, method: str, *arguments: object) -> None:
         for attachment in list(self._attachments.values()):
-            attachment.tick()
+            getattr(attachment, method)(*arguments)
 
     def _accept(self, verdict: Verdict) -> None:
         self.verdict = verdict

@@ -24,6 +24,7 @@ constexpr size_t kControlBytes = 4096;
 constexpr int kSpins = 200;                // a few microseconds, for a peer that is about to arrive
 constexpr int64_t kYieldNs = 3'000'000;    // waking from sleep costs 50 us and more
 constexpr long kSleepNs = 20'000'000;      // between looks at signals, faults and the deadline
+constexpr int64_t kLongNs = 500'000;       // shorter waits are not worth telling Python of
 constexpr size_t kSharesBytes = 32 << 10;  // below this, a second round costs more than it saves
 
 inline size_t min(size_t a, size_t b) { return a < b ? a : b; }
@@ -350,25 +351,26 @@ class Collective {
       __builtin_ia32_pause();
 #endif
     }
-    for (const int64_t until = now_ns() + kYieldNs; now_ns() < until; sched_yield())
-      if (arrived()) return true;
+    const int64_t since = now_ns();
+    auto ended = [&] { return waited_ns += now_ns() - since, true; };
+    for (; now_ns() < since + kYieldNs; sched_yield())
+      if (arrived()) return ended();
     while (true) {
       const timespec nap{0, kSleepNs};
       __atomic_add_fetch(&peer.sleepers, 1, __ATOMIC_SEQ_CST);
       syscall(SYS_futex, &peer.round, FUTEX_WAIT, round - 1, &nap, nullptr, 0);
       __atomic_sub_fetch(&peer.sleepers, 1, __ATOMIC_SEQ_CST);
-      if (arrived()) return true;
+      if (arrived()) return ended();
       PyEval_RestoreThread(thread_);
       PyObject* answer = PyErr_CheckSignals() ? nullptr : PyObject_CallNoArgs(idle_);
       Py_XDECREF(answer);
       thread_ = PyEval_SaveThread();
       if (!answer) return false;
-      idled = true;
     }
   }
 
  public:
-  bool idled = false;
+  int64_t waited_ns = 0;
 
  private:
   Channel& c_;
@@ -402,7 +404,8 @@ static_assert(kMaxRanks <= Spans::kFew, "`cut` writes a span for each rank");
 // run(state, kind, reducer, signature, idle, inputs, outputs[, lengths...])
 // An all-to-all has the lengths to send and to receive. An all-gather or a reduce-scatter
 // may have the lengths of its shares.
-// Returns 0, or 1 if it called `idle`, or -1 if another rank's header differs.
+// Returns the nanoseconds of a long wait, as is any that called `idle`, or else 0.
+// Returns -1 if another rank's header differs.
 PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Channel& channel = *reinterpret_cast<Channel*>(PyByteArray_AS_STRING(args[0]));
   const long kind = PyLong_AsLong(args[1]), reducer = PyLong_AsLong(args[2]);
@@ -419,17 +422,17 @@ PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
   channel.busy = true;
   const int ranks = channel.size;
   Result result;
-  bool idled;
+  int64_t waited;
   {
     Collective call(channel, signature, kReducers[reducer / 5][reducer % 5], args[4]);
     result = kind == kAllReduce       ? call.all_reduce(in.items, out.items, in.bytes)
              : kind == kAllGather     ? call.all_gather(in.items, {out, lengths, ranks}, out.bytes)
              : kind == kReduceScatter ? call.reduce_scatter({in, lengths, ranks}, out.items, in.bytes)
                                       : call.all_to_all(in.items, out.items);
-    idled = call.idled;
+    waited = call.waited_ns < kLongNs ? 0 : call.waited_ns;
   }
   channel.busy = result != kDone;
-  return result == kRaised ? nullptr : PyLong_FromLong(result == kMismatch ? -1 : idled);
+  return result == kRaised ? nullptr : PyLong_FromLong(result == kMismatch ? -1 : waited);
 }
 
 // open(segment, slot_bytes, rank, size) gives the state. The caller keeps the segment mapped.

@@ -63,6 +63,7 @@ class Averaging:
     ) -> None:
         """A CUDA graph can replay only the usual case, so any other goes to `unrecorded`."""
         self._call, self._unrecorded, self._slots, self._forms = call, unrecorded, slots, forms
+        self._checked = bool(forms)
         self._groups = list(dict.fromkeys(slot.group for slot in slots))
         self._choices: dict[tuple[object, ...], _Choice] = {}
 
@@ -101,6 +102,7 @@ class Averaging:
             if tracked.replica is not replica:
                 replica = tracked.replica
                 backward, syncing = replica.enter(), replica.syncing
+                replica.checked = self._checked
             cause = tracked.why_not_in_graph(backward) if replica.group_name == group else UNHOOKED
             pieces[slot] = (tracked, Piece(backward, False, cause or REFUSED))
             if syncing and not cause:

@@ -139,14 +139,17 @@ def broadcast_within_host(
     dense = [each.detach().resolve_conj().contiguous() for each in tensors]
     run, way = list(map(as_bytes, dense)), routing.way("all_gather", "in DDP, for its buffers")
     call, nbytes = call_for(run[0], "", group, None, (), way), sum(map(len, run))
-    call.check(nbytes)
-    if not (memory := call.communicator.links.shared_memory):
-        return False
-    mine = torch.cat(run) if group.rank() == source else run[0][:0]
-    counts = [nbytes * (rank == source) for rank in range(group.size())]
-    memory.gather_shares(run, mine, counts, call.bound.spec.tag)
-    compat.copy_each([each.detach() for each in tensors], dense)
-    return True
+
+    def send() -> bool:
+        if not (memory := call.communicator.links.shared_memory):
+            return False
+        mine = torch.cat(run) if group.rank() == source else run[0][:0]
+        counts = [nbytes * (rank == source) for rank in range(group.size())]
+        memory.gather_shares(run, mine, counts, call.bound.spec.tag)
+        compat.copy_each([each.detach() for each in tensors], dense)
+        return True
+
+    return call.carry(run, send)
 
 
 @compat.without_dynamo

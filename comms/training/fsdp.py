@@ -53,8 +53,7 @@ class ShardCollectives:
         calls = self._calls("all_gather", value, "", group, shares)
         gloo = calls[0].communicator.links.gloo
         if not shares[0].codec and not gloo:
-            calls[0].check(len(value))
-            return stock()
+            return calls[0].carry([value], stock)
         with compat.profiled("comms::all_gather", [value]):
             if shares[0].codec:
                 columns, mine = output.view(group.size(), -1).split(sizes, 1), value.split(sizes)
@@ -84,8 +83,7 @@ class ShardCollectives:
         sizes, shares = self._shares(pieces, value, len(output), self.routing.gradients)
         calls = self._calls("reduce_scatter", value, name, group, shares)
         if not shares[0].codec and not calls[0].communicator.links.gloo:
-            calls[0].check(len(value))
-            stock()
+            calls[0].carry([value], stock)
             return
         with compat.profiled("comms::reduce_scatter", [value]):
             if shares[0].codec:

@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from comms import compat
 from comms.dispatch.communicator import communicator_for
 from comms.text import log, warn_once
+from comms.training.drift import WeightWatch
 from comms.training.leftovers import Leftovers
 from comms.training.parameter import REFUSED, Tracked
 from comms.training.parameter_hooks import ParameterHooks
@@ -49,6 +50,8 @@ class Replica:
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self.names[id(parameter)].append(name)
         self._leftovers = Leftovers(self.group_name)
+        self.checked = True  # until a graph says that its ranks are not
+        self._watch = WeightWatch(self.group_name, self.hooks.parameters.copy)
         self._early: list[Tracked] = []
         self._open: set[int] = set()  # backward passes, which reentrant checkpointing nests
         self._missed: dict[str, str] | None = {}  # causes by name, until the warning is given
@@ -130,7 +133,9 @@ class Replica:
         self._early.clear()
         self.average(list(self.tracked.values()))
         self._open.discard(backward)
-        self._passes += self.syncing and not self._open
+        if self.syncing and not self._open:
+            self._passes += 1
+            self._watch.backward_passed(self.checked)
         if self._missed and not self._open:
             self._report(self._missed)
 

@@ -1,6 +1,7 @@
 """Collectives through torch.distributed's own backends."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,11 +28,26 @@ _LOCAL_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+class _Tally(threading.local):
+    sent = 0  # the bytes that this thread has sent to other hosts
+
+
+tally = _Tally()
+
+
 class Backend:
     """The transport that can carry anything: a process group, or a group of our own."""
 
-    def __init__(self, backend: Any, gloo: bool, nccl: bool = False) -> None:
-        self.backend = backend
+    name, codec = "backend", None
+
+    def __init__(
+        self,
+        backend: Any,
+        gloo: bool,
+        nccl: bool = False,
+        is_far: Callable[[int], bool] = lambda peer: False,
+    ) -> None:
+        self.backend, self._is_far = backend, is_far
         self.rank, self.size = backend.rank(), backend.size()
         self._gloo, self._nccl = gloo, nccl
         # By peer, in bytes. The backend's own algorithms are counted as a ring.
@@ -96,7 +112,8 @@ class Backend:
         else:
             work = self.backend.alltoall_base(output, value, received, sent, _ALL_TO_ALL_OPTIONS)
         row = row_numel(value)
-        self.sent = [total + count * row for total, count in zip(self.sent, sent, strict=True)]
+        for peer, count in enumerate(sent):
+            self._count(peer, count * row)
         return Transfer(work, lambda: [output])
 
     def reduce_shares(
@@ -134,7 +151,12 @@ class Backend:
         return Backend(self.backend, self._gloo, self._nccl)
 
     def _count_ring(self, nbytes: int) -> None:
-        self.sent[self.rank - 1] += nbytes * (self.size - 1) // self.size
+        self._count(self.rank - 1, nbytes * (self.size - 1) // self.size)
+
+    def _count(self, peer: int, nbytes: int) -> None:
+        self.sent[peer] += nbytes
+        if self._is_far(peer):
+            tally.sent += nbytes
 
     def _terms(
         self, inputs: Sequence[Tensor], rows: int, op: str, donated: int

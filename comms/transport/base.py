@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from comms.codecs import Codec
+
 
 @dataclass(slots=True)
 class Transfer:
@@ -56,6 +58,10 @@ class Transport(Protocol):
 
     rank: int
     size: int
+    name: str  # as a profile gives it
+
+    @property
+    def codec(self) -> Codec | None: ...
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome: ...
 

@@ -31,12 +31,12 @@ class Compressed:
         `weight` is this rank's share in an average, where those are not all equal.
         """
         self._weight = weight or 1 / wire.size
-        self.rank, self.size = wire.rank, wire.size
-        self._wire, self._later, self._codec, self._min_bytes = wire, later, codec, min_bytes
+        self.rank, self.size, self.name = wire.rank, wire.size, wire.name
+        self._wire, self._later, self.codec, self._min_bytes = wire, later, codec, min_bytes
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         """Every rank decodes the same bytes in the same way, and so ends with the same bits."""
-        kernels, wire = kernels_for(self._codec, inputs[0]), self._wire
+        kernels, wire = kernels_for(self.codec, inputs[0]), self._wire
         if donated and inputs[0].is_cpu:  # Fresh memory costs more in page faults than decoding.
             outputs = [x if donated >> i & 1 else torch.empty_like(x) for i, x in enumerate(inputs)]
             decode = functools.partial(_decode_over, kernels, outputs)
@@ -65,10 +65,10 @@ class Compressed:
     def all_gather(
         self, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor] = ()
     ) -> Outcome:
-        return all_gather_encoded(self._wire, self._codec, inputs, tag, into)
+        return all_gather_encoded(self._wire, self.codec, inputs, tag, into)
 
     def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
-        kernels, dtype = kernels_for(self._codec, inputs[0]), inputs[0].dtype
+        kernels, dtype = kernels_for(self.codec, inputs[0]), inputs[0].dtype
         shapes = [scattered_shape(value, self.size) for value in inputs]
         return then(
             self._scatter(kernels, kernels.encode(inputs, self._factor(op), parts=self.size), tag),
@@ -79,7 +79,7 @@ class Compressed:
         self, run: Sequence[Tensor], counts: Sequence[int], op: str, tag: int
     ) -> Outcome:
         """As a `Wire` does, for tensors and shares that are whole rows."""
-        kernels, dtype = kernels_for(self._codec, run[0]), run[0].dtype
+        kernels, dtype = kernels_for(self.codec, run[0]), run[0].dtype
         rows, sent = kernels.encode(run, self._factor(op)), [count // ROW for count in counts]
         received = [sent[self.rank]] * self.size
         terms = kernels.new_rows(sum(received), rows)
@@ -92,7 +92,7 @@ class Compressed:
         self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int, donated: int
     ) -> Outcome:
         """Both ends of a message know its length, so they agree on whether it is encoded."""
-        kernels, width = kernels_for(self._codec, value), row_numel(value)
+        kernels, width = kernels_for(self.codec, value), row_numel(value)
         result = value.new_empty(sum(received), *value.shape[1:])
         outgoing = list(value.view(-1).split([count * width for count in sent]))
         incoming = list(result.view(-1).split([count * width for count in received]))
@@ -100,7 +100,7 @@ class Compressed:
         outgoing[self.rank] = incoming[self.rank] = value.new_empty(0)
         out_bytes, in_bytes = (list(map(self._wire_bytes, each)) for each in (outgoing, incoming))
         packet = self._pack(kernels, outgoing)
-        rows = kernels.new_rows(-(-sum(in_bytes) // self._codec.row_bytes), value)
+        rows = kernels.new_rows(-(-sum(in_bytes) // self.codec.row_bytes), value)
         arriving = rows.view(-1)[: sum(in_bytes)]
 
         def unpack(_: list[Tensor]) -> Outcome:
@@ -113,9 +113,7 @@ class Compressed:
         return 0 < message.nbytes * self.size < self._min_bytes
 
     def _wire_bytes(self, message: Tensor) -> int:
-        return (
-            message.nbytes if self._is_raw(message) else self._codec.encoded_bytes([len(message)])
-        )
+        return message.nbytes if self._is_raw(message) else self.codec.encoded_bytes([len(message)])
 
     def _pack(self, kernels: Kernels, messages: list[Tensor]) -> Tensor:
         coded = [message for message in messages if not self._is_raw(message)]
@@ -136,7 +134,7 @@ class Compressed:
                 else:
                     encoded.append(piece)
             packet = torch.cat(encoded)
-        kernels.decode_into(coded, [packet.view(-1, self._codec.row_bytes)])
+        kernels.decode_into(coded, [packet.view(-1, self.codec.row_bytes)])
 
     def _factor(self, op: str) -> float:
         return self._weight if op == "avg" else 1.0

@@ -31,9 +31,11 @@ class Hierarchical:
     A codec is for the exchange alone. An all-to-all has nothing to gain here.
     """
 
+    name = "hierarchy"
+
     def __init__(self, links: Hierarchy, codec: Codec | None) -> None:
         self.rank, self.size = links.lanes.rank, links.lanes.size
-        self._links, self._lanes, self._codec = links, links.lanes, codec
+        self._links, self._lanes, self.codec = links, links.lanes, codec
         self._multiple = ROW if codec else ALIGN  # No row of a codec may span two tensors.
         self._weight = len(links.lanes.near) / self.size  # of this host's average
         self._far: Wire | Compressed | None = links.far
@@ -69,8 +71,8 @@ class Hierarchical:
         self, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor] = ()
     ) -> Outcome:
         """For all ranks to get the same bits, each must encode before its host sees the values."""
-        if self._codec:
-            return all_gather_encoded(self, self._codec, inputs, tag, into)
+        if self.codec:
+            return all_gather_encoded(self, self.codec, inputs, tag, into)
         return all_gather_packed(self, inputs, tag)
 
     def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:
@@ -139,7 +141,7 @@ class Hierarchical:
 
     def _weigh(self, reduced: Tensor, op: str) -> str:
         """Gives the op between hosts. A codec applies the weight as it encodes, at no cost."""
-        if op != "avg" or self._codec:
+        if op != "avg" or self.codec:
             return op
         reduced.mul_(self._weight)
         return "sum"

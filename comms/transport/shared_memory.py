@@ -31,12 +31,14 @@ class Watcher(Protocol):
     def idle(self) -> None:
         """Called every 20 ms of a wait. Raises to end it."""
 
-    def resume(self, mismatch: bool) -> None:
-        """Called after a collective that idled, or that met another rank's differing header."""
+    def resume(self, waited: int) -> None:
+        """Gets the nanoseconds of a long wait, or -1 if another rank's header differed."""
 
 
 class SharedMemory:
     """The transport for ranks on one host: `native/shm.cpp`, over a file that all have mapped."""
+
+    name, codec = "shared memory", None
 
     def __init__(self, memory: mmap.mmap, rank: int, layout: Layout, watcher: Watcher) -> None:
         self.rank, self.size = rank, layout.ranks
@@ -55,7 +57,7 @@ class SharedMemory:
             outputs = [x if donated >> i & 1 else empty_like(x) for i, x in enumerate(inputs)]
         reducer = REDUCERS[inputs[0].dtype, op]
         if news := self._run(self._state, _ALL_REDUCE, reducer, tag, self._idle, inputs, outputs):
-            self._resume(news < 0)
+            self._resume(news)
         return outputs
 
     def bind_all_reduce(self, dtype: torch.dtype, op: str, tag: int) -> Callable[[Tensor], Tensor]:
@@ -65,7 +67,7 @@ class SharedMemory:
         def all_reduce(x: Tensor) -> Tensor:
             total = empty_like(x)
             if news := run(state, _ALL_REDUCE, reducer, tag, idle, [x], [total]):
-                self._resume(news < 0)
+                self._resume(news)
             return total
 
         return all_reduce
@@ -118,7 +120,7 @@ class SharedMemory:
     ) -> list[Tensor]:
         news = self._run(self._state, kind, reducer, tag, self._idle, inputs, outputs, *lengths)
         if news:
-            self._resume(news < 0)
+            self._resume(news)
         return outputs
 
 

@@ -1,28 +1,23 @@
 """Writes what happens to a graph to a dump folder and to TORCH_TRACE. Never stops a job."""
 
 import contextlib
-import functools
 import hashlib
 import inspect
 import itertools
 import json
-import os
 import re
-import secrets
 import shlex
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.fx import Graph, Node
 
-from comms import compat
 from comms.job import state
+from comms.job.run_name import RunName, proposal, write_whole
 from comms.text import warn_once
 from disthooks import pipeline
 from disthooks.compat import tracing
@@ -131,7 +126,7 @@ class Recorder:
     def _write(self, name: str, text: str) -> None:
         if self._folder:
             with self._writing():
-                _write_whole(self._folder / name, text)
+                write_whole(self._folder / name, text)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -142,12 +137,6 @@ class Recorder:
             _full.add(self._root)
             self._folder = None
             warn_once(f"no more dumps go to {self._root}, and the job goes on: {error.strerror}")
-
-
-def _write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
 
 
 def write_reproducer(
@@ -226,7 +215,7 @@ def _unknown(graph: Graph, step: str) -> list[dict[str, str]]:
 
 def _run_folder(root: Path) -> Path:
     job = state.attach()
-    return job.attachment(_Run).folder(root) if job else root / "rank0" / _proposal()
+    return job.attachment(_Run).folder(root) if job else root / "rank0" / proposal()
 
 
 class _Run(state.Attachment):
@@ -237,7 +226,7 @@ class _Run(state.Attachment):
         self._written: dict[Path, str] = {}  # by folder
 
     def folder(self, root: Path) -> Path:
-        folder = root / f"rank{self.job.rank}" / self._name
+        folder = root / f"rank{self.job.rank}" / self.job.attachment(RunName).name
         self._written.setdefault(folder.absolute(), "")
         return folder
 
@@ -246,27 +235,10 @@ class _Run(state.Attachment):
         for folder, written in list(self._written.items()):
             if written != text:
                 with contextlib.suppress(OSError):  # The recorder has warned.
-                    _write_whole(folder / TRAFFIC, text)
+                    write_whole(folder / TRAFFIC, text)
                     self._written[folder] = text
 
     close = tick
-
-    @functools.cached_property
-    def _name(self) -> str:
-        """The same on all ranks: the first to ask leaves its proposal in the store."""
-        name = _proposal()
-        if self.job.monitor:
-            key = f"disthooks/dump/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-            with contextlib.suppress(dist.DistError):
-                name = compat.default_store().compare_set(key, "", name).decode()
-        return re.sub(r"[^0-9A-Za-z.-]", "_", name)
-
-
-@functools.cache
-def _proposal() -> str:
-    now = time.time()
-    second = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
-    return f"{second}.{int(now % 1 * 1000):03}-{secrets.token_hex(2)}"
 
 
 def _new_folder(parent: Path, graph_id: int, phase: str) -> Path:

@@ -14,8 +14,10 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from comms import compat
+from comms.dispatch.timing import profile
 from comms.text import warn_once
 from comms.training.ddp import Averager, broadcast_within_host
+from comms.training.drift import WeightWatch
 from comms.training.fsdp import ShardCollectives
 from comms.training.routing import Encoding, Piece, Routing
 from disthooks.compat import wrappers
@@ -80,10 +82,16 @@ class _Hook:
         for name, parameter in ddp.module.named_parameters(remove_duplicate=False):
             names[id(parameter)] += (_WRAPPERS.sub("", name),)
         self._ddp, self._names = weakref.ref(ddp), dict(names)
+        self._watch = WeightWatch(ddp.process_group.group_name, self._replicated)
         self.reroute(routing)
         wrappers.register_comm_hook(ddp.reducer, self, _Hook.average)
         wrappers.carry_buffers(ddp, self.broadcast)
         self.theirs: Callable[[dist.GradBucket], Future[Tensor]] | None = None
+
+    def _replicated(self) -> dict[str, Tensor]:
+        ddp: Any = self._ddp()
+        named = ddp.module.named_parameters()
+        return {_WRAPPERS.sub("", n): p for n, p in named if n not in ddp.parameters_to_ignore}
 
     def reroute(self, routing: Routing) -> None:
         self._averager = Averager(routing, None, self._names)
@@ -105,6 +113,8 @@ class _Hook:
         # they may first need this rank for a collective on another group.
         uneven = ddp.find_unused_parameters or ddp.static_graph
         averager.holds_back = uneven and compat.groups_made() > 1
+        if bucket.index() == 0:  # Outside a backward pass, this rank has run out of data.
+            self._watch.backward_passed(averager.routing.checked and compat.is_in_backward())
         return averager.average(bucket)
 
     def broadcast(self, buffers: list[Tensor], source: int) -> bool:
@@ -130,7 +140,7 @@ def _attach_ddp(ddp: Any, routing_for: RoutingFor, again: bool) -> str | None:
     backend = dist.get_backend(group)
     if hook:
         hook.reroute(routing)
-    elif gloo or routing.gradients:
+    elif gloo or routing.gradients or profile.is_wanted():
         _hooks[ddp.reducer] = _Hook(ddp, routing)
     else:
         return f"left {title} alone: with no codec, {backend} is quickest by itself"

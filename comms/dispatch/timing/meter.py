@@ -1,0 +1,151 @@
+"""Measures each collective of one communicator, for the profile."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from torch import Tensor
+
+from comms.agreement.ledger import Ledger
+from comms.agreement.mismatch import title_of
+from comms.agreement.plan import Plan
+from comms.codecs import clock
+from comms.dispatch.timing import codec_error
+from comms.dispatch.timing.device import DeviceClock
+from comms.dispatch.timing.profile import Profile
+from comms.dispatch.timing.totals import Call, Site
+from comms.spec import Spec
+from comms.transport.backend import tally
+from comms.transport.base import Outcome, Transfer, Transport
+
+_MOST_PLACES = 16384
+
+
+class Meter:
+    """A collective blocks the step twice: while it starts, and while it is waited for."""
+
+    def __init__(self, profile: Profile, ledger: Ledger, device: DeviceClock | None) -> None:
+        self.started: Running | None = None  # until the communicator takes charge of it
+        self.transport: Transport | None = None  # of the collective being started
+        self.line: tuple[str, int] | None = None  # that calls it, if its plan does not say
+        self.waited = 0.0  # on the device, since the last collective that was read from it
+        self._profile, self._pace = profile, profile.pace
+        self._ledger, self._device = ledger, device
+        self._sites: dict[object, Site] = {}
+        self._numbers = itertools.count()
+
+    def start(
+        self, spec: Spec, inputs: Sequence[Tensor], begin: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """Gives what `begin` does. Anything but a `Transfer` counts as finished."""
+        site, device = self._site(spec, inputs), self._device
+        site.calls += 1
+        if site.codec and codec_error.is_due(site.calls - 1):
+            self._sample_error(site, inputs)
+        first = device and device.mark()
+        coding, sent, began = clock.seconds, tally.sent, monotonic()
+        outcome = begin(*arguments)
+        now, nbytes = monotonic(), 0
+        for each in inputs:
+            nbytes += each.nbytes
+        if transport := self.transport:
+            site.transport, site.codec, self.transport = transport.name, transport.codec, None
+        call = Call(site, next(self._numbers), self._pace.step, nbytes, began, now, now, now)
+        call.codec, call.sent = clock.seconds - coding, tally.sent - sent
+        if type(outcome) is Transfer:
+            self.started = Running(self, call, device, [first, device.mark()] if device else [])
+            return _counting_bytes(outcome, call)
+        if device:
+            self.read_from_device(call, [first, *[device.mark()] * 3])
+        else:
+            self._profile.record(call)
+        return outcome
+
+    def finished(self, call: Call) -> None:
+        self._profile.record(call)
+
+    def read_from_device(self, call: Call, marks: list[Any]) -> None:
+        def read(seconds: list[float]) -> None:
+            call.started, call.awaited, call.ended = (call.began + each for each in seconds[1:])
+            # The stream runs nothing of ours but the waits and the codec's kernels.
+            call.codec = max(call.blocked - self.waited, 0.0) if call.site.codec else 0.0
+            self.waited = 0.0
+            self._profile.record(call)
+
+        assert self._device
+        self._device.when_passed(marks, read)
+
+    def _site(self, spec: Spec, inputs: Sequence[Tensor]) -> Site:
+        plan, index = self._ledger.upcoming() if spec.tag else (None, 0)
+        line, self.line = self.line, None
+        key = (plan or (spec, inputs[0].dtype), index, line)
+        site = self._sites.get(key)
+        if site is None:
+            if len(self._sites) >= _MOST_PLACES:
+                self._sites.clear()
+            site = self._sites[key] = self._new_site(spec, inputs[0], plan, index, line)
+        return site
+
+    def _new_site(
+        self, spec: Spec, first: Tensor, plan: Plan | None, index: int, line: tuple[str, int] | None
+    ) -> Site:
+        entry = plan.entries[index] if plan else None
+        source = f"{Path(line[0]).name}:{line[1]}" if line else entry.source if entry else ""
+        return self._profile.site(
+            group=f"{self._ledger.name}/{spec.device}",
+            group_name=title_of(spec.group, self._profile.job.reporter.group_names).strip("'"),
+            kind=spec.kind,
+            op=spec.op,
+            dtype=str(first.dtype).removeprefix("torch."),
+            source=source,
+            names=entry.names if entry else (),
+            route=spec.route,
+            pipeline=plan.pipeline.text if plan and plan.pipeline else None,
+        )
+
+    def _sample_error(self, site: Site, inputs: Sequence[Tensor]) -> None:
+        names, kind = site.about["names"], site.about["kind"]
+        if len(names) != len(inputs):
+            names = [f"{kind} {site.about['source']}".strip()] * len(inputs)
+        elif kind == "all_gather":
+            names = [f"{name} (gathered)" for name in names]
+        assert site.codec
+        self._profile.errors.sample(inputs, names, site.codec, site.calls)
+
+
+class Running:
+    """A measured collective that is in flight."""
+
+    def __init__(
+        self, meter: Meter, call: Call, device: DeviceClock | None, marks: list[Any]
+    ) -> None:
+        self._meter, self._call, self._device, self._marks = meter, call, device, marks
+
+    def finish(self, wait: Callable[[], list[Tensor]]) -> list[Tensor]:
+        call, device = self._call, self._device
+        if device:
+            before, results = device.mark(), wait()
+            self._meter.read_from_device(call, [*self._marks, before, device.mark()])
+            return results
+        coding, call.awaited = clock.seconds, monotonic()
+        results = wait()
+        call.ended = monotonic()
+        call.codec += clock.seconds - coding
+        self._meter.finished(call)
+        return results
+
+
+def _counting_bytes(outcome: Outcome, call: Call) -> Outcome:
+    """Later steps send too, perhaps from another thread."""
+    if isinstance(outcome, list) or not outcome.continues_on:
+        return outcome
+    finish = outcome.finish
+
+    def counted() -> Outcome:
+        sent, following = tally.sent, finish()
+        call.sent += tally.sent - sent
+        return _counting_bytes(following, call)
+
+    return Transfer(outcome.work, counted, outcome.continues_on)

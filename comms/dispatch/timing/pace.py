@@ -1,0 +1,87 @@
+"""Counts this rank's steps, and how long it has waited for other ranks in each."""
+
+import functools
+from collections import defaultdict, deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from comms.job import state
+
+REMEMBERED_LAPS = 4096
+LEAST_DELAY = 0.01  # seconds that are worth a warning
+_LONGEST_LAP = 1.0
+FIRST_TRAINING_STEP = 10**12  # Whatever ranks have counted before, they agree from here on.
+
+
+class _Cycle:
+    """Finds an item that comes once in each round of a repeating stream, by Brent's method."""
+
+    def __init__(self) -> None:
+        self._marker: object = None
+        self._patience = self._left = 0
+
+    def begins_with(self, item: object) -> bool:
+        if item != self._marker:
+            self._left -= 1
+            if self._left >= 0:
+                return False
+            self._marker, self._patience = item, 2 * self._patience + 4
+        self._left = self._patience
+        return True
+
+
+class Pace(state.Attachment):
+    """A step ends with an optimizer's. Until one has stepped, it ends when collectives repeat.
+
+    Like layers repeat their collectives too. So waits are counted by the lap: a step, together with
+    the quick ones before it. Ranks count steps alike, but laps only roughly so.
+    """
+
+    def __init__(self, job: state.Job) -> None:
+        super().__init__(job)
+        self.step = self.lap = 0
+        self._step_began = self._lap_began = monotonic()
+        self.on_step: Callable[[int], None] | None = None  # gets the step that has ended
+        # By ledger: the laps in which this rank has waited, each with its seconds.
+        self.waits: dict[str, deque[list[Any]]] = defaultdict(
+            functools.partial(deque, maxlen=REMEMBERED_LAPS)
+        )
+        self._optimizers, self._collectives = _Cycle(), _Cycle()
+        _watch_optimizers()
+
+    def communicates(self, what: object) -> None:
+        if self.step < FIRST_TRAINING_STEP and self._collectives.begins_with(what):
+            self.step, now = self.step + 1, monotonic()
+            if now - self._step_began > LEAST_DELAY or now - self._lap_began > _LONGEST_LAP:
+                self.lap, self._lap_began = self.lap + 1, now
+            self._step_began = now
+            if self.on_step:
+                self.on_step(self.step - 1)
+
+    def optimizes(self, optimizer: object) -> None:
+        if self._optimizers.begins_with(id(optimizer)):
+            ended, self.step = self.step, max(self.step + 1, FIRST_TRAINING_STEP)
+            self.lap = self.step
+            if self.on_step:
+                self.on_step(ended)
+
+    def waited(self, ledger: str, lap: int, seconds: float) -> None:
+        waits = self.waits[ledger]
+        if waits and waits[-1][0] == lap:
+            waits[-1][1] += seconds
+        else:
+            waits.append([lap, seconds])
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_on_step)
+
+
+def _on_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    if not torch.compiler.is_compiling() and (job := state.latest):
+        job.attachment(Pace).optimizes(optimizer)

@@ -1,0 +1,103 @@
+"""Collects this rank's measurements, and keeps `profile.json` up to date. Never stops a job."""
+
+import itertools
+import json
+import os
+import threading
+from collections import deque
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from comms import compat
+from comms.agreement.plan import digest
+from comms.dispatch.timing.codec_error import CodecErrors
+from comms.dispatch.timing.pace import Pace
+from comms.dispatch.timing.totals import Call, Site, Totals
+from comms.job import state
+from comms.job.run_name import RunName, write_whole
+from comms.process import host_identity
+from comms.text import warn_once
+
+FORMAT = 1
+VARIABLE = "DISTHOOKS_PROFILE"
+_MOST_SITES = 2048
+_BATCH = 512  # Adding up many at a time keeps that code out of the model's way.
+_SHARE_OF_TIME = 0.003  # that writing may take
+_jobs = itertools.count(1)
+
+
+def is_wanted() -> bool:
+    return bool(os.environ.get(VARIABLE))
+
+
+class Profile(state.Attachment):
+    def __init__(self, job: state.Job) -> None:
+        super().__init__(job)
+        self.pace, self.errors = job.attachment(Pace), CodecErrors()
+        run, number = job.attachment(RunName).name, next(_jobs)
+        run += f"-{number:03}" if number > 1 else ""  # A process may make one world after another.
+        self._folder = Path(os.environ[VARIABLE], f"rank{job.rank}", run).absolute()
+        self._sites: dict[object, Site] = {}
+        self._totals = Totals(monotonic(), compat.seconds_compiling())
+        self._news: deque[Any] = deque()  # calls, and the ends of steps
+        self._lock = threading.Lock()
+        self._next_write, self._changed = 0.0, True
+        self.pace.on_step = self._end_step
+
+    def site(self, **about: Any) -> Site:
+        with self._lock:
+            if tuple(about.values()) not in self._sites and len(self._sites) >= _MOST_SITES:
+                about |= {"source": "other places", "names": ()}
+            return self._sites.setdefault(tuple(about.values()), Site(len(self._sites), about))
+
+    def record(self, news: object) -> None:
+        self._news.append(news)
+        if len(self._news) >= _BATCH:
+            self._add_up()
+
+    def _end_step(self, step: int) -> None:
+        self.record((step, self.pace.step, monotonic(), compat.seconds_compiling()))
+
+    def _add_up(self) -> None:
+        with self._lock:
+            news = [self._news.popleft() for _ in range(len(self._news))]
+            self._changed |= bool(news)
+            for kind, alike in itertools.groupby(news, type):
+                if kind is Call:
+                    self._totals.add(alike)
+                else:
+                    for end in alike:
+                        self._totals.end_step(*end)
+
+    def tick(self) -> None:
+        if (began := monotonic()) >= self._next_write:
+            self._write(finished=False)
+            self._next_write = began + min(max((monotonic() - began) / _SHARE_OF_TIME, 1), 30)
+
+    def close(self) -> None:
+        self.pace.on_step, self._changed = None, True
+        self._write(finished=True)
+
+    def _write(self, finished: bool) -> None:
+        self._add_up()
+        with self._lock:
+            if not self._changed:
+                return
+            self._changed = False
+            record = {
+                "format": FORMAT,
+                "rank": self.job.rank,
+                "world_size": self.job.size,
+                "host": f"{digest(host_identity() or self.job.rank):x}",
+                "finished": finished,
+                "sites": [site.to_json() for site in self._sites.values()],
+                "errors": self.errors.to_json(),
+                **self._totals.to_json(),
+            }
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            write_whole(self._folder / "profile.json", json.dumps(record, separators=(",", ":")))
+        except OSError as error:
+            root = self._folder.parents[1]
+            warn_once(f"the profile cannot go to {root}, and the job goes on: {error.strerror}")

@@ -1,0 +1,41 @@
+"""Names the folder in which each rank keeps its records of one run of a job."""
+
+import contextlib
+import functools
+import os
+import re
+import secrets
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+from comms import compat
+from comms.job import state
+
+
+class RunName(state.Attachment):
+    """The same on all ranks: the first to ask leaves its proposal in the store."""
+
+    def __init__(self, job: state.Job) -> None:
+        super().__init__(job)
+        name = proposal()
+        if job.monitor:
+            key = f"disthooks/dump/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+            with contextlib.suppress(dist.DistError):
+                name = compat.default_store().compare_set(key, "", name).decode()
+        self.name = re.sub(r"[^0-9A-Za-z.-]", "_", name)
+
+
+@functools.cache
+def proposal() -> str:
+    now = time.time()
+    second = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
+    return f"{second}.{int(now % 1 * 1000):03}-{secrets.token_hex(2)}"
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A job that is killed meanwhile leaves the file as it was."""
+    partial = path.with_name(f".{path.name}")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)

@@ -1,0 +1,165 @@
+"""Warns when the replicas of a model no longer have the same weights.
+
+Every few backward passes, each rank adds up the bits of one part of its weights. Monitors compare
+those sums through the store, so the job runs no collective for it and never waits.
+"""
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comms import compat
+from comms.agreement.ledger import members_of
+from comms.agreement.plan import digest
+from comms.agreement.status import Status
+from comms.dispatch.communicator import communicator_for
+from comms.dispatch.readback import Readback
+from comms.job import state
+from comms.text import name_ranks
+from comms.training.parameter import memory_order
+
+_PASSES_APART, _FEWEST_PARTS = 8, 8  # So a step reads a 64th of the weights at most.
+_PART_BYTES = 64 << 20
+_PUBLISHED, _REMEMBERED = 16, 2048  # parts
+_PATIENCE = 10  # ticks for all ranks to answer
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_NOTE = "weights"
+_models: dict[str, Iterator[int]] = defaultdict(itertools.count)  # by group
+
+Stretch = tuple[str, int, int]  # of a parameter's values
+
+
+class WeightWatch:
+    """One model on this rank."""
+
+    def __init__(self, group_name: str, parameters: Callable[[], Mapping[str, Tensor]]) -> None:
+        self._group_name, self._parameters = group_name, parameters
+        self._model, self._passes = next(_models[group_name]), 0
+        self._parts: list[list[Stretch]] = []  # still to come in this round of the model
+        self._unread: deque[tuple[str, str, list[str], Readback]] = deque(maxlen=_PUBLISHED)
+
+    def backward_passed(self, compares: bool) -> None:
+        """Call it at the same point of each pass that averages, also if it is only to count."""
+        self._passes += 1
+        if self._passes % _PASSES_APART:
+            return
+        communicator, weights = communicator_for(self._group_name), self._weights()
+        if not (communicator.checked and weights):
+            return
+        self._parts = self._parts or _cut(weights)
+        part, device = self._parts.pop(0), next(iter(weights.values())).device
+        part = [stretch for stretch in part if stretch[0] in weights]
+        if not (compares and part) or compat.is_recording(device.type):
+            return
+        sums = torch.stack([_sum_of_bits(weights[name], *span) for name, *span in part])
+        # Sums are compared only where ranks have run the same passes and collectives.
+        ledger, names = communicator.ledger, [name for name, _, _ in part]
+        moment = f"{self._passes} {self._model} {ledger.cursor} {digest(part):x}"
+        self._unread.append((ledger.name, moment, names, Readback(sums)))
+        while self._unread and (values := self._unread[0][3].values()) is not None:
+            name, moment, names, _ = self._unread.popleft()
+            by_name = dict(zip(names, values, strict=True))
+            communicator.job.attachment(_Comparison).add(f"{name} {moment}", by_name)
+
+    def _weights(self) -> dict[str, Tensor]:
+        local = {name: compat.local_part(each) for name, each in self._parameters().items()}
+        plain = {n: x for n, x in local.items() if type(x) in (Tensor, torch.nn.Parameter)}
+        device = next((each.device for each in plain.values() if not each.is_meta), None)
+        return {n: x for n, x in plain.items() if x.device == device and x.layout == torch.strided}
+
+
+def _cut(weights: Mapping[str, Tensor]) -> list[list[Stretch]]:
+    total = sum(each.nbytes for each in weights.values())
+    room = free = min(total // _FEWEST_PARTS + 16, _PART_BYTES)
+    parts: list[list[Stretch]] = [[]]
+    for name, weight in weights.items():
+        start = 0
+        while start < weight.numel():
+            if free <= 0:
+                parts.append([])
+                free = room
+            count = min(weight.numel() - start, -(-free // weight.itemsize))
+            parts[-1].append((name, start, start + count))
+            start, free = start + count, free - count * weight.itemsize
+    return parts
+
+
+def _sum_of_bits(weight: Tensor, start: int, stop: int) -> Tensor:
+    """It wraps around, and so is the same in any order. Any one changed value changes it."""
+    flat = weight.detach().permute(memory_order(weight)).reshape(-1)[start:stop]
+    integers = _INTEGERS[min(flat.itemsize, 4)]
+    return flat.resolve_conj().resolve_neg().contiguous().view(integers).sum(dtype=integers)
+
+
+class _Comparison(state.Attachment):
+    """The first rank to differ from a neighbour asks all of its group for their sums."""
+
+    def __init__(self, job: state.Job) -> None:
+        super().__init__(job)
+        self._sums: dict[str, dict[str, int]] = {}  # by moment, oldest first
+        self._latest: deque[tuple[str, int]] = deque(maxlen=_PUBLISHED)
+        self._question: Any = None  # its moment, and who asks
+        self._answered, self._ticks = False, 0
+
+    def add(self, moment: str, sums: dict[str, int]) -> None:
+        self._sums[moment] = sums
+        if len(self._sums) > _REMEMBERED:
+            del self._sums[next(iter(self._sums))]
+        self._latest.append((moment, digest(sums)))
+        self.job.reporter.notes[_NOTE] = dict(self._latest)
+
+    def compare(self, neighbours: Mapping[int, Status]) -> None:
+        assert self.job.monitor
+        store = self.job.monitor.store
+        for status in neighbours.values():
+            for moment, theirs in status.get("notes", {}).get(_NOTE, {}).items():
+                mine = self._sums.get(moment)
+                if mine and not self._question and digest(mine) != theirs:
+                    self._question = store.swap("drift", None, [moment, self.job.rank])
+                    store.ring()
+
+    def hear(self) -> None:
+        assert self.job.monitor
+        self._question = self._question or self.job.monitor.store.read("drift")
+
+    def tick(self) -> None:
+        if not self._question or self._ticks > _PATIENCE:
+            return
+        assert self.job.monitor
+        (moment, asker), store = self._question, self.job.monitor.store
+        self._ticks += 1
+        if not self._answered and (mine := self._sums.get(moment)):
+            store.write(f"drift/{self.job.rank}", mine)
+            store.add("drift answers", 1)
+            self._answered = True
+        members = members_of(moment)
+        if asker == self.job.rank and (
+            self._ticks > _PATIENCE or store.add("drift answers", 0) == len(members)
+        ):
+            self._ticks = _PATIENCE + 1
+            if text := _explain(store.read_each("drift", members), moment.split()[-4]):
+                self.job.monitor.warn_on_rank_zero(text)
+
+
+def _explain(sums: Mapping[int, Mapping[str, int]], passes: str) -> str | None:
+    names = next(iter(sums.values()), {})
+    differing = [name for name in names if len({each[name] for each in sums.values()}) > 1]
+    if not differing:
+        return None
+    alike = defaultdict(list)
+    for rank, each in sums.items():
+        alike[each[differing[0]]].append(rank)
+    most, second, *_ = sorted(alike.values(), key=len, reverse=True)
+    who = f"differs among {name_ranks(sums)}"
+    if len(most) > len(second):
+        who = f"on {name_ranks(sums.keys() - most)} differs from that on {name_ranks(most)}"
+    more = f", as do {len(differing) - 1} more of the weights compared" if differing[1:] else ""
+    return (
+        f"the replicas have drifted apart: {differing[0]} {who} at backward pass {passes}{more}. "
+        "Look for code that changes weights or gradients on some ranks only, a checkpoint that "
+        "not all ranks loaded, optimizers with different settings, or faulty hardware"
+    )

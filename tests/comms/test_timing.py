@@ -1,0 +1,104 @@
+"""The parts of timing that need no second rank."""
+
+import json
+import random
+import types
+
+import pytest
+import torch
+
+from comms.dispatch.timing.device import DeviceClock
+from comms.dispatch.timing.lateness import late_ranks
+from comms.dispatch.timing.totals import Call, Site, Totals
+from comms.training import drift
+
+
+def test_a_record_stops_growing_and_still_counts_every_call():
+    totals, sites = Totals(0.0, 0.0), [Site(number, {}) for number in range(5)]
+    sizes = []
+    for step in range(20_000):
+        calls = (Call(s, 5 * step + s.number, step, 8, step, step + 0.01, 0, 0) for s in sites)
+        totals.add(calls)
+        totals.end_step(step, step + 1, step + 1.0, 0.0)
+        if step in (4_999, 19_999):
+            sizes.append(len(json.dumps(totals.to_json())))
+    assert sizes[1] < 1.3 * sizes[0] < 250_000
+    record = totals.to_json()
+    steps = [record["steady"], *record["apart"]]
+    assert sum(row[1] for each in steps for row in each["sites"]) == 5 * 19_999
+    assert {row[0] for row in record["sample"]} == set(range(5))
+    assert min(row[1] for row in record["sample"]) < 1000
+
+
+def notes(*waits):
+    return {
+        rank: {"lap": 0.5, "all": [wait] * 3, "groups": {"all": [wait, wait, wait, 4]}}
+        for rank, wait in enumerate(waits)
+    }
+
+
+@pytest.mark.parametrize(
+    "waits,late",
+    [
+        ((0.2, 0.0), [1]),
+        ((0.4, 0.4, 0.2), [2]),  # behind a slow link
+        ((0.2, 0.12, 0.0, 0.2, 0.2), [2]),  # Rank 1 is slow too, and waits all the same.
+        ((0.0, 0.0, 0.2, 0.2), [0, 1]),  # a slow host
+        ((0.0, 0.0, 0.2), []),  # One rank is early.
+        ((0.02, 0.0), []),
+    ],
+)
+def test_who_counts_as_late(waits, late):
+    assert list(late_ranks(notes(*waits))) == late
+
+
+def test_a_device_is_read_in_order_and_never_waited_for(monkeypatch):
+    class Event:
+        """It has no method that waits."""
+
+        now = passed = 0
+
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            self.time = Event.now = Event.now + 1000
+
+        def query(self):
+            return self.time <= Event.passed
+
+        def elapsed_time(self, later):
+            assert self.query() and later.query()
+            return later.time - self.time
+
+    monkeypatch.setattr(torch, "get_device_module", lambda _: types.SimpleNamespace(Event=Event))
+    clock, read = DeviceClock("xpu"), []
+    clock.when_passed([clock.mark(), clock.mark()], read.append)
+    clock.when_passed([clock.mark(), clock.mark(), clock.mark()], read.append)
+    assert not read
+    Event.passed = Event.now
+    clock.when_passed([clock.mark(), clock.mark()], read.append)
+    assert read == [[0, 1], [0, 1, 2]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.complex64])
+def test_any_one_changed_bit_shows_in_just_one_part(dtype):
+    chance = random.Random(0)
+    shapes = [(), (0,), (7, 33), (3, 5, 4, 4), (1001,)]
+    weights = {str(shape): torch.randn(shape).to(dtype) for shape in shapes}
+    weights["(3, 5, 4, 4)"] = weights["(3, 5, 4, 4)"].to(memory_format=torch.channels_last)
+    parts = drift._cut(weights)
+    assert len(parts) <= 8
+
+    def sums():
+        return [[drift._sum_of_bits(weights[n], *span).item() for n, *span in p] for p in parts]
+
+    for weight in [each for each in weights.values() if each.numel()] * 10:
+        before, raw = sums(), weight.untyped_storage()
+        raw[chance.randrange(len(raw))] ^= 1 << chance.randrange(8)
+        assert sum(old != new for old, new in zip(before, sums(), strict=True)) == 1
+
+
+def test_a_large_model_takes_more_parts_and_not_larger_ones():
+    parts = drift._cut({"huge": torch.empty(1 << 30, device="meta")})
+    assert len(parts) == 64 and all(stop - start == 16 << 20 for ((_, start, stop),) in parts)

@@ -1,0 +1,144 @@
+"""The two warnings that need no flag: a rank that is steadily late, and weights that drift."""
+
+import contextlib
+import random
+import re
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import comms
+import disthooks
+from tests.attached import Net, attach, batch
+from tests.helpers import messages_logged, needs_fbgemm, on_ranks
+
+
+def warnings_of(job, ranks, *args):
+    """All go to rank 0's log."""
+    first, *others = on_ranks(_listening, ranks, job, *args)
+    assert not any(others)
+    return first
+
+
+def _listening(job, *args):
+    with messages_logged() as messages:
+        job(*args)
+        time.sleep(3.5)  # for the monitors to compare the last steps
+    return [each for each in messages if "attached to" not in each]
+
+
+def replica(style, passes="default", **options):
+    if style == "ddp":
+        return attach(DistributedDataParallel(Net()), passes, **options)
+    return disthooks.HookRegistry(passes, **options).compile(disthooks.data_parallel(Net()))
+
+
+def train(model, steps, before=lambda step: None, accumulate=1):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(steps):
+        before(step)
+        for left in reversed(range(accumulate)):
+            with model.no_sync() if left else contextlib.nullcontext():
+                model(batch(step + left)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def _one_is_late(style):
+    train(replica(style), 45, lambda step: time.sleep(0.2 * (dist.get_rank() == 2)), accumulate=2)
+
+
+@pytest.mark.parametrize("style,ranks", [("graph", 3), ("ddp", "aab")])
+def test_a_rank_that_is_steadily_late_is_named_once(style, ranks):
+    (warning,) = warnings_of(_one_is_late, ranks, style)
+    delay = re.search(r"rank 2 is steadily late: other ranks wait about (\d+) ms", warning)[1]
+    assert 130 < int(delay) < 270
+
+
+def _late_across_groups():
+    groups = [dist.new_group(members) for members in ([1, 2], [0, 1])]
+    for _ in range(80):
+        time.sleep(0.1 * (dist.get_rank() == 2))
+        for group in (g for g in groups if isinstance(g, dist.ProcessGroup)):
+            comms.all_reduce(torch.ones(8), group=group).sum().item()
+
+
+def test_a_rank_that_waits_on_another_group_is_not_blamed():
+    (warning,) = warnings_of(_late_across_groups, 3)
+    assert "rank 2 is steadily late" in warning
+
+
+def _late_before_many_layers():
+    for _ in range(80):
+        time.sleep(0.1 * (dist.get_rank() == 0))
+        for _ in range(24):
+            comms.all_reduce(torch.ones(8))
+
+
+def test_a_delay_is_found_among_like_layers_with_no_optimizer():
+    (warning,) = warnings_of(_late_before_many_layers, 2)
+    assert 70 < int(re.search(r"rank 0 is steadily late: .* about (\d+) ms", warning)[1]) < 130
+
+
+def _healthy(style):
+    jitter, rank = random.Random(dist.get_rank()), dist.get_rank()
+
+    def before(step):
+        time.sleep(jitter.uniform(0, 0.06))
+        if rank == 0 and step % 10 == 9:  # a checkpoint
+            time.sleep(0.4)
+        if rank == 1 and step == 30:
+            torch.compile(lambda x: x + 1, backend=lambda g, _: time.sleep(3) or g)(torch.ones(2))
+
+    train(replica(style, "default,compress:min_kb=0"), 80, before, accumulate=2)
+
+
+@needs_fbgemm
+@pytest.mark.parametrize("style,ranks", [("graph", "aab"), ("ddp", 3)])
+def test_a_healthy_job_hears_nothing(style, ranks):
+    assert warnings_of(_healthy, ranks, style) == []
+
+
+def _one_value_changes(style, name, check_ranks):
+    model = replica(style, check_ranks=check_ranks)
+    weight = next(p for n, p in model.named_parameters() if n.endswith(name))
+
+    def before(step):
+        if step == 5 and dist.get_rank() == 1:
+            weight.data.view(-1)[-1] += 1e-3
+
+    train(model, 100, before)
+
+
+@pytest.mark.parametrize("style,name", [("graph", "blocks.1.norm.bias"), ("ddp", "embed.weight")])
+def test_one_changed_value_is_named_once(style, name):
+    (warning,) = warnings_of(_one_value_changes, 3, style, name, True)
+    assert f"{name} on rank 1 differs from that on ranks 0, 2" in warning
+
+
+def test_two_ranks_cannot_tell_which_is_odd():
+    (warning,) = warnings_of(_one_value_changes, 2, "ddp", "0.tiny", True)
+    assert "blocks.0.tiny differs among ranks 0-1" in warning
+
+
+@pytest.mark.parametrize("style", ["graph", "ddp"])
+def test_ranks_that_are_not_checked_may_drift(style):
+    assert warnings_of(_one_value_changes, 2, style, "embed.weight", False) == []
+
+
+def _rightly_different():
+    """A rank that has joined falls behind, and DDP is told to leave one parameter alone."""
+    net = Net()
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["blocks.0.tiny"])
+    net.blocks[0].tiny.data += dist.get_rank()
+    model = attach(DistributedDataParallel(net))
+    with model.join():
+        train(model, 70 + 20 * dist.get_rank())
+    train(model, 20)  # with new optimizers, from the last rank's weights
+
+
+def test_weights_that_are_meant_to_differ_raise_no_warning():
+    assert [w for w in warnings_of(_rightly_different, 3) if "drifted" in w] == []
