@@ -6,11 +6,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from disthooks.cli.report import report_on
 from disthooks.dump.diff import conclusion
 from disthooks.dump.layout import printable_lines, printable_output
-from disthooks.dump.page import render_page
 from disthooks.dump.reader import open_dump
-from disthooks.dump.report import render_report
 from disthooks.errors import BadInput
 
 
@@ -48,13 +47,17 @@ def _parser() -> argparse.ArgumentParser:
         "--passes", default="default", metavar="TEXT", help="the pipeline (default: default)"
     )
     run.add_argument("--dump", metavar="DIR", help="write each graph after each pass to DIR")
+    run.add_argument("--profile", metavar="DIR", help="record each collective's time in DIR")
     run.add_argument(
         "script", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, then its own arguments"
     )
 
-    report = command(_report, "show what each pass did")
+    report = command(_report, "show where a run's time went, and what each pass did")
     report.add_argument(
         "--html", type=Path, metavar="FILE", help="also write one self-contained page"
+    )
+    report.add_argument(
+        "--trace", type=Path, metavar="FILE", help="also write a timeline for Perfetto"
     )
     diff = command(
         _diff, "find where ranks part", "Exits 0 if they agree, 1 if not, 2 on bad input."
@@ -73,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
         "--print", action="store_true", help="print each graph when a pass changes it"
     )
     for reader in (report, diff, replay):
-        reader.add_argument("dir", type=Path, metavar="DIR", help="a dump folder")
+        reader.add_argument("dir", type=Path, metavar="DIR", help="a folder of dumps or profiles")
         reader.add_argument("--run", metavar="NAME", help="a run other than the latest")
     command(_doctor, "check this installation", "Under torchrun, it also tries each transport.")
     return parser
@@ -82,6 +85,8 @@ def _parser() -> argparse.ArgumentParser:
 def _run(options: argparse.Namespace) -> int:
     from disthooks.cli.run import run
 
+    if options.profile:  # The ranks that the script starts inherit it, in whatever folder.
+        os.environ["DISTHOOKS_PROFILE"] = os.path.abspath(options.profile)
     run(options.script, options.module, options.passes, options.dump, not options.no_attach)
     return 0
 
@@ -95,14 +100,8 @@ def _show(text: str) -> None:
 
 @printable_output()
 def _report(options: argparse.Namespace) -> int:
-    dump = open_dump(options.dir, options.run)
-    _show(render_report(dump))
-    if options.html:
-        try:
-            options.html.write_text(printable_lines(render_page(dump)), encoding="utf-8")
-        except OSError as error:
-            raise BadInput(f"cannot write {options.html}: {error.strerror}") from error
-        _show(f"\nWrote {options.html}")
+    for text in report_on(options.dir, options.run, options.html, options.trace):
+        _show(text)
     return 0
 
 

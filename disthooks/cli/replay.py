@@ -16,7 +16,7 @@ from disthooks import pipeline
 from disthooks.compat import tracing
 from disthooks.driver.runner import Runner, Settings
 from disthooks.dump.reader import RECORD, Dump, GraphDump, open_dump, open_graph
-from disthooks.dump.report import render_report
+from disthooks.dump.report import render_report, title
 from disthooks.errors import BadInput, PassError
 from disthooks.graph import serialize
 from disthooks.instruments import PrintGraphs
@@ -45,7 +45,7 @@ def replay(folder: Path, run: str | None, passes: str | None, keep: Path | None,
         if len(graphs) == 1:  # The other ranks were not asked for.
             dump.notes.clear()
         dump.unreadable = source.unreadable
-        print(render_report(dump))
+        print(f"{title(dump.run, dump.world_size)}\n\n{render_report(dump)}")
     return 0
 
 

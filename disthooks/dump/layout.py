@@ -1,8 +1,9 @@
-"""Plain-text layout for the commands that read dumps."""
+"""Layout for the commands that read dumps."""
 
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from html import escape
 from typing import Any, TextIO
 
 
@@ -21,6 +22,12 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(cell.ljust(w) for cell, w in zip(row, widths, strict=True)) for row in rows)
     return "\n".join(f"  {printable(line.rstrip())}" for line in lines)
+
+
+def html_table(rows: Sequence[Sequence[str]], headings: Sequence[str] = ()) -> str:
+    head = "".join(f"<th>{heading}" for heading in headings)
+    body = "".join("<tr>" + "".join(f"<td>{escape(cell)}" for cell in row) for row in rows)
+    return f"<table><tr>{head}{body}</table>"
 
 
 def printable(text: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from disthooks.dump import report
 from disthooks.dump.diff import Verdict, compare, step_keys
-from disthooks.dump.layout import name_ranks, size_text
+from disthooks.dump.layout import html_table, name_ranks, size_text
 from disthooks.dump.reader import Dump, GraphDump
 
 _MAX_COLUMNS = 8  # variants of one graph that are shown in full
@@ -18,18 +18,24 @@ _MAX_BARS = 200
 _LABELS, _CHART, _ROW = 470, 680, 17  # pixels
 
 
-def render_page(dump: Dump) -> str:
+def render_page(title: str, sections: Sequence[str]) -> str:
+    head = [
+        "<!doctype html><html lang=en><meta charset=utf-8><title>disthooks report</title>",
+        f"<style>{Path(__file__).with_name('page.css').read_text()}</style>",
+        f"<h1>disthooks report</h1><p class=faint>{escape(title)}",
+    ]
+    return "\n".join([*head, *sections])
+
+
+def render_dump(dump: Dump) -> str:
     verdict, words = compare(dump)
     graphs = [graph for own in dump.ranks.values() for graph in own]
     pipeline = " → ".join(f"<code>{escape(name)}</code>" for _, name in step_keys(graphs))
     parts = [
-        "<!doctype html><html lang=en><meta charset=utf-8><title>disthooks report</title>",
-        f"<style>{Path(__file__).with_name('page.css').read_text()}</style>",
-        f"<h1>disthooks report</h1><p class=faint>{escape(report.title(dump))}",
+        "<h2>What the passes did</h2>",
         f"<p class=pipeline>{pipeline}",
         f"<pre class={'agree' if verdict is Verdict.AGREE else 'part'}>{escape(words)}</pre>",
         *(f"<p class=faint>{escape(note)}" for note in dump.notes),
-        "<h2>What the passes did</h2>",
         _columns([(ranks, _summary(own)) for ranks, own in report.fold(dump)]),
     ]
     if traffic := report.between_hosts(dump):
@@ -52,20 +58,14 @@ def _columns(columns: Sequence[tuple[list[int], str]]) -> str:
     return f"<div class=ranks>{''.join(sections)}</div>"
 
 
-def _table(rows: Sequence[Sequence[str]], headings: Sequence[str] = ()) -> str:
-    head = "".join(f"<th>{heading}" for heading in headings)
-    body = "".join("<tr>" + "".join(f"<td>{escape(cell)}" for cell in row) for row in rows)
-    return f"<table><tr>{head}{body}</table>"
-
-
 def _summary(graphs: Sequence[GraphDump]) -> str:
-    html = _table(report.effects(graphs), report.HEADINGS)
+    html = html_table(report.effects(graphs), report.HEADINGS)
     for title, rows in (
         ("Rewritten", report.rewritten(graphs)),
         ("Left alone", report.left_alone(graphs)),
     ):
         html += (
-            f"<details><summary>{title} ({len(rows)})</summary>{_table(rows)}</details>"
+            f"<details><summary>{title} ({len(rows)})</summary>{html_table(rows)}</details>"
             if rows
             else ""
         )

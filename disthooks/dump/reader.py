@@ -1,18 +1,19 @@
 """Opens a dump folder as plain data. Imports no torch, and executes nothing that it finds."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from disthooks.dump.records import choose_run, find_runs, fits, missing_ranks, read_record
 from disthooks.errors import BadInput
 
 FORMAT = 1
 RECORD = "record.json"
 TRAFFIC = "traffic.json"
+GRAPHS = "[0-9]*_*/"
 
-# The shape of a record, as far as the commands rely on it. A key with "?" may be absent.
+# The shape of a record, as far as the commands rely on it.
 _COLLECTIVE = {
     "circle": str,
     "entry": {"numel?": int | None, "min_numel?": int, "splits?": [int]},
@@ -93,19 +94,7 @@ class Dump:
 
 
 def open_graph(folder: Path) -> GraphDump:
-    """Raises ValueError if the record is damaged, and BadInput if it is from the future."""
-    try:
-        record = json.loads((folder / RECORD).read_bytes())
-    except (OSError, RecursionError) as error:
-        raise ValueError(f"cannot read it ({type(error).__name__})") from error
-    version = record.get("format") if isinstance(record, dict) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise BadInput(
-            f"{folder} has format {version}; this disthooks reads up to {FORMAT}. Upgrade it"
-        )
-    if version != FORMAT or not _fits(record, _RECORD):
-        raise ValueError("it is not a disthooks record")
-    return GraphDump(folder, record)
+    return GraphDump(folder, read_record(folder / RECORD, FORMAT, _RECORD, folder))
 
 
 def _read_traffic(path: Path) -> dict[str, Any] | None:
@@ -113,40 +102,15 @@ def _read_traffic(path: Path) -> dict[str, Any] | None:
         traffic = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
-    return traffic if _fits(traffic, _TRAFFIC) and traffic["host"] else None
-
-
-def _fits(data: Any, shape: Any) -> bool:
-    if isinstance(shape, dict):
-        return isinstance(data, dict) and all(
-            _fits(data[name], inner) if (name := key.rstrip("?")) in data else name != key
-            for key, inner in shape.items()
-        )
-    if isinstance(shape, tuple):  # a list of just this shape, or null
-        return data is None or (_fits(data, shape[0]) and len(data) == len(shape[0]))
-    if isinstance(shape, list):
-        return isinstance(data, list) and all(_fits(item, shape[0]) for item in data)
-    return isinstance(data, shape)
+    return traffic if fits(traffic, _TRAFFIC) and traffic["host"] else None
 
 
 def open_dump(root: Path, run: str | None = None) -> Dump:
     """The latest run in `root`, unless another is named."""
-    if not root.is_dir():
-        raise BadInput(f"{root} is not a folder")
-    runs: dict[str, dict[int, list[Path]]] = {}
-    for graph in root.glob("rank*/*/[0-9]*_*/"):
-        run_folder, rank_folder = graph.parents[:2]
-        if re.fullmatch(r"rank[0-9]+", rank_folder.name) and re.match(r"\d{8}-", run_folder.name):
-            runs.setdefault(run_folder.name, {}).setdefault(int(rank_folder.name[4:]), []).append(
-                graph
-            )
-    if not runs:
+    if not (runs := find_runs(root, GRAPHS)):
         raise BadInput(f"{root} holds no dump. Make one with DISTHOOKS_DUMP={root}")
-    if run is not None and run not in runs:
-        raise BadInput(f"{root} has no run {run!r}; it has {', '.join(sorted(runs))}")
-    dump = Dump(run or max(runs), {})
-    if len(runs) > 1 and run is None:
-        dump.notes.append(f"this is the latest of {len(runs)} runs; --run chooses another")
+    run, notes = choose_run(root, runs, run)
+    dump = Dump(run, {}, notes)
     for rank, folders in sorted(runs[dump.run].items()):
         if traffic := _read_traffic(counts := folders[0].with_name(TRAFFIC)):
             dump.traffic[rank] = traffic
@@ -168,8 +132,5 @@ def open_dump(root: Path, run: str | None = None) -> Dump:
         raise BadInput("\n".join([f"no record in {root} can be read", *dump.notes]))
     for graphs in dump.ranks.values():
         graphs.sort(key=lambda graph: graph.record["graph"])
-    present = {*dump.ranks, *dump.unreadable.values()}
-    if (missing := dump.world_size - len(present)) > 0:
-        first = next(rank for rank in range(dump.world_size + 1) if rank not in present)
-        dump.notes.append(f"{missing} of {dump.world_size} ranks left no dump, rank {first} first")
+    dump.notes += missing_ranks({*dump.ranks, *dump.unreadable.values()}, dump.world_size, "dump")
     return dump

@@ -11,7 +11,7 @@ from disthooks.dump.layout import name_ranks, printable, size_text, table
 from disthooks.dump.reader import Dump, GraphDump
 from disthooks.errors import HIDDEN_COLLECTIVES
 
-HEADINGS = ("pass", "collectives", "payload", "time", "did")
+HEADINGS = ("pass", "collectives", "payload", "compile time", "did")
 NO_COLLECTIVES = f"No graph has a collective. {HIDDEN_COLLECTIVES}"
 
 
@@ -106,12 +106,12 @@ def between_hosts(dump: Dump) -> str:
     return "No bytes left a host." if hosts else ""
 
 
-def title(dump: Dump) -> str:
-    return f"Run {printable(dump.run)}, {dump.world_size} rank{'s' * (dump.world_size > 1)}"
+def title(run: str, size: int) -> str:
+    return f"Run {printable(run)}, {size} rank{'s' * (size > 1)}"
 
 
 def render_report(dump: Dump) -> str:
-    parts = [title(dump)]
+    parts = []
     for ranks, graphs in fold(dump):
         pipelines = " and ".join(dict.fromkeys(repr(graph.record["pipeline"]) for graph in graphs))
         count = f"{len(graphs)} graph{'s' * (len(graphs) > 1)}"

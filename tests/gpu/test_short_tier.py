@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import time
 
 import pytest
 import torch
@@ -23,7 +24,13 @@ from tests.helpers import (
     relative_error,
     what_gpu_tests_lack,
 )
-from tests.ranks import test_attached_ddp, test_attached_fsdp, test_hosts, test_transports
+from tests.ranks import (
+    test_attached_ddp,
+    test_attached_fsdp,
+    test_hosts,
+    test_profile,
+    test_transports,
+)
 from tests.ranks.test_cuda_graphs import on_gpus
 
 
@@ -145,6 +152,18 @@ def attached_models():
 @pytest.mark.parametrize("ranks", [2, "aabb"])
 def test_attached_ddp_and_fsdp2_over_nccl(ranks):
     on_ranks(over_nccl, ranks, attached_models)
+
+
+def late_and_profiled(folder):
+    os.environ["DISTHOOKS_PROFILE"] = folder
+    model = test_profile.model_in("graph", "default,compress:min_kb=0")
+    test_profile.train(model, 20, lambda step: time.sleep(0.2 * (dist.get_rank() == 1)))
+
+
+def test_a_profile_over_nccl(tmp_path):
+    on_ranks(over_nccl, 2, functools.partial(late_and_profiled, str(tmp_path)))
+    answer = test_profile.answer_in(tmp_path)
+    assert list(answer.late) == [1] and answer.mean.codec > 0 and answer.errors()
 
 
 def test_collectives_over_nccl():

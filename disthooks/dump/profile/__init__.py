@@ -1,0 +1,1 @@
+"""Reads the profile of a run, and says where its time went."""

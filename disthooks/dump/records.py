@@ -1,0 +1,69 @@
+"""Finds the runs in a folder, and reads their JSON without trusting it."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from disthooks.errors import BadInput
+
+Runs = dict[str, dict[int, list[Path]]]  # by run and rank
+
+
+def find_runs(root: Path, pattern: str) -> Runs:
+    """What matches `pattern` in each rank's folder of each run."""
+    if not root.is_dir():
+        raise BadInput(f"{root} is not a folder")
+    runs: Runs = defaultdict(lambda: defaultdict(list))
+    for path in root.glob(f"rank*/*/{pattern}"):
+        run, rank = (folder.name for folder in path.parents[:2])
+        if re.fullmatch(r"rank[0-9]+", rank) and re.match(r"\d{8}-", run):
+            runs[run][int(rank[4:])].append(path)
+    return dict(runs)
+
+
+def choose_run(root: Path, runs: Collection[str], run: str | None) -> tuple[str, list[str]]:
+    """The latest, unless one is named; and any note on that."""
+    if run is not None and run not in runs:
+        raise BadInput(f"{root} has no run {run!r}; it has {', '.join(sorted(runs))}")
+    note = f"this is the latest of {len(runs)} runs; --run chooses another"
+    return run or max(runs), [note] if len(runs) > 1 and run is None else []
+
+
+def read_record(path: Path, version: int, shape: Any, named: Path) -> dict[str, Any]:
+    """Raises ValueError if the record is damaged, and BadInput if it is from the future."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, RecursionError) as error:
+        raise ValueError(f"cannot read it ({type(error).__name__})") from error
+    found = record.get("format") if isinstance(record, dict) else None
+    if isinstance(found, int) and found > version:
+        raise BadInput(
+            f"{named} has format {found}; this disthooks reads up to {version}. Upgrade it"
+        )
+    if found != version or not fits(record, shape):
+        raise ValueError("it is not a disthooks record")
+    return record
+
+
+def fits(data: Any, shape: Any) -> bool:
+    """In a shape, a key with "?" may be absent."""
+    if isinstance(shape, dict):
+        return isinstance(data, dict) and all(
+            fits(data[name], inner) if (name := key.rstrip("?")) in data else name != key
+            for key, inner in shape.items()
+        )
+    if isinstance(shape, tuple):  # a list of just this shape, or null
+        return data is None or (fits(data, shape[0]) and len(data) == len(shape[0]))
+    if isinstance(shape, list):
+        return isinstance(data, list) and all(fits(item, shape[0]) for item in data)
+    return isinstance(data, shape)
+
+
+def missing_ranks(present: Collection[int], size: int, what: str) -> list[str]:
+    if (missing := size - len(present)) <= 0:
+        return []
+    first = next(rank for rank in range(size + 1) if rank not in present)
+    return [f"{missing} of {size} ranks left no {what}, rank {first} first"]

@@ -1,0 +1,121 @@
+"""`report` on the kept profile, in which rank 2 of 3 is 50 ms late, and on damaged copies of it."""
+
+import json
+import random
+import re
+import shutil
+import statistics
+
+import pytest
+
+from disthooks.cli import main
+from tests.helpers import ROOT
+
+SAMPLE = ROOT / "tests/samples/profile-1"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(SAMPLE, tmp_path / "profile")
+
+
+@pytest.fixture
+def report(tmp_path, capsys):
+    def run(folder, status=0):
+        files = ["--html", str(tmp_path / "page.html"), "--trace", str(tmp_path / "trace.json")]
+        found = main(["report", str(folder), *files])
+        assert found == status or status is None
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def file_of(folder, rank):
+    (path,) = folder.glob(f"rank{rank}/*/profile.json")
+    return path
+
+
+def edit(folder, rank, change):
+    record = json.loads(file_of(folder, rank).read_text())
+    change(record)
+    file_of(folder, rank).write_text(json.dumps(record))
+
+
+def test_format_1_opens(report, tmp_path):
+    out = report(SAMPLE)
+    assert re.search(r"Communication blocked \d+% of the time", out)
+    assert re.search(r"Rank 2 keeps the others waiting, by (4[5-9]|5[0-5]) ms a step", out)
+    assert "all_reduce avg float32 as int8" in out and "embed.weight" in out
+    assert "<title>rank 2: late" in (tmp_path / "page.html").read_text()
+
+
+def test_the_timeline_does_not_rely_on_the_clocks_of_hosts(folder, report, tmp_path):
+    def an_hour_ahead(record):
+        for row in record["recent_calls"]:
+            row[2:] = [time + 3_600_000_000 for time in row[2:]]
+        for row in record["recent_steps"]:
+            row[:2] = [time + 3_600_000_000 for time in row[:2]]
+
+    before = report(folder)
+    edit(folder, 2, an_hour_ahead)
+    assert report(folder) == before
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    waits = [e for e in events if e["name"].startswith("wait for")]
+    ends = [
+        {e["args"]["number"]: e["ts"] + e["dur"] for e in waits if e["pid"] == p} for p in (1, 3)
+    ]
+    assert abs(statistics.median(ends[0][n] - ends[1][n] for n in ends[0])) < 5000
+
+
+def test_256_ranks(tmp_path, report):
+    for rank in range(256):
+        path = file_of(SAMPLE, 2 if rank == 77 else 0)
+        (copy := tmp_path / f"many/rank{rank}" / path.parent.name).mkdir(parents=True)
+        record = json.loads(path.read_text()) | {"world_size": 256}
+        (copy / path.name).write_text(json.dumps(record))
+    assert "Rank 77 keeps the others waiting" in report(tmp_path / "many")
+
+
+def test_a_partial_folder_gives_what_it_has(folder, report):
+    shutil.rmtree(folder / "rank0")
+    assert "1 of 3 ranks left no profile" in (out := report(folder)) and "Rank 2 keeps" in out
+    file_of(folder, 1).write_text("{")
+    assert f"left out {file_of(folder, 1)}" in report(folder)
+    file_of(folder, 2).write_text("")
+    assert "no profile in" in report(folder, status=2)
+
+
+def test_a_newer_format_asks_for_an_upgrade(folder, report):
+    edit(folder, 0, lambda record: record.update(format=2))
+    assert "Upgrade it" in report(folder, status=2)
+
+
+def test_a_dump_alone_has_no_timeline(report):
+    assert "--trace needs a profile" in report(ROOT / "tests/samples/dump-1", status=2)
+
+
+def test_a_job_too_short_to_be_steady_says_so(folder, report):
+    for rank in range(3):
+        edit(folder, rank, lambda r: r.update(apart=[], steady={"steps": 0, "us": 0, "sites": []}))
+    assert "No step was steady" in report(folder)
+
+
+def test_a_name_stays_text(folder, report, tmp_path):
+    for rank in range(3):
+        edit(folder, rank, lambda r: [s.update(source="<img {x}>\x1b[2J") for s in r["sites"]])
+    assert "<img {x}>?[2J" in report(folder)
+    assert "<img" not in (tmp_path / "page.html").read_text()
+
+
+def test_no_damage_gives_a_traceback(folder, report):
+    chance, whole = random.Random(0), file_of(folder, 0).read_text()
+    for _ in range(200):
+        holder = record = json.loads(whole)
+        while True:
+            key = chance.choice(list(holder if isinstance(holder, dict) else range(len(holder))))
+            if not (isinstance(holder[key], dict | list) and holder[key]) or chance.random() < 0.1:
+                break
+            holder = holder[key]
+        holder[key] = chance.choice([None, -1, 0, 10**400, float("nan"), "", [], {}, [[]], True])
+        file_of(folder, 0).write_text(json.dumps(record))
+        assert re.search("Rank 2 keeps|No rank keeps|Ranks .* keep|Upgrade", report(folder, None))

@@ -1,0 +1,258 @@
+"""Each cause is planted in a job on real ranks, and the report must name it."""
+
+import json
+import os
+import re
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import comms
+import disthooks
+from comms.job import state
+from disthooks.cli import main
+from disthooks.dump.profile.answer import Answer
+from disthooks.dump.profile.reader import FILE, open_profile
+from disthooks.dump.records import find_runs
+from tests.attached import Net, attach, batch
+from tests.helpers import cache_hits, cpu_only, needs_fbgemm, on_ranks, outcomes, torchrun
+
+pytestmark = cpu_only
+
+
+def _profiled(folder, job, *args):
+    os.environ["DISTHOOKS_PROFILE"] = folder
+    result = job(*args)
+    state.close(None)
+    return result
+
+
+def answer_in(folder):
+    return Answer(open_profile(*max(find_runs(folder, FILE).items())))
+
+
+def profiled(folder, ranks, job, *args):
+    results = on_ranks(_profiled, ranks, str(folder), job, *args)
+    return answer_in(folder), results
+
+
+def train(model, steps, before=lambda step: None):
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(steps):
+        before(step)
+        model(batch(step)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def model_in(style, passes="default"):
+    model = Net()
+    if style == "graph":
+        return disthooks.HookRegistry(passes).compile(disthooks.data_parallel(model))
+    if style == "ddp":
+        return attach(DistributedDataParallel(model), passes)
+    for block in model.blocks:
+        fully_shard(block)
+    return attach(fully_shard(model), passes)
+
+
+def _one_is_late(style):
+    train(model_in(style), 12, lambda step: time.sleep(0.2 * (dist.get_rank() == 1)))
+
+
+@pytest.mark.parametrize("style,ranks", [("graph", 3), ("ddp", "aab"), ("fsdp", "abc")])
+def test_a_late_rank_is_named_with_its_delay(tmp_path, style, ranks, capsys):
+    answer, _ = profiled(tmp_path, ranks, _one_is_late, style)
+    assert list(answer.late) == [1] and 120e3 < answer.late[1] < 280e3
+    assert answer.costs[1].steps >= 9
+    assert all(sum(c.late for c in answer.costs[r].places.values()) > 120e3 for r in (0, 2))
+    assert any("embed.weight" in place.names for place in answer.places)
+    assert main(["report", str(tmp_path)]) == 0
+    out = capsys.readouterr().out
+    assert "Rank 1 keeps the others waiting" in out and "Look at what rank 1 does" in out
+
+
+def _late_across_groups():
+    """Rank 0 waits for rank 1, which is late only because it waits for rank 2."""
+    rank, x = dist.get_rank(), torch.ones(8)
+    groups = [dist.new_group(members) for members in ([1, 2], [0, 1])]
+    for _ in range(15):
+        time.sleep(0.1 * (rank == 2))
+        for group in (g for g in groups if isinstance(g, dist.ProcessGroup)):
+            comms.all_reduce(x, group=group)
+
+
+def test_a_rank_that_waits_on_another_group_is_not_blamed(tmp_path):
+    answer, _ = profiled(tmp_path, 3, _late_across_groups)
+    assert list(answer.late) == [2] and 60e3 < answer.late[2] < 140e3
+
+
+def _late_in_turn():
+    for step in range(30):
+        time.sleep(0.05 * (step % 3 == dist.get_rank()))
+        comms.all_reduce(torch.ones(8))
+
+
+def test_ranks_that_are_late_in_turn_do_not_look_like_a_slow_wire(tmp_path):
+    answer, _ = profiled(tmp_path, 3, _late_in_turn)
+    assert answer.mean.late > 3 * answer.mean.wire
+    assert not answer.late and "late in turn" in answer.text()
+
+
+def _large_and_small():
+    large, small = torch.ones(4 << 20), torch.ones(4)
+    for _ in range(8):
+        comms.all_reduce(small)
+        comms.all_reduce(large)
+    return _large_and_small.__code__.co_firstlineno + 4, state.current().traffic().sent
+
+
+@pytest.mark.parametrize("ranks", ["abc", "aab"])
+def test_the_link_is_named_with_the_line_and_the_bytes(tmp_path, ranks):
+    answer, results = profiled(tmp_path, ranks, _large_and_small)
+    place, cost = next(iter(answer.places.items()))
+    assert place.source == f"test_profile.py:{results[0][0]}" and cost.calls == 1
+    for rank, (_, sent) in enumerate(results):
+        counted = sum(each.sent for each in answer.costs[rank].places.values())
+        assert counted == pytest.approx(sent / 8, rel=1e-3)
+    assert re.search(rf"link between hosts blocks all_reduce \({place.source}.*int8", answer.text())
+
+
+def _needed_at_once(passes):
+    def step(x, w):
+        hidden = functional.all_reduce(w * 2, "sum", dist.group.WORLD)
+        work = (x @ x).tanh() @ x
+        bare = functional.all_reduce(work.repeat(4, 1), "max", dist.group.WORLD)
+        return hidden.sum() + bare.sum()
+
+    compiled = disthooks.HookRegistry(passes).compile(step)
+    for _ in range(10):
+        compiled(torch.ones(768, 768), torch.ones(1 << 16))
+    return step.__code__.co_firstlineno + 3
+
+
+@pytest.mark.parametrize("passes,remedy", [("default", "independent work"), ("", "Add overlap")])
+def test_a_collective_that_nothing_overlaps_is_named(tmp_path, passes, remedy):
+    answer, (line, *_) = profiled(tmp_path, "abc", _needed_at_once, passes)
+    (advice,) = [each for each in answer.advice() if each.startswith("Nothing overlaps")]
+    assert f"(test_profile.py:{line})" in advice and remedy in advice
+    assert passes == "" or "more" not in advice
+
+
+def _compiles_alone():
+    """Rank 2 compiles something of its own in the middle of the run."""
+    model = model_in("ddp")
+
+    def before(step):
+        if step == 6 and dist.get_rank() == 2:
+            torch.compile(lambda x: x + 1, backend=lambda g, _: time.sleep(3) or g)(torch.ones(2))
+
+    train(model, 14, before)
+
+
+def test_a_step_in_which_any_rank_compiles_is_left_out(tmp_path):
+    answer, _ = profiled(tmp_path, 3, _compiles_alone)
+    assert [own.steps for own in answer.costs.values()] == [10] * 3  # DDP warms up in two
+    assert answer.profile.ranks[2]["warm_up"]["compile_us"] > 3e6
+    assert all(own.blocked * own.steps < 2.5e6 for own in answer.costs.values())
+
+
+def _gradients(folder):
+    os.environ["DISTHOOKS_PROFILE"] = folder
+    train(model := model_in("graph", "default,compress"), 4)
+    return cache_hits(), [each.tolist() for each in model.parameters()]
+
+
+@needs_fbgemm
+def test_profiling_uses_the_compile_cache_and_changes_no_value(tmp_path):
+    plain, recorded = (on_ranks(_gradients, 2, folder)[0] for folder in ("", str(tmp_path)))
+    assert recorded[0] == 1 and recorded[1] == plain[1]
+    assert answer_in(tmp_path).mean.codec > 0
+
+
+def _spiky_gradient(style):
+    """One value in each row dwarfs the others, which int4 then rounds to zero."""
+    model = model_in(style, "default,compress:codec=int4:min_kb=0:exclude=norm")
+    weight = next(p for name, p in model.named_parameters() if name.endswith("1.up.weight"))
+    spiky = torch.ones(weight.numel())
+    spiky[::64] = 16
+    if style != "fsdp":
+        weight.register_hook(lambda gradient: spiky.view_as(gradient) * 1e-3)
+    train(model, 6)
+
+
+@needs_fbgemm
+@pytest.mark.parametrize("style", ["graph", "ddp", "fsdp"])
+def test_a_codec_reports_its_error_by_parameter(tmp_path, style):
+    answer, _ = profiled(tmp_path, "ab", _spiky_gradient, style)
+    errors = {name: float(text[:-1]) for text, _, name in answer.errors()}
+    assert errors.keys() == {n for n, _ in Net().named_parameters() if "norm" not in n}
+    assert 5 < errors["blocks.0.up.weight"] < 30
+    if style != "fsdp":  # 63 ones are lost beside each 16
+        assert errors["blocks.1.up.weight"] == pytest.approx(100 * (63 / 319) ** 0.5, abs=1)
+
+
+def _killed(folder):
+    os.environ["DISTHOOKS_PROFILE"] = folder
+    for step in range(200):
+        time.sleep(0.02)
+        comms.all_reduce(torch.ones(8))
+        if step == 150:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_killed_job_leaves_a_record(tmp_path):
+    outcomes(_killed, 3, str(tmp_path))
+    answer = answer_in(tmp_path)
+    assert len(answer.costs) == 3 and "had not ended" in answer.text()
+
+
+def _unchecked():
+    train(attach(DistributedDataParallel(Net()), check_ranks=False), 6)
+
+
+def test_ranks_that_are_not_checked_are_profiled(tmp_path):
+    answer, _ = profiled(tmp_path, 2, _unchecked)
+    assert [place.kind for place in answer.places] == ["all_reduce"]
+
+
+SCRIPT = """
+import os, torch, torch.distributed as dist, torch.distributed._functional_collectives as fc
+dist.init_process_group("gloo")
+os.chdir("/")
+step = torch.compile(lambda x: fc.all_reduce(x + 1, "sum", dist.group.WORLD) * 2)
+for _ in range(8):
+    step(torch.ones(9))
+dist.destroy_process_group()
+"""
+
+
+def test_run_profiles_a_script_beside_its_dump(tmp_path, capsys):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    torchrun(
+        2, "-m", "disthooks", "run", "--profile", "out", "--dump", "out", "job.py", cwd=tmp_path
+    )
+    trace = tmp_path / "trace.json"
+    assert main(["report", str(tmp_path / "out"), "--trace", str(trace)]) == 0
+    out = capsys.readouterr().out
+    assert out.index("Communication blocked") < out.index("job.py:5") < out.index("compile time")
+    spans = [e for e in json.loads(trace.read_text())["traceEvents"] if "all_reduce" in e["name"]]
+    assert len(spans) == 16
+
+
+def _unwritable(folder):
+    os.environ["DISTHOOKS_PROFILE"] = folder
+    total = comms.all_reduce(torch.ones(1)).item()
+    state.close(None)
+    return total
+
+
+def test_a_folder_that_cannot_be_written_does_not_stop_the_job(tmp_path):
+    (tmp_path / "file").touch()
+    assert on_ranks(_unwritable, 2, str(tmp_path / "file/below")) == [2, 2]
