@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import platform
+import re
 import shutil
 import socket
 import subprocess
@@ -25,6 +26,8 @@ class Row(NamedTuple):
     mbits: int = 0  # If set, the ranks are on two hosts, with a link of this speed.
     codec: str | None = None
     width: int | None = None  # in place of the workload's own
+    profiled: bool = False  # The row also gives the time that `report` says was blocked.
+    rounds: int = 1  # times the usual number, to resolve a small difference
 
 
 ROWS = {
@@ -52,6 +55,10 @@ ROWS = {
     "auto-1g": Row("codec=auto, 2 x 2, 1 Gbit/s", "codecs", 4, 1000),
     "auto-10g": Row("codec=auto, 2 x 2, 10 Gbit/s", "codecs", 4, 10_000),
     **{f"bytes-{n}": Row(f"Bytes, {n} ranks a host", "bytes", 2 * n, 1000) for n in (2, 3, 4)},
+    "watch-decode": Row("The cost of watching, decode", "watched_decode", rounds=10),
+    "watch-dp": Row("The cost of watching, data parallel", "watched_training", rounds=5),
+    "blocked-plain": Row("Blocked time, 1 Gbit/s, no passes", "plain", mbits=1000, profiled=True),
+    "blocked": Row("Blocked time, 1 Gbit/s, default", "default", mbits=1000, profiled=True),
     "none": Row("No collectives", "no_collectives"),
     "all-reduce": Row("All-reduce alone", "all_reduce"),
 }
@@ -60,8 +67,8 @@ ROWS = {
 def run_row(row: Row, rounds: int, width: int | None, cuda: bool) -> Any:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         output = Path(folder, "result.json")
-        job = {"workload": row.workload, "rounds": rounds, "width": width, "output": str(output)}
-        job["codec"] = row.codec
+        job = {"workload": row.workload, "width": width, "output": str(output)}
+        job |= {"codec": row.codec, "rounds": rounds * row.rounds}
         command = [sys.executable, "-m", "bench.rank", json.dumps(job)]
         # Batch scheduling stops Gloo's threads from preempting each other, and is Gloo at its best.
         batch = ["chrt", "-b", "0"] if shutil.which("chrt") else []
@@ -72,6 +79,7 @@ def run_row(row: Row, rounds: int, width: int | None, cuda: bool) -> Any:
             "GLOO_SOCKET_IFNAME": "lo",
         }
         env |= {} if cuda else {"CUDA_VISIBLE_DEVICES": ""}
+        env |= {"DISTHOOKS_PROFILE": folder if row.profiled else "", "BENCH_SCRATCH": folder}
         prefixes: list[list[str]] = [[]] * row.ranks
         if row.mbits:
             hosts = stack.enter_context(link.slow_link(row.mbits))
@@ -92,7 +100,15 @@ def run_row(row: Row, rounds: int, width: int | None, cuda: bool) -> Any:
                     for prefix, at in zip(prefixes, places, strict=True)
                 ]
             )
-        return json.loads(output.read_text())
+        measured = json.loads(output.read_text())
+        return measured | {"blocked": _blocked_seconds(folder)} if row.profiled else measured
+
+
+def _blocked_seconds(profile: str) -> float:
+    report = subprocess.check_output(
+        [sys.executable, "-m", "disthooks", "report", profile], text=True
+    )
+    return float(re.findall(r"([\d,.]+) ms in a step", report)[0].replace(",", "")) / 1e3
 
 
 def _run_all(commands: Sequence[tuple[list[str], dict[str, str]]]) -> None:
@@ -151,6 +167,9 @@ def main() -> None:
         else:
             data["rows"][row.title] = results.summarize(measured)
             print(f"\n{row.title}\n{results.table(data['rows'][row.title])}", flush=True)
+        if row.profiled:
+            data[row.title] = results.blocked_beside_measured(measured)
+            print(f"  {data[row.title]}", flush=True)
         (args.out / "results.json").write_text(json.dumps(data, indent=1))
     results.chart(data["rows"], args.out / "chart.svg")
     print(f"\nThe figures and the chart are in {args.out}")

@@ -53,12 +53,14 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def time_workload(name: str, codec: str | None, width: int | None, rounds: int) -> dict[str, Any]:
-    from bench.workloads import WORKLOADS
+    from bench import watching, workloads
 
     world = comms.init_comms()
     torch.manual_seed(0)
     torch._dynamo.config.recompile_limit = 64  # The variants share their Python code.
-    steps = WORKLOADS[name](world, codec, *([width] if width else []))
+    steps = (workloads.WORKLOADS | watching.WORKLOADS)[name](
+        world, codec, *([width] if width else [])
+    )
     results = {
         variant: torch.cat([_local(t).flatten() for t in step()]) for variant, step in steps.items()
     }

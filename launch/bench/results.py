@@ -26,6 +26,15 @@ def summarize(measured: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def blocked_beside_measured(measured: dict[str, Any]) -> str:
+    """As means, which is what a profile gives."""
+    ours, floor = (statistics.fmean(measured["samples"][name]) for name in ("disthooks", "floor"))
+    return (
+        f"step less floor: {(ours - floor) * 1e3:.0f} ms; blocked, by the report: "
+        f"{measured['blocked'] * 1e3:.0f} ms; ratio {measured['blocked'] / (ours - floor):.2f}"
+    )
+
+
 def summarize_sizes(measured: dict[str, Any]) -> dict[str, Any]:
     return {
         size: {
@@ -42,10 +51,11 @@ def _spread(values: Sequence[float], digits: int = 2) -> str:
 
 
 def table(row: dict[str, Any]) -> str:
-    lines = [f"  {'':30}{'ms: median (quartiles)':28}{'over the floor':20}error"]
+    lines = [f"  {'':30}{'ms: median (quartiles)':28}{'over the floor':24}error"]
     for name, each in row.items():
         error = "" if each["error"] is None else f"{each['error']:.1e}"
-        lines.append(f"  {name:30}{_spread(each['ms']):28}{_spread(each['over_floor']):20}{error}")
+        ratio = _spread(each["over_floor"], 3)
+        lines.append(f"  {name:30}{_spread(each['ms']):28}{ratio:24}{error}")
     return "\n".join(lines)
 
 
@@ -77,7 +87,7 @@ def chart(rows: dict[str, Any], path: Path) -> None:
             if not name.startswith(("floor", "disthooks")) and "PowerSGD" not in name
         ]
 
-    compared = {title: row for title, row in rows.items() if stock(row)}
+    compared = {title: row for title, row in rows.items() if "disthooks" in row and stock(row)}
     if not compared:
         return
     rcParams["svg.fonttype"] = "none"
