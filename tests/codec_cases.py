@@ -12,9 +12,7 @@ from comms.transport.compressed import Compressed
 class FakeWire:
     """Leaves the buffers as they are. It stands for ranks that a test does not have."""
 
-    name = "fake"
-
-    rank = 1
+    rank, name = 1, "fake"
 
     def __init__(self, size):
         self.size = size

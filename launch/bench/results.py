@@ -28,7 +28,7 @@ def summarize(measured: dict[str, Any]) -> dict[str, Any]:
 
 def blocked_beside_measured(measured: dict[str, Any]) -> str:
     """As means, which is what a profile gives."""
-    ours, floor = (statistics.fmean(measured["samples"][name]) for name in ("disthooks", "floor"))
+    ours, floor = (statistics.fmean(measured["samples"][name]) for name in ("profiled", "floor"))
     return (
         f"step less floor: {(ours - floor) * 1e3:.0f} ms; blocked, by the report: "
         f"{measured['blocked'] * 1e3:.0f} ms; ratio {measured['blocked'] / (ours - floor):.2f}"

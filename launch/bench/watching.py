@@ -62,7 +62,9 @@ def watched_training(world: comms.World, codec: str | None, width: int = 384) ->
 def _beside_floor(passes: str, world: comms.World, codec: str | None, width: int = 384) -> Variants:
     model, x = blocks(world, width), local_input(world, 2, 64, width)
     ours = disthooks.HookRegistry(passes).compile(disthooks.data_parallel(copy.deepcopy(model)))
-    return {"floor": training(torch.compile(model), x), "disthooks": training(ours, x)}
+    stock = torch.compile(nn.parallel.DistributedDataParallel(copy.deepcopy(model)))
+    models = {"floor": torch.compile(model), "DDP": stock, "profiled": ours}
+    return {name: training(each, x) for name, each in models.items()}
 
 
 WORKLOADS: dict[str, Callable[..., Variants]] = {
