@@ -1,11 +1,12 @@
 """Every use that `comms` makes of PyTorch's private interfaces."""
 
 import ctypes
+import functools
 import json
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -329,3 +330,49 @@ def keep_when_unused(op: Any) -> None:
 
 def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._modules
+
+
+# The methods behind torch.distributed's functions. Some have changed their names.
+_COLLECTIVES = {
+    "all_reduce": ("allreduce", "allreduce_coalesced"),
+    "all_gather": ("allgather", "_allgather_base", "all_gather_single"),
+    "reduce_scatter": ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
+    "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
+    **{name: (name,) for name in ("barrier", "broadcast", "reduce", "gather", "scatter")},
+}
+
+
+def around_blocking_collectives(around: Callable[..., Any]) -> None:
+    """`around` gets a call's group, kind and tensors, and a function that runs it to its end."""
+    for kind, names in _COLLECTIVES.items():
+        for name in filter(vars(dist.ProcessGroup).__contains__, names):
+            setattr(dist.ProcessGroup, name, _passing_through(around, kind, name))
+
+
+def _passing_through(around: Callable[..., Any], kind: str, name: str) -> Callable[..., Any]:
+    stock = getattr(dist.ProcessGroup, name)
+
+    def method(self: Any, *args: Any, **named: Any) -> Any:
+        options = named.get("opts", args[-1] if args else None)
+        if getattr(options, "asyncOp", True) or type(self) is not dist.ProcessGroup:
+            return stock(self, *args, **named)
+
+        def run() -> Any:
+            if (work := stock(self, *args, **named)) is not None:
+                work.wait()
+            return work
+
+        carried = [each for each in args[:2] if isinstance(each, torch.Tensor | list)]
+        return around(self, kind, list(_tensors_in(carried[-1:])), run)
+
+    # By this name, pybind11 tells a call to the base class from one to a subclass's override.
+    method.__code__ = method.__code__.replace(co_name=name)
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(method.__code__, frames._FrameExecStrategy(skip, skip))
+    return functools.wraps(stock)(method)
+
+
+def _tensors_in(values: list[Any]) -> Iterator[torch.Tensor]:
+    for each in values:
+        yield from _tensors_in(each) if isinstance(each, list) else [each]

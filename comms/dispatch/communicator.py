@@ -19,6 +19,7 @@ from comms.dispatch.timing import profile
 from comms.dispatch.timing.device import DeviceClock
 from comms.dispatch.timing.lateness import Lateness
 from comms.dispatch.timing.meter import Meter, Running
+from comms.dispatch.timing.own_calls import OwnCalls
 from comms.dispatch.timing.pace import Pace
 from comms.dispatch.worker import HeadersDiffer, Worker, is_done
 from comms.job import state
@@ -73,6 +74,7 @@ class Communicator:
         self._stall: Wait | None = None
         self._in_flight = 0
         self.pace, self._lateness = job.attachment(Pace), job.attachment(Lateness)
+        self.own_calls = job.attachment(OwnCalls)
         on_host = self.links.gloo or self.links.fake or device in ("", "cpu")
         self._device_clock = None if on_host else DeviceClock(device)
         self.meter: Meter | None = None

@@ -1,9 +1,7 @@
 """The same-host path and the codecs for code that is not compiled."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,13 +15,13 @@ from comms.codecs import codec_named
 from comms.dispatch.bound import BoundSpec
 from comms.dispatch.check import announce
 from comms.dispatch.communicator import Pending
+from comms.dispatch.timing.meter import calling_line
 from comms.job import state
 from comms.spec import Spec
 from comms.transport.backend import REDUCE_OPS
 from comms.transport.shared_memory import SharedMemory
 
 _groups, _profiler = compat.groups, compat.profiler
-_LIBRARIES = (f"{Path(__file__).parents[1]}/", f"{Path(torch.__file__).parent}/")
 T = TypeVar("T")
 
 
@@ -106,26 +104,24 @@ class Call:
 
         def begin() -> T:
             self.bound.admit()
-            return send()
+            own_calls.has_meter = True
+            try:
+                return send()
+            finally:
+                own_calls.has_meter = False
 
+        own_calls = self.communicator.own_calls
         self._announce(sum(value.numel() for value in inputs))
         return self.bound.measured(inputs, begin)
 
     def _announce(self, numel: int) -> None:
         if not self.bound.spec.tag:
             return
-        communicator, line = self.communicator, None
+        communicator, line = self.communicator, ""
         if communicator.meter and self._is_users:  # All their calls of one kind share this plan.
-            communicator.meter.line = line = _calling_line()
+            communicator.meter.line = line = calling_line()
         communicator.pace.communicates(line or self._plan)
         announce(self._plan, communicator, (numel,))
-
-
-def _calling_line() -> tuple[str, int]:
-    frame = sys._getframe(4)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
 
 
 def _require_reduction(example: Tensor, op: str, codec: str | None) -> None:

@@ -62,6 +62,7 @@ class Attachment:
 
 
 A = TypeVar("A", bound=Attachment)
+_ledger_names: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
 
 
 class Job:
@@ -117,8 +118,11 @@ class Job:
             self._attachments[kind] = kind(self)
         return self._attachments[kind]
 
+    def has_attachment(self, kind: type[Attachment]) -> bool:
+        return kind in self._attachments
+
     def ledger(self, group: dist.ProcessGroup, checked: bool) -> Ledger:
-        name = f"{rank_set_of(dist.get_process_group_ranks(group))}/{group.group_name}"
+        name = ledger_name(group)
         ledgers = self.reporter.ledgers if checked else self._unchecked
         return ledgers.setdefault(name, Ledger(name))
 
@@ -245,6 +249,13 @@ class Job:
         if self.verdict and self.verdict.mismatch and not self._raised:
             return self.verdict.error(self.rank)
         return None
+
+
+def ledger_name(group: dist.ProcessGroup) -> str:
+    if group not in _ledger_names:
+        members = rank_set_of(dist.get_process_group_ranks(group))
+        _ledger_names[group] = f"{members}/{group.group_name}"
+    return _ledger_names[group]
 
 
 def is_failure(error: BaseException | None) -> bool:

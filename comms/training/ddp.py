@@ -1,6 +1,6 @@
 """Carries the buckets and the buffers of stock DistributedDataParallel."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,8 @@ from comms import compat
 from comms.codecs import codec_named
 from comms.dispatch.communicator import Pending
 from comms.dispatch.eager import Call, all_reduce, call_for
+from comms.dispatch.timing.own_calls import OwnCalls
+from comms.job import state
 from comms.shapes import as_bytes
 from comms.training.routing import Encoding, Piece, Routing, Share, divide
 from comms.transport.speeds import usual_bucket
@@ -129,25 +131,32 @@ class Averager:
         return self._scale
 
 
-def broadcast_within_host(
-    tensors: Sequence[Tensor], routing: Routing, group: dist.ProcessGroup, source: int
-) -> bool:
-    """Gives all ranks the buffers of `source`. False if that is left for the backend to do."""
+def broadcast_buffers(
+    tensors: list[Tensor],
+    routing: Routing,
+    group: dist.ProcessGroup,
+    source: int,
+    stock: Callable[[], None],
+) -> None:
+    """Gives all ranks the buffers of `source`: within a host by ourselves, and else by `stock`."""
+
+    def by_stock() -> None:
+        state.current().attachment(OwnCalls).time(group, "broadcast", tensors, stock)
+
     plain = all(type(t) is Tensor and t.is_cpu and t.layout == torch.strided for t in tensors)
     if not (plain and routing.same_host):
-        return False
+        return by_stock()
     dense = [each.detach().resolve_conj().contiguous() for each in tensors]
     run, way = list(map(as_bytes, dense)), routing.way("all_gather", "in DDP, for its buffers")
     call, nbytes = call_for(run[0], "", group, None, (), way), sum(map(len, run))
 
-    def send() -> bool:
+    def send() -> None:
         if not (memory := call.communicator.links.shared_memory):
-            return False
+            return by_stock()
         mine = torch.cat(run) if group.rank() == source else run[0][:0]
         counts = [nbytes * (rank == source) for rank in range(group.size())]
         memory.gather_shares(run, mine, counts, call.bound.spec.tag)
         compat.copy_each([each.detach() for each in tensors], dense)
-        return True
 
     return call.carry(run, send)
 

@@ -75,13 +75,13 @@ def counts_joined_ranks(ddp: Any) -> bool:
 class _Broadcast:
     """Stands in for a method of one DDP model. A pickle gets the method itself."""
 
-    def __init__(self, ddp: Any, ours: Callable[[list[Tensor], int], bool]) -> None:
+    def __init__(self, ddp: Any, ours: Callable[[list[Tensor], int, Any], None]) -> None:
         self._ddp, self._ours = ddp, ours
 
     @compat.without_dynamo
     def __call__(self, tensors: list[Tensor], size: int, authoritative_rank: int = 0) -> None:
-        if not (tensors and self._ours(tensors, authoritative_rank)):
-            self._stock()(self._ddp(), tensors, size, authoritative_rank)
+        stock = functools.partial(self._stock(), self._ddp(), tensors, size, authoritative_rank)
+        self._ours(tensors, authoritative_rank, stock)
 
     def _stock(self) -> Any:
         return type(self._ddp())._distributed_broadcast_coalesced
@@ -90,8 +90,8 @@ class _Broadcast:
         return functools.partial, (self._stock(), self._ddp())
 
 
-def carry_buffers(ddp: Any, ours: Callable[[list[Tensor], int], bool]) -> None:
-    """`ours` gets the buffers and their source, and says whether it has broadcast them."""
+def carry_buffers(ddp: Any, ours: Callable[[list[Tensor], int, Any], None]) -> None:
+    """`ours` gets the buffers, their source, and a function that broadcasts them as DDP would."""
     ddp._distributed_broadcast_coalesced = _Broadcast(weakref.ref(ddp), ours)
 
 

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from comms import compat
 from comms.dispatch.timing import profile
 from comms.text import warn_once
-from comms.training.ddp import Averager, broadcast_within_host
+from comms.training.ddp import Averager, broadcast_buffers
 from comms.training.drift import WeightWatch
 from comms.training.fsdp import ShardCollectives
 from comms.training.routing import Encoding, Piece, Routing
@@ -117,10 +117,12 @@ class _Hook:
             self._watch.backward_passed(averager.routing.checked and compat.is_in_backward())
         return averager.average(bucket)
 
-    def broadcast(self, buffers: list[Tensor], source: int) -> bool:
+    def broadcast(self, buffers: list[Tensor], source: int, stock: Callable[[], None]) -> None:
         ddp: Any = self._ddp()
-        group, routing = ddp.process_group, self._averager.routing
-        return group in compat.groups() and broadcast_within_host(buffers, routing, group, source)
+        if buffers and ddp.process_group in compat.groups():
+            broadcast_buffers(buffers, self._averager.routing, ddp.process_group, source, stock)
+        else:
+            stock()
 
 
 _hooks: weakref.WeakKeyDictionary[Any, _Hook] = weakref.WeakKeyDictionary()  # by DDP's reducer

@@ -62,7 +62,8 @@ def test_the_timeline_does_not_rely_on_the_clocks_of_hosts(folder, report, tmp_p
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     waits = [e for e in events if e["name"].startswith("wait for")]
     ends = [
-        {e["args"]["number"]: e["ts"] + e["dur"] for e in waits if e["pid"] == p} for p in (1, 3)
+        {e["args"]["number"]: e["ts"] + e["dur"] for e in waits if e["pid"] % 10 == p}
+        for p in (0, 2)
     ]
     assert abs(statistics.median(ends[0][n] - ends[1][n] for n in ends[0])) < 5000
 

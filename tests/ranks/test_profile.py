@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import threading
 import time
 
 import pytest
@@ -91,6 +92,46 @@ def _late_across_groups():
 def test_a_rank_that_waits_on_another_group_is_not_blamed(tmp_path):
     answer, _ = profiled(tmp_path, 3, _late_across_groups)
     assert list(answer.late) == [2] and 60e3 < answer.late[2] < 140e3
+
+
+class _Subclass(dist.ProcessGroup):
+    """It overrides nothing, so its calls come back to the base class."""
+
+
+def _own_calls():
+    rank, x = dist.get_rank(), torch.ones(6)
+    after_a_break = torch.compile(lambda x: (dist.barrier(), x + 1), backend="eager")
+
+    def before(step):
+        time.sleep(0.1 * (rank == 1))
+        dist.barrier()
+        dist.all_reduce(total := x.clone())
+        dist.reduce_scatter_tensor(part := torch.empty(2), total)
+        dist.all_gather_into_tensor(total, part)
+        dist.all_to_all_single(x.clone(), total)
+        dist.gather(part, [part.clone() for _ in range(3)] if rank == 0 else None)
+        dist.scatter(part, [part.clone() for _ in range(3)] if rank == 0 else None)
+        dist.broadcast_object_list([step])
+        dist.all_reduce(total, async_op=True).wait()
+        assert total.tolist() == [27] * 6
+        after_a_break(x)
+        background = threading.Thread(target=dist.reduce, args=(total, 0))
+        background.start()
+        background.join()
+
+    train(model_in("ddp"), 12, before)
+    with pytest.raises(RuntimeError, match="No backend type"):
+        _Subclass(0, 1).allreduce([x], dist.AllreduceOptions())
+    return before.__code__.co_firstlineno + 2
+
+
+def test_the_blocking_collectives_of_the_script_are_timed(tmp_path):
+    answer, (line, *_) = profiled(tmp_path, 3, _own_calls)
+    assert list(answer.late) == [1]
+    assert next(iter(answer.places)).where == f"test_profile.py:{line}"
+    own = [place.kind for place in answer.places if place.source.startswith("test_profile.py")]
+    kinds = "barrier all_reduce reduce_scatter all_gather all_to_all gather scatter broadcast"
+    assert set(own) == set(kinds.split()) and own.count("all_reduce") == 1
 
 
 def _late_in_turn():

@@ -58,6 +58,25 @@ def test_a_rank_that_is_steadily_late_is_named_once(style, ranks):
     assert 130 < int(delay) < 270
 
 
+def _late_before_another_meeting(meeting):
+    net = Net()
+    if meeting == "buffers":
+        net.register_buffer("mean", torch.ones(4))
+
+    def before(step):
+        time.sleep(0.15 * (dist.get_rank() == 0))
+        if meeting == "script":  # as Hugging Face's Trainer counts its tokens
+            dist.all_gather([torch.ones(1) for _ in range(3)], torch.ones(1))
+
+    train(attach(DistributedDataParallel(net)), 55, before)
+
+
+@pytest.mark.parametrize("meeting", ["script", "buffers"])
+def test_a_wait_in_a_collective_of_pytorch_counts(meeting):
+    (warning,) = warnings_of(_late_before_another_meeting, "aab", meeting)
+    assert "rank 0 is steadily late" in warning
+
+
 def _late_across_groups():
     groups = [dist.new_group(members) for members in ([1, 2], [0, 1])]
     for _ in range(80):

@@ -66,11 +66,11 @@ class Lateness(state.Attachment):
         count = last.lap - first.lap
         laps = range(max(first.lap, last.lap - REMEMBERED_LAPS), last.lap)
         groups, total = {}, defaultdict[int, float](float)
-        for name, started in last.started.items():
+        for name in {*last.started, *list(self._pace.waits)}:
             waits = [each for each in list(self._pace.waits.get(name, ())) if each[0] in laps]
             for lap, seconds in waits:
                 total[lap] += seconds
-            rate = (started - first.started.get(name, 0)) / count
+            rate = (last.started.get(name, 0) - first.started.get(name, 0)) / count
             groups[name] = Waits._make([*_quartiles([w[1] for w in waits], len(laps)), rate])
         in_all = _quartiles(list(total.values()), len(laps))
         return {"lap": (last.time - first.time) / count, "all": in_all, "groups": groups}

@@ -1,15 +1,15 @@
 """Measures each collective of one communicator, for the profile."""
 
 import itertools
+import os
+import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from torch import Tensor
 
 from comms.agreement.ledger import Ledger
-from comms.agreement.mismatch import title_of
 from comms.agreement.plan import Plan
 from comms.codecs import clock
 from comms.dispatch.timing import codec_error
@@ -29,7 +29,7 @@ class Meter:
     def __init__(self, profile: Profile, ledger: Ledger, device: DeviceClock | None) -> None:
         self.started: Running | None = None  # until the communicator takes charge of it
         self.transport: Transport | None = None  # of the collective being started
-        self.line: tuple[str, int] | None = None  # that calls it, if its plan does not say
+        self.line = ""  # that calls it, if its plan does not say
         self.waited = 0.0  # on the device, since the last collective that was read from it
         self._profile, self._pace = profile, profile.pace
         self._ledger, self._device = ledger, device
@@ -79,7 +79,7 @@ class Meter:
 
     def _site(self, spec: Spec, inputs: Sequence[Tensor]) -> Site:
         plan, index = self._ledger.upcoming() if spec.tag else (None, 0)
-        line, self.line = self.line, None
+        line, self.line = self.line, ""
         key = (plan or (spec, inputs[0].dtype), index, line)
         site = self._sites.get(key)
         if site is None:
@@ -89,17 +89,16 @@ class Meter:
         return site
 
     def _new_site(
-        self, spec: Spec, first: Tensor, plan: Plan | None, index: int, line: tuple[str, int] | None
+        self, spec: Spec, first: Tensor, plan: Plan | None, index: int, line: str
     ) -> Site:
         entry = plan.entries[index] if plan else None
-        source = f"{Path(line[0]).name}:{line[1]}" if line else entry.source if entry else ""
         return self._profile.site(
-            group=f"{self._ledger.name}/{spec.device}",
-            group_name=title_of(spec.group, self._profile.job.reporter.group_names).strip("'"),
+            f"{self._ledger.name}/{spec.device}",
+            spec.group,
             kind=spec.kind,
             op=spec.op,
-            dtype=str(first.dtype).removeprefix("torch."),
-            source=source,
+            dtype=first.dtype,
+            source=line or (entry.source if entry else ""),
             names=entry.names if entry else (),
             route=spec.route,
             pipeline=plan.pipeline.text if plan and plan.pipeline else None,
@@ -149,3 +148,13 @@ def _counting_bytes(outcome: Outcome, call: Call) -> Outcome:
         return _counting_bytes(following, call)
 
     return Transfer(outcome.work, counted, outcome.continues_on)
+
+
+_LIBRARIES = ("comms.", "torch.", "typing_extensions.", "warnings.")  # The last two deprecate.
+
+
+def calling_line() -> str:
+    frame = sys._getframe(2)
+    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any
 
 from comms import compat
+from comms.agreement.mismatch import title_of
 from comms.agreement.plan import digest
 from comms.dispatch.timing.codec_error import CodecErrors
 from comms.dispatch.timing.pace import Pace
@@ -45,7 +46,10 @@ class Profile(state.Attachment):
         self._next_write, self._changed = 0.0, True
         self.pace.on_step = self._end_step
 
-    def site(self, **about: Any) -> Site:
+    def site(self, group: str, raw_name: str, **about: Any) -> Site:
+        title = title_of(raw_name, self.job.reporter.group_names).strip("'")
+        dtype = str(about["dtype"]).removeprefix("torch.")
+        about = {"group": group, "group_name": title, **about, "dtype": dtype}
         with self._lock:
             if tuple(about.values()) not in self._sites and len(self._sites) >= _MOST_SITES:
                 about |= {"source": "other places", "names": ()}

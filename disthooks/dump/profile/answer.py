@@ -74,7 +74,7 @@ class Answer:
             (
                 *map(time_text, (cost.blocked, cost.late, cost.wire, cost.codec)),
                 f"{cost.calls:.3g}",
-                size_text(cost.sent),
+                "?" if self._sites[place]["transport"] == "PyTorch" else size_text(cost.sent),
                 place.what,
                 place.where,
             )
@@ -90,7 +90,7 @@ class Answer:
         found = []
         for remedy, places in causes.items():
             time, worst = sum(time for _, time in places), max(places, key=lambda each: each[1])[0]
-            others = f", and {len(places) - 1} more" * (len(places) > 1)
+            others = f" and {len(places) - 1} more" * (len(places) > 1)
             sent = size_text(sum(self.places[place].sent for place, _ in places))
             what = f"{worst.kind} ({worst.where}){others}"
             found.append((time, remedy.format(what=what, time=time_text(time), sent=sent)))
@@ -142,8 +142,9 @@ _LATE = (
     "checkpoints, or a busy or throttled processor."
 )
 _IN_TURN = "Ranks are late in turn. Even out their batches, and look for jitter in data loading."
-_SLOW_LINK = "The link between hosts blocks {what} for {time} a step, as each rank sends {sent}."
+_SLOW_LINK = "The link between hosts blocks {what}: {time} a step, as each rank sends {sent}."
 _LESS_OFTEN = " Do more work for each exchange, with larger batches or accumulation."
+_OWN = "The script waits {time} a step in its own {what}. Call it less often, or with async_op."
 _EXPOSED = "Nothing overlaps {what}, which costs {time} a step."
 
 
@@ -153,6 +154,10 @@ def _remedies(
     """Only what the job has not done yet, and what would apply to this collective."""
     passes = [each.partition(":")[0] for each in (site["pipeline"] or "").split(",")]
     large, shared = cost.nbytes >= _LARGE * cost.calls, site["transport"] == "shared memory"
+    if site["transport"] == "PyTorch":
+        faster = large and hosts == 1 and place.kind == "all_reduce"
+        yield _OWN + " On one host, comms.all_reduce may be quicker." * faster, cost.wire
+        return
     if site["route"] == "backend" and site["group"].endswith("/cpu") and hosts == 1:
         yield "Add same_host to the pipeline, so that {what} can use shared memory.", cost.wire
     if cost.sent and large:

@@ -9,6 +9,8 @@ from typing import Any
 from disthooks.dump.profile.reader import Place, Profile
 
 _STEPS, _BLOCKED = range(2)  # tracks. Collectives in flight take as many more as they need.
+# Perfetto wants no number twice, and shows a process's beside its name, where it is not a rank's.
+_FIRST_NUMBER = 10**6
 
 
 def trace_of(profile: Profile) -> dict[str, Any]:
@@ -16,10 +18,9 @@ def trace_of(profile: Profile) -> dict[str, Any]:
     threads: dict[object, int] = {}
     for rank, record in profile.ranks.items():
         for event in _events(rank, record):
-            # Perfetto wants no thread's number twice, and takes process 0 for the kernel.
-            thread = threads.setdefault((rank, event.get("tid")), 10**6 + len(threads))
+            thread = threads.setdefault((rank, event.get("tid")), 2 * _FIRST_NUMBER + len(threads))
             time = event.get("ts", 0) + shifts[record["host"]]
-            events.append({**event, "pid": rank + 1, "tid": thread, "ts": time})
+            events.append({**event, "pid": _FIRST_NUMBER + rank, "tid": thread, "ts": time})
     first = min((event["ts"] for event in events if event["ph"] == "X"), default=0)
     for event in events:
         event["ts"] = event["ts"] - first if event["ph"] == "X" else 0
