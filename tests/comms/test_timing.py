@@ -7,6 +7,7 @@ import types
 import pytest
 import torch
 
+from comms.dispatch.timing import codec_error
 from comms.dispatch.timing.device import DeviceClock
 from comms.dispatch.timing.lateness import late_ranks
 from comms.dispatch.timing.totals import Call, Site, Totals
@@ -28,6 +29,12 @@ def test_a_record_stops_growing_and_still_counts_every_call():
     assert sum(row[1] for each in steps for row in each["sites"]) == 5 * 19_999
     assert {row[0] for row in record["sample"]} == set(range(5))
     assert min(row[1] for row in record["sample"]) < 1000
+
+
+@pytest.mark.parametrize("length", [1, 8000, 8193, 16384, 70_001])
+def test_samples_of_a_codecs_error_reach_every_value_in_turn(length):
+    samples = [codec_error._some_rows(torch.arange(length), turn) for turn in range(18)]
+    assert len(torch.cat(samples).unique()) == length and max(map(len, samples)) <= 8192
 
 
 def notes(*waits):

@@ -119,4 +119,4 @@ def test_no_damage_gives_a_traceback(folder, report):
             holder = holder[key]
         holder[key] = chance.choice([None, -1, 0, 10**400, float("nan"), "", [], {}, [[]], True])
         file_of(folder, 0).write_text(json.dumps(record))
-        assert re.search("Rank 2 keeps|No rank keeps|Ranks .* keep|Upgrade", report(folder, None))
+        assert re.search("Communication blocked|Upgrade", report(folder, None))

@@ -76,7 +76,7 @@ def test_a_late_rank_is_named_with_its_delay(tmp_path, style, ranks, capsys):
     assert any("embed.weight" in place.names for place in answer.places)
     assert main(["report", str(tmp_path)]) == 0
     out = capsys.readouterr().out
-    assert "Rank 1 keeps the others waiting" in out and "Look at what rank 1 does" in out
+    assert "Rank 1 keeps the others waiting" in out and "Look on rank 1 for" in out
 
 
 def _late_across_groups():
@@ -144,6 +144,56 @@ def test_ranks_that_are_late_in_turn_do_not_look_like_a_slow_wire(tmp_path):
     answer, _ = profiled(tmp_path, 3, _late_in_turn)
     assert answer.mean.late > 3 * answer.mean.wire
     assert not answer.late and "late in turn" in answer.text()
+
+
+def _most_are_late():
+    train(model_in("ddp"), 12, lambda step: time.sleep(0.1 * (dist.get_rank() > 0)))
+
+
+def test_a_rank_that_waits_for_all_the_others_is_named(tmp_path):
+    text = profiled(tmp_path, 3, _most_are_late)[0].text()
+    assert "All the others keep rank 0 waiting" in text and "in turn" not in text
+
+
+def _fits_a_probe_once():
+    def before(step):
+        if step == 10 and dist.get_rank() == 0:
+            probe = torch.optim.SGD([torch.zeros(1)], 0.1)
+            for _ in range(100):
+                probe.step()
+                time.sleep(0.02)
+
+    train(model_in("ddp"), 20, before)
+
+
+def test_an_optimizer_of_one_rank_is_a_pause_and_makes_no_steps(tmp_path):
+    answer, _ = profiled(tmp_path, 2, _fits_a_probe_once)
+    assert [own.steps for own in answer.costs.values()] == [18, 18]
+    assert "Pauses, as for a checkpoint" in answer.text()
+
+
+def _trains_and_then_infers():
+    train(model := model_in("fsdp"), 4)
+    with torch.no_grad():
+        for step in range(80):
+            time.sleep(0.03 * dist.get_rank())
+            model(batch(step))
+
+
+def test_steps_go_on_after_the_last_one_of_an_optimizer(tmp_path):
+    answer, _ = profiled(tmp_path, 2, _trains_and_then_infers)
+    assert list(answer.late) == [1] and answer.costs[0].steps > 30
+
+
+def _side_by_side():
+    mine, _ = dist.new_subgroups(2)
+    for _ in range(40):
+        comms.all_reduce(torch.ones(1 << 20), group=mine)
+
+
+def test_groups_side_by_side_do_not_add_up(tmp_path):
+    answer, _ = profiled(tmp_path, "abab", _side_by_side)
+    assert "and 1 more" in answer.text() and "each rank sends 4 MiB" in answer.text()
 
 
 def _large_and_small():
@@ -234,6 +284,7 @@ def test_a_codec_reports_its_error_by_parameter(tmp_path, style):
     answer, _ = profiled(tmp_path, "ab", _spiky_gradient, style)
     errors = {name: float(text[:-1]) for text, _, name in answer.errors()}
     assert errors.keys() == {n for n, _ in Net().named_parameters() if "norm" not in n}
+    assert "int8" not in "".join(each for each in answer.advice() if "all_gather" not in each)
     assert 5 < errors["blocks.0.up.weight"] < 30
     if style != "fsdp":  # 63 ones are lost beside each 16
         assert errors["blocks.1.up.weight"] == pytest.approx(100 * (63 / 319) ** 0.5, abs=1)

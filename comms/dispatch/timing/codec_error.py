@@ -12,6 +12,7 @@ from comms.codecs import ROW, Codec, kernels_for
 from comms.dispatch.readback import Readback
 
 _ROWS = 16
+_SCATTER = 2**31 - 1  # a prime, so that turns reach every row
 _MOST_NAMES = 8192
 
 
@@ -59,7 +60,9 @@ class CodecErrors:
 
 def _some_rows(flat: Tensor, turn: int) -> Tensor:
     """Spread over the tensor, and others in each turn."""
-    stride = len(flat) // (ROW * _ROWS)
-    if not stride:
+    stride = -(-len(flat) // (ROW * _ROWS))
+    if stride <= 2:
         return flat
-    return flat[: _ROWS * stride * ROW].view(_ROWS, stride, ROW)[:, turn % stride].reshape(-1)
+    rows, first = len(flat) // ROW, turn * _SCATTER % stride
+    chosen = flat[: rows * ROW].view(rows, ROW)[first::stride].reshape(-1)
+    return torch.cat([chosen, flat[rows * ROW :]]) if rows % stride == first else chosen

@@ -5,13 +5,15 @@ last. A rank that is late only because it was held up on another group has waite
 peers in all, and so is not named.
 """
 
+import itertools
+import statistics
 import time
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from comms.agreement.status import Status
-from comms.dispatch.timing.pace import FIRST_TRAINING_STEP, LEAST_DELAY, REMEMBERED_LAPS, Pace
+from comms.dispatch.timing.pace import LEAST_DELAY, REMEMBERED_LAPS, Pace
 from comms.job import state
 from comms.text import name_ranks
 
@@ -49,9 +51,6 @@ class Lateness(state.Attachment):
 
     def tick(self) -> None:
         ticks, lap, reporter = self._ticks, self._pace.lap, self.job.reporter
-        if ticks and ticks[-1].lap < FIRST_TRAINING_STEP <= lap:
-            ticks.clear()
-            reporter.notes.pop(_NOTE, None)
         if ticks and ticks[-1].lap == lap:
             return
         started = {name: ledger.cursor for name, ledger in list(reporter.ledgers.items())}
@@ -73,7 +72,9 @@ class Lateness(state.Attachment):
             rate = (last.started.get(name, 0) - first.started.get(name, 0)) / count
             groups[name] = Waits._make([*_quartiles([w[1] for w in waits], len(laps)), rate])
         in_all = _quartiles(list(total.values()), len(laps))
-        return {"lap": (last.time - first.time) / count, "all": in_all, "groups": groups}
+        pairs = itertools.pairwise(each for each in self._ticks if each.lap >= first.lap)
+        usual = statistics.median((b.time - a.time) / (b.lap - a.lap) for a, b in pairs)
+        return {"lap": usual, "all": in_all, "groups": groups}
 
     def compare(self, neighbours: Mapping[int, Status]) -> None:
         mine = self.job.reporter.notes.get(_NOTE)

@@ -111,7 +111,8 @@ class Meter:
         elif kind == "all_gather":
             names = [f"{name} (gathered)" for name in names]
         assert site.codec
-        self._profile.errors.sample(inputs, names, site.codec, site.calls)
+        self._profile.errors.sample(inputs, names, site.codec, site.samples)
+        site.samples += 1
 
 
 class Running:

@@ -14,7 +14,7 @@ from comms.job import state
 REMEMBERED_LAPS = 4096
 LEAST_DELAY = 0.01  # seconds that are worth a warning
 _LONGEST_LAP = 1.0
-FIRST_TRAINING_STEP = 10**12  # Whatever ranks have counted before, they agree from here on.
+_LEAST_PATIENCE = 32  # repeats of the collectives, before an optimizer counts as idle
 
 
 class _Cycle:
@@ -35,7 +35,7 @@ class _Cycle:
 
 
 class Pace(state.Attachment):
-    """A step ends with an optimizer's. Until one has stepped, it ends when collectives repeat.
+    """A step ends with an optimizer's. While none is at work, it ends when collectives repeat.
 
     Like layers repeat their collectives too. So waits are counted by the lap: a step, together with
     the quick ones before it. Ranks count steps alike, but laps only roughly so.
@@ -44,6 +44,7 @@ class Pace(state.Attachment):
     def __init__(self, job: state.Job) -> None:
         super().__init__(job)
         self.step = self.lap = 0
+        self._repeats, self._patience, self._has_communicated = 0, 1, False
         self._step_began = self._lap_began = monotonic()
         self.on_step: Callable[[int], None] | None = None  # gets the step that has ended
         # By ledger: the laps in which this rank has waited, each with its seconds.
@@ -54,20 +55,27 @@ class Pace(state.Attachment):
         _watch_optimizers()
 
     def communicates(self, what: object) -> None:
-        if self.step < FIRST_TRAINING_STEP and self._collectives.begins_with(what):
-            self.step, now = self.step + 1, monotonic()
-            if now - self._step_began > LEAST_DELAY or now - self._lap_began > _LONGEST_LAP:
-                self.lap, self._lap_began = self.lap + 1, now
-            self._step_began = now
-            if self.on_step:
-                self.on_step(self.step - 1)
+        self._has_communicated = True
+        if self._collectives.begins_with(what):
+            self._repeats += 1
+            if self._repeats > self._patience:
+                self._begin(self.step + 1, LEAST_DELAY)
 
     def optimizes(self, optimizer: object) -> None:
-        if self._optimizers.begins_with(id(optimizer)):
-            ended, self.step = self.step, max(self.step + 1, FIRST_TRAINING_STEP)
-            self.lap = self.step
-            if self.on_step:
-                self.on_step(ended)
+        """One that follows no collective trains something of this rank's own."""
+        if self._has_communicated and self._optimizers.begins_with(id(optimizer)):
+            self._repeats, self._patience = 0, _LEAST_PATIENCE + 4 * self._repeats
+            # Whatever repeats the ranks have counted, they agree again from here on.
+            self._begin((self.step | 0xFFFFFFFF) + 1, 0.0)
+        self._has_communicated = False
+
+    def _begin(self, step: int, shortest_lap: float) -> None:
+        ended, self.step, now = self.step, step, monotonic()
+        if now - self._step_began >= shortest_lap or now - self._lap_began > _LONGEST_LAP:
+            self.lap, self._lap_began = self.lap + 1, now
+        self._step_began = now
+        if self.on_step:
+            self.on_step(ended)
 
     def waited(self, ledger: str, lap: int, seconds: float) -> None:
         waits = self.waits[ledger]

@@ -20,6 +20,7 @@ class Site:
     number: int
     about: dict[str, Any]
     calls: int = 0
+    samples: int = 0  # of its codec's error
     transport: str = "backend"
     codec: Codec | None = None
 
@@ -74,7 +75,7 @@ class Totals:
     """
 
     def __init__(self, began: float, compiled: float) -> None:
-        self._steady, self._warmed_up = _Steps(count=0), 0
+        self._steady = _Steps(count=0)
         self._longest: list[_Steps] = []  # a heap
         self._open: dict[int, _Steps] = {}
         self._ended: deque[_Steps] = deque()
@@ -131,7 +132,6 @@ class Totals:
         if step.number in self._warming:
             self._warming.remove(step.number)
             self._warm_ups.append(step.number)
-            self._warmed_up += 1
             self._sample = [each for each in self._sample if each.step != step.number]
         elif len(self._longest) < _LONGEST_STEPS:
             heapq.heappush(self._longest, step)
@@ -139,14 +139,12 @@ class Totals:
             self._steady.add(heapq.heappushpop(self._longest, step))
 
     def to_json(self) -> dict[str, Any]:
-        warm = [step for step in self._ended if step.number in self._warming]
         apart = [*self._longest, *(s for s in self._ended if s.number not in self._warming)]
         sample = (call for call in self._sample if call.step not in self._warming)
         return {
             "steady": self._steady.to_json(),
             "apart": [{"number": step.number, **step.to_json()} for step in apart],
             "warm_up": {
-                "steps": self._warmed_up + len(warm),
                 "compile_us": _microseconds(self._compiled),
                 "numbers": [*self._warm_ups, *self._warming],
             },

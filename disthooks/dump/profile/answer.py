@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from disthooks.dump.layout import name_ranks, size_text, table
-from disthooks.dump.profile.costs import Cost, by_place, costs_of, late_ranks, total
+from disthooks.dump.profile.costs import Cost, by_place, costs_of, early_ranks, late_ranks, total
 from disthooks.dump.profile.reader import Place, Profile
 
 HEADINGS = ("blocked", "late peer", "wire", "codec", "calls", "left host", "collective", "where")
@@ -26,6 +26,7 @@ class Answer:
     def __init__(self, profile: Profile) -> None:
         self.profile, self.costs = profile, costs_of(profile)
         self.places, self.late = by_place(self.costs), late_ranks(self.costs)
+        self.early = {} if self.late else early_ranks(self.costs)
         ranks = self.costs.values()
         self.step_time = statistics.fmean([rank.step_time for rank in ranks] or [0])
         self.mean = total((cost for rank in ranks for cost in rank.places.values()), len(ranks))
@@ -65,8 +66,19 @@ class Answer:
             delay = time_text(max(self.late.values()))
             who = name_ranks(self.late).capitalize()
             lines.append(f"{who} {keeps} the others waiting, by {delay} a step.")
-        else:
+        elif self.early:
+            who, delay = name_ranks(self.early), time_text(max(self.early.values()))
+            lines.append(f"All the others keep {who} waiting, by {delay} a step.")
+        elif len(self.profile.ranks) >= self.profile.world_size:
             lines.append("No rank keeps the others waiting.")
+        if len(self.profile.ranks) < self.profile.world_size:
+            lines.append("Some ranks have no profile, and a wait for them counts as the wire's.")
+        first = next(iter(self.costs.values()))
+        if (share := sum(first.pauses) / (first.steps * first.step_time)) > 0.1:
+            lines.append(
+                f"Pauses, as for a checkpoint, took {share:.0%} of the time. They came in "
+                f"{len(first.pauses)} of the {first.steps:,} steps, and are in these means."
+            )
         return lines
 
     def rows(self) -> list[tuple[str, ...]]:
@@ -83,24 +95,34 @@ class Answer:
 
     def advice(self) -> Iterator[str]:
         """Each cause that takes a share of the step, the largest first."""
-        causes: dict[str, list[tuple[Place, float]]] = defaultdict(list)
+        causes: dict[str, dict[Place, float]] = defaultdict(dict)
+        # A job that encodes some gradients has chosen to keep the others exact.
+        chosen = {place.kind for place in self.places if place.codec and place.names}
         for place, cost in self.places.items():
-            for remedy, time in _remedies(place, cost, self._sites[place], self._hosts_of(place)):
-                causes[remedy].append((place, time))
+            site, keeps_exact = self._sites[place], bool(place.names) and place.kind in chosen
+            for remedy, time in _remedies(place, cost, site, self._hosts_of(place), keeps_exact):
+                causes[remedy][place] = time
         found = []
-        for remedy, places in causes.items():
-            time, worst = sum(time for _, time in places), max(places, key=lambda each: each[1])[0]
-            others = f" and {len(places) - 1} more" * (len(places) > 1)
-            sent = size_text(sum(self.places[place].sent for place, _ in places))
-            what = f"{worst.kind} ({worst.where}){others}"
+        for remedy, times in causes.items():
+            worst, others = max(times, key=times.__getitem__), len(times) - 1
+            what = f"{worst.kind} ({worst.where})" + f" and {others} more" * bool(others)
+            time = self._for_a_rank(times)
+            sent = size_text(self._for_a_rank({place: self.places[place].sent for place in times}))
             found.append((time, remedy.format(what=what, time=time_text(time), sent=sent)))
         if self.late:
             found.append((max(self.late.values()), _LATE.format(who=name_ranks(self.late))))
-        elif self.mean.late > 3 * _WORTH_ADVICE * self.step_time:
+        elif self.early:
+            found.append((max(self.early.values()), _EARLY.format(who=name_ranks(self.early))))
+        elif self.mean.late > max(5 * _WORTH_ADVICE * self.step_time, 1000):
             found.append((self.mean.late, _IN_TURN))
         for time, text in sorted(found, reverse=True)[:4]:
             if time > _WORTH_ADVICE * self.step_time:
                 yield text
+
+    def _for_a_rank(self, amounts: Mapping[Place, float]) -> float:
+        """The mean of the ranks that run any of the places. Groups side by side do not add up."""
+        each = ([amounts[p] for p in own.places if p in amounts] for own in self.costs.values())
+        return statistics.fmean(sum(own) for own in each if own)
 
     def _hosts_of(self, place: Place) -> int:
         """Of one of the groups that run it."""
@@ -125,23 +147,25 @@ class Answer:
     def notes(self) -> list[str]:
         records = self.profile.ranks
         steps = max((rank.steps for rank in self.costs.values()), default=0)
-        warm_ups = [record["warm_up"] for record in records.values()]
-        count, compiling = (max(w[key] for w in warm_ups) for key in ("steps", "compile_us"))
-        notes = [f"The figures are from {steps:,} steady steps, without {count:,} that warmed up."]
+        compiling = max(record["warm_up"]["compile_us"] for record in records.values())
+        notes = [f"The figures are from {steps:,} steady steps, without those that warmed up."]
         if compiling:
             notes[0] += f" Compile time was {compiling / 1e6:,.1f} s."
         if running := [rank for rank, record in records.items() if not record["finished"]]:
-            notes.append(f"Note: {name_ranks(running)} had not ended: still running, or killed")
-        if len(records) < self.profile.world_size:
-            notes.append("Note: a wait for a rank with no profile counts as the wire's")
+            notes.append(
+                f"Note: {name_ranks(running)} had not ended: still running, forked or killed"
+            )
         return notes + [f"Note: {note}" for note in self.profile.notes]
 
 
 _LATE = (
-    "Look at what {who} does beyond the others: slow data loading, a larger batch, logging or "
-    "checkpoints, or a busy or throttled processor."
+    "Look on {who} for slow data loading, a larger batch, logging or checkpoints, or a busy or "
+    "throttled processor."
 )
-_IN_TURN = "Ranks are late in turn. Even out their batches, and look for jitter in data loading."
+_EARLY = "The work is uneven: look for a smaller batch or faster data loading on {who}."
+_IN_TURN = (
+    "Ranks are late in turn. Look for uneven batches, jitter in data loading, or shared processors."
+)
 _SLOW_LINK = "The link between hosts blocks {what}: {time} a step, as each rank sends {sent}."
 _LESS_OFTEN = " Do more work for each exchange, with larger batches or accumulation."
 _OWN = "The script waits {time} a step in its own {what}. Call it less often, or with async_op."
@@ -149,7 +173,7 @@ _EXPOSED = "Nothing overlaps {what}, which costs {time} a step."
 
 
 def _remedies(
-    place: Place, cost: Cost, site: Mapping[str, Any], hosts: int
+    place: Place, cost: Cost, site: Mapping[str, Any], hosts: int, keeps_exact: bool
 ) -> Iterator[tuple[str, float]]:
     """Only what the job has not done yet, and what would apply to this collective."""
     passes = [each.partition(":")[0] for each in (site["pipeline"] or "").split(",")]
@@ -161,7 +185,8 @@ def _remedies(
     if site["route"] == "backend" and site["group"].endswith("/cpu") and hosts == 1:
         yield "Add same_host to the pipeline, so that {what} can use shared memory.", cost.wire
     if cost.sent and large:
-        encodable = place.dtype in _FLOATS and place.op in ("", "sum", "avg") and not place.codec
+        encodable = place.dtype in _FLOATS and place.op in ("", "sum", "avg")
+        encodable &= not (place.codec or keeps_exact)
         yield _SLOW_LINK + (_how_to_encode(place, site) if encodable else _LESS_OFTEN), cost.wire
     if not shared and cost.overlapped < cost.wire / 10:
         remedy = " Give the step independent work to do meanwhile, as by cutting it in chunks."

@@ -40,12 +40,17 @@ def total(costs: Iterable[Cost], divisor: int = 1) -> Cost:
 class RankCosts:
     steps: int
     step_time: float
+    pauses: list[float]  # by how much each unusually long step passed a usual one
     places: dict[Place, Cost] = field(default_factory=dict)
     blocked_on: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by group
 
     @property
     def blocked(self) -> float:
         return sum(self.blocked_on.values())
+
+    @property
+    def late(self) -> float:
+        return sum(cost.late for cost in self.places.values())
 
 
 def costs_of(profile: Profile) -> dict[int, RankCosts]:
@@ -64,7 +69,7 @@ def costs_of(profile: Profile) -> dict[int, RankCosts]:
             key, mean = (groups[site], Place.of(record["sites"][site])), blocked / max(calls, 1)
             least_mean[key] = min(mean, least_mean.get(key, mean))
     return {
-        rank: _split(record, *sums[rank], least_call, least_mean)
+        rank: _split(record, *sums[rank], _pauses(record, warm_ups), least_call, least_mean)
         for rank, record in records.items()
         if sums[rank][0] and sums[rank][1]
     }
@@ -83,15 +88,23 @@ def _steady(record: Mapping[str, Any], warm_ups: set[int]) -> tuple[int, int, di
     return sum(part["steps"] for part in parts), sum(part["us"] for part in parts), sites
 
 
+def _pauses(record: Mapping[str, Any], warm_ups: set[int]) -> list[float]:
+    longest = [each["us"] for each in record["apart"] if each["number"] not in warm_ups]
+    steps, elapsed = record["steady"]["steps"], record["steady"]["us"]
+    usual = elapsed / steps if steps else statistics.median(longest or [0])
+    return [each - usual for each in longest if each > 3 * usual]
+
+
 def _split(
     record: Mapping[str, Any],
     steps: int,
     elapsed: int,
     sums: Mapping[int, list[int]],
+    pauses: list[float],
     least_call: Mapping[tuple[str, int], int],
     least_mean: Mapping[tuple[str, Place], float],
 ) -> RankCosts:
-    sites, costs = record["sites"], RankCosts(steps, elapsed / steps)
+    sites, costs = record["sites"], RankCosts(steps, elapsed / steps, pauses)
     own, least = [0] * len(sites), [0] * len(sites)
     for site, number, blocked in record["sample"]:
         own[site] += blocked
@@ -139,3 +152,11 @@ def late_ranks(costs: Mapping[int, RankCosts]) -> dict[int, float]:
             if matters and here[rank] - least < (usual - least) / 4:
                 late[rank] = max(late.get(rank, 0), delay)
     return late
+
+
+def early_ranks(costs: Mapping[int, RankCosts]) -> dict[int, float]:
+    """Each with how much longer than most it waits for its peers."""
+    usual = statistics.median_high([own.late for own in costs.values()] or [0])
+    extra = {rank: own.late - usual for rank, own in costs.items()}
+    least = {r: max(2 * _LEAST_SHARE * own.step_time, _TINY_DELAY) for r, own in costs.items()}
+    return {rank: time for rank, time in extra.items() if time > least[rank]}

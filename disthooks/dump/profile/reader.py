@@ -24,7 +24,7 @@ _RECORD = {
     "errors": [{"name": str, "codec": str, "error": float, "samples": int}],
     "steady": _STEPS,
     "apart": [{"number": int, **_STEPS}],
-    "warm_up": {"steps": int, "compile_us": int, "numbers": [int]},
+    "warm_up": {"compile_us": int, "numbers": [int]},
     **dict.fromkeys(("sample", "recent_calls", "recent_steps"), list),
 }
 
@@ -90,8 +90,7 @@ def _require_tables(record: dict[str, Any]) -> None:
     _require_counts(record["recent_steps"], 3)
     totals = (record["steady"], *record["apart"])
     _require_counts([[each["steps"], each["us"]] for each in totals], 2)
-    warm_up = record["warm_up"]
-    _require_counts([[warm_up["steps"], warm_up["compile_us"], record["world_size"]]], 3)
+    _require_counts([[record["warm_up"]["compile_us"], record["world_size"]]], 2)
 
 
 def _require_counts(rows: list[Any], width: int) -> None:
