@@ -153,6 +153,8 @@ def broadcast_buffers(
     def send() -> None:
         if not (memory := call.communicator.links.shared_memory):
             return by_stock()
+        if meter := call.communicator.meter:
+            meter.transport = memory
         mine = torch.cat(run) if group.rank() == source else run[0][:0]
         counts = [nbytes * (rank == source) for rank in range(group.size())]
         memory.gather_shares(run, mine, counts, call.bound.spec.tag)

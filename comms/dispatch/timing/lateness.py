@@ -7,7 +7,6 @@ peers in all, and so is not named.
 
 import itertools
 import statistics
-import time
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -36,7 +35,7 @@ class Waits(NamedTuple):
 
 
 class _Tick(NamedTuple):
-    time: float
+    time: float  # at which its lap began
     lap: int
     started: dict[str, int]  # collectives, by ledger
 
@@ -54,7 +53,7 @@ class Lateness(state.Attachment):
         if ticks and ticks[-1].lap == lap:
             return
         started = {name: ledger.cursor for name, ledger in list(reporter.ledgers.items())}
-        ticks.append(now := _Tick(time.monotonic(), lap, started))
+        ticks.append(now := _Tick(self._pace.lap_began, lap, started))
         if len(ticks) > 1:
             count = sum(started.values()) - sum(ticks[-2].started.values())
             self.may_time_devices = count < _TIMED_A_SECOND * (now.time - ticks[-2].time)

@@ -151,11 +151,16 @@ def _counting_bytes(outcome: Outcome, call: Call) -> Outcome:
     return Transfer(outcome.work, counted, outcome.continues_on)
 
 
-_LIBRARIES = ("comms.", "torch.", "typing_extensions.", "warnings.")  # The last two deprecate.
+# Frames that say nothing of the script. The last two wrap deprecated functions.
+_PLUMBING = ("comms.", "disthooks.", "torch.", "typing_extensions.", "warnings.")
 
 
 def calling_line() -> str:
     frame = sys._getframe(2)
-    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+    while (module := f"{frame.f_globals.get('__name__')}.").startswith(_PLUMBING) and frame.f_back:
+        if module.startswith("torch.distributed.fsdp."):
+            return "in FSDP"
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    path = frame.f_code.co_filename
+    library = f"{module.partition('.')[0]}/" if "site-packages" in path else ""
+    return f"{library}{os.path.basename(path)}:{frame.f_lineno}"

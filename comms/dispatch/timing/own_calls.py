@@ -79,7 +79,7 @@ class OwnCalls(state.Attachment):
             route="",
             pipeline=None,
         )
-        site.transport, nbytes = "PyTorch", sum(each.numel() * each.itemsize for each in tensors)
+        nbytes = sum(each.numel() * each.itemsize for each in tensors)
         number, now = next(self._numbers[name]), monotonic()
         return Call(site, number, self._pace.step, nbytes, now, now, now, now)
 

@@ -45,7 +45,7 @@ class Pace(state.Attachment):
         super().__init__(job)
         self.step = self.lap = 0
         self._repeats, self._patience, self._has_communicated = 0, 1, False
-        self._step_began = self._lap_began = monotonic()
+        self._step_began = self.lap_began = monotonic()
         self.on_step: Callable[[int], None] | None = None  # gets the step that has ended
         # By ledger: the laps in which this rank has waited, each with its seconds.
         self.waits: dict[str, deque[list[Any]]] = defaultdict(
@@ -71,8 +71,8 @@ class Pace(state.Attachment):
 
     def _begin(self, step: int, shortest_lap: float) -> None:
         ended, self.step, now = self.step, step, monotonic()
-        if now - self._step_began >= shortest_lap or now - self._lap_began > _LONGEST_LAP:
-            self.lap, self._lap_began = self.lap + 1, now
+        if now - self._step_began >= shortest_lap or now - self.lap_began > _LONGEST_LAP:
+            self.lap, self.lap_began = self.lap + 1, now
         self._step_began = now
         if self.on_step:
             self.on_step(ended)

@@ -21,7 +21,7 @@ class Site:
     about: dict[str, Any]
     calls: int = 0
     samples: int = 0  # of its codec's error
-    transport: str = "backend"
+    transport: str = "PyTorch"  # unless we choose one
     codec: Codec | None = None
 
     def to_json(self) -> dict[str, Any]:

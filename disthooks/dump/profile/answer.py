@@ -168,6 +168,7 @@ _IN_TURN = (
 )
 _SLOW_LINK = "The link between hosts blocks {what}: {time} a step, as each rank sends {sent}."
 _LESS_OFTEN = " Do more work for each exchange, with larger batches or accumulation."
+_BUFFERS = "DDP sends its buffers for {time} a step. If they never change, turn that off."
 _OWN = "The script waits {time} a step in its own {what}. Call it less often, or with async_op."
 _EXPOSED = "Nothing overlaps {what}, which costs {time} a step."
 
@@ -178,7 +179,10 @@ def _remedies(
     """Only what the job has not done yet, and what would apply to this collective."""
     passes = [each.partition(":")[0] for each in (site["pipeline"] or "").split(",")]
     large, shared = cost.nbytes >= _LARGE * cost.calls, site["transport"] == "shared memory"
-    if site["transport"] == "PyTorch":
+    if place.source == "in DDP, for its buffers":
+        yield _BUFFERS, cost.wire
+        return
+    if site["transport"] == "PyTorch" and not place.source.startswith("in "):
         faster = large and hosts == 1 and place.kind == "all_reduce"
         yield _OWN + " On one host, comms.all_reduce may be quicker." * faster, cost.wire
         return
