@@ -49,7 +49,8 @@ class BoundSpec:
                 communicator.await_vote(position)
         else:
             communicator.position = None
-            communicator.pace.communicates(self)
+            if communicator.meter:
+                communicator.pace.communicates(self)
 
     def _transport_for(self, inputs: list[Tensor]) -> Any:
         self.admit()

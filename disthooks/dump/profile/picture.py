@@ -9,6 +9,7 @@ from disthooks.dump.profile.costs import Cost, total
 
 _ROWS = 12
 _LABELS, _CHART, _ROW = 520, 660, 30  # pixels
+_WIDTH = _LABELS + _CHART + 20  # with room for the last label
 _CAUSES = ("late", "wire", "codec")
 
 
@@ -53,10 +54,10 @@ def _ranks_by_place(answer: Answer) -> str:
         shapes.append(f"<text class=faint y={top + 26}>{escape(where[:66])}</text>")
         for column, (rank, cost) in enumerate(zip(ranks, costs, strict=True)):
             shapes.append(_cell(rank, cost, (_LABELS + column * width, top, width), longest))
-    size = f"0 0 {_LABELS + _CHART} {22 + len(rows) * (_ROW + 4)}"
+    size = f"0 0 {_WIDTH} {22 + len(rows) * (_ROW + 4)}"
     key = "<b class=late>&#9632;</b> waiting for a late peer, <b class=wire>&#9632;</b> the wire, "
     return (
-        f"<svg viewBox='{size}' width={_LABELS + _CHART} role=img>{''.join(shapes)}</svg>"
+        f"<svg viewBox='{size}' width={_WIDTH} role=img>{''.join(shapes)}</svg>"
         f"<p>{key}<b class=codec>&#9632;</b> the codec. A full cell is {time_text(longest)}. "
         "A late rank has the emptiest column."
     )
