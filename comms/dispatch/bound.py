@@ -1,12 +1,15 @@
 """Starts a collective from its spec."""
 
+import functools
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from comms import compat
 from comms.dispatch.communicator import communicator_for
+from comms.dispatch.timing.profile import Profile
 from comms.job import state
 from comms.spec import Spec, parse_spec
 from comms.transport.base import Outcome, Transport
@@ -16,6 +19,7 @@ from comms.transport.hierarchical import Hierarchical
 from comms.transport.shared_memory import SharedMemory
 
 _groups = compat.groups
+_LONGEST_LOG = 4096
 T = TypeVar("T")
 
 
@@ -33,6 +37,7 @@ class BoundSpec:
                 f"but group {spec.group!r} has {size}"
             )
         self.transports: dict[object, Transport] = {}  # by dtype
+        self.line = ""  # of the script, where a profile wants it and the plan does not say
 
     def admit(self) -> None:
         """Takes the collective's place in the group's order, and returns once it may start."""
@@ -67,10 +72,10 @@ class BoundSpec:
             communicator.carried += whole * spec.size if spec.kind == "all_gather" else whole
         return transport
 
-    def measured(self, inputs: list[Tensor], begin: Callable[..., T], *arguments: Any) -> T:
+    def measured(self, inputs: list[Tensor], begin: Callable[[], T]) -> T:
         """Runs `begin`, which admits and starts the collective, for any profile to see."""
         meter = self.communicator.meter
-        return meter.start(self.spec, inputs, begin, *arguments) if meter else begin(*arguments)
+        return meter.start(self.spec, self.line, inputs, begin) if meter else begin()
 
     def gather_into(self, output: Tensor, value: Tensor) -> Outcome:
         def begin() -> Outcome:
@@ -91,9 +96,23 @@ class BoundSpec:
 
     def start(self, inputs: list[Tensor], splits: Sequence[int], donated: int = 0) -> Outcome:
         """`inputs` must be contiguous."""
-        if meter := self.communicator.meter:
-            return meter.start(self.spec, inputs, self._start, inputs, splits, donated)
-        return self._start(inputs, splits, donated)
+        communicator = self.communicator
+        if not (meter := communicator.meter):
+            return self._start(inputs, splits, donated)
+        dtype = inputs[0].dtype
+        if len(inputs) > 1 or type(self.transports.get(dtype)) is not SharedMemory:
+            return self.measured(inputs, functools.partial(self._start, inputs, splits, donated))
+        # A decode step leaves the processor's caches cold, and the meter's own code would cost it
+        # 3%. So these figures go into a flat list, from here.
+        (plan, index), began = communicator.ledger.upcoming(), monotonic()
+        outcome = self._start(inputs, splits, donated)
+        meter.log += (
+            self.spec, dtype, self.line, plan, index,
+            next(meter.numbers), communicator.pace.step, inputs[0].nbytes, began, monotonic(),
+        )  # fmt: skip
+        if len(meter.log) > _LONGEST_LOG:
+            communicator.job.attachment(Profile).add_up()
+        return outcome
 
     def _start(self, inputs: list[Tensor], splits: Sequence[int], donated: int) -> Outcome:
         transport, spec = self._transport_for(inputs), self.spec

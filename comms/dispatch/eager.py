@@ -119,7 +119,7 @@ class Call:
             return
         communicator, line = self.communicator, ""
         if communicator.meter and self._is_users:  # All their calls of one kind share this plan.
-            communicator.meter.line = line = calling_line()
+            self.bound.line = line = calling_line()
         communicator.pace.communicates(line or self._plan)
         announce(self._plan, communicator, (numel,))
 

@@ -5,6 +5,7 @@ last. A rank that is late only because it was held up on another group has waite
 peers in all, and so is not named.
 """
 
+import bisect
 import itertools
 import statistics
 from collections import defaultdict, deque
@@ -65,7 +66,8 @@ class Lateness(state.Attachment):
         laps = range(max(first.lap, last.lap - REMEMBERED_LAPS), last.lap)
         groups, total = {}, defaultdict[int, float](float)
         for name in {*last.started, *list(self._pace.waits)}:
-            waits = [each for each in list(self._pace.waits.get(name, ())) if each[0] in laps]
+            waits = list(self._pace.waits.get(name, ()))
+            waits = waits[bisect.bisect(waits, [laps.start]) : bisect.bisect(waits, [laps.stop])]
             for lap, seconds in waits:
                 total[lap] += seconds
             rate = (last.started.get(name, 0) - first.started.get(name, 0)) / count

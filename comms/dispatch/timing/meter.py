@@ -3,10 +3,11 @@
 import itertools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from comms.agreement.ledger import Ledger
@@ -19,6 +20,7 @@ from comms.dispatch.timing.totals import Call, Site
 from comms.spec import Spec
 from comms.transport.backend import tally
 from comms.transport.base import Outcome, Transfer, Transport
+from comms.transport.shared_memory import SharedMemory
 
 _MOST_PLACES = 16384
 
@@ -29,30 +31,33 @@ class Meter:
     def __init__(self, profile: Profile, ledger: Ledger, device: DeviceClock | None) -> None:
         self.started: Running | None = None  # until the communicator takes charge of it
         self.transport: Transport | None = None  # of the collective being started
-        self.line = ""  # that calls it, if its plan does not say
         self.waited = 0.0  # on the device, since the last collective that was read from it
         self._profile, self._pace = profile, profile.pace
         self._ledger, self._device = ledger, device
         self._sites: dict[object, Site] = {}
-        self._numbers = itertools.count()
+        self.numbers = itertools.count()
+        # Calls through shared memory, which are too quick for `start`. See `BoundSpec.start`.
+        self.log: list[Any] = []
+        profile.logs.append(self._drain)
 
     def start(
-        self, spec: Spec, inputs: Sequence[Tensor], begin: Callable[..., Any], *arguments: Any
+        self, spec: Spec, line: str, inputs: Sequence[Tensor], begin: Callable[[], Any]
     ) -> Any:
         """Gives what `begin` does. Anything but a `Transfer` counts as finished."""
-        site, device = self._site(spec, inputs), self._device
+        site, device = (
+            self._site(spec, inputs[0].dtype, line, *self._ledger.upcoming()),
+            self._device,
+        )
         site.calls += 1
         if site.codec and codec_error.is_due(site.calls - 1):
             self._sample_error(site, inputs)
-        first = device and device.mark()
+        first, self.transport = device and device.mark(), None
         coding, sent, began = clock.seconds, tally.sent, monotonic()
-        outcome = begin(*arguments)
-        now, nbytes = monotonic(), 0
-        for each in inputs:
-            nbytes += each.nbytes
+        outcome = begin()
+        now, nbytes = monotonic(), sum(each.nbytes for each in inputs)
         if transport := self.transport:
-            site.transport, site.codec, self.transport = transport.name, transport.codec, None
-        call = Call(site, next(self._numbers), self._pace.step, nbytes, began, now, now, now)
+            site.transport, site.codec = transport.name, transport.codec
+        call = Call(site, next(self.numbers), self._pace.step, nbytes, began, now, now, now)
         call.codec, call.sent = clock.seconds - coding, tally.sent - sent
         if type(outcome) is Transfer:
             self.started = Running(self, call, device, [first, device.mark()] if device else [])
@@ -62,6 +67,15 @@ class Meter:
         else:
             self._profile.record(call)
         return outcome
+
+    def _drain(self) -> Iterator[Call]:
+        fields = self.log[:]
+        del self.log[: len(fields)]
+        rows = zip(*[iter(fields)] * 10, strict=True)
+        for spec, dtype, line, plan, index, number, step, nbytes, began, ended in rows:
+            site = self._site(spec, dtype, line, plan, index)
+            site.transport = SharedMemory.name
+            yield Call(site, number, step, nbytes, began, ended, ended, ended)
 
     def finished(self, call: Call) -> None:
         self._profile.record(call)
@@ -77,19 +91,20 @@ class Meter:
         assert self._device
         self._device.when_passed(marks, read)
 
-    def _site(self, spec: Spec, inputs: Sequence[Tensor]) -> Site:
-        plan, index = self._ledger.upcoming() if spec.tag else (None, 0)
-        line, self.line = self.line, ""
-        key = (plan or (spec, inputs[0].dtype), index, line)
+    def _site(
+        self, spec: Spec, dtype: torch.dtype, line: str, plan: Plan | None, index: int
+    ) -> Site:
+        plan = plan if spec.tag else None
+        key = (plan, index, line) if plan else (spec, dtype)
         site = self._sites.get(key)
         if site is None:
             if len(self._sites) >= _MOST_PLACES:
                 self._sites.clear()
-            site = self._sites[key] = self._new_site(spec, inputs[0], plan, index, line)
+            site = self._sites[key] = self._new_site(spec, dtype, plan, index, line)
         return site
 
     def _new_site(
-        self, spec: Spec, first: Tensor, plan: Plan | None, index: int, line: str
+        self, spec: Spec, dtype: torch.dtype, plan: Plan | None, index: int, line: str
     ) -> Site:
         entry = plan.entries[index] if plan else None
         return self._profile.site(
@@ -97,7 +112,7 @@ class Meter:
             spec.group,
             kind=spec.kind,
             op=spec.op,
-            dtype=first.dtype,
+            dtype=dtype,
             source=line or (entry.source if entry else ""),
             names=entry.names if entry else (),
             route=spec.route,

@@ -4,7 +4,9 @@ import itertools
 import json
 import os
 import threading
+import time
 from collections import deque
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -24,7 +26,7 @@ FORMAT = 1
 VARIABLE = "DISTHOOKS_PROFILE"
 _MOST_SITES = 2048
 _BATCH = 512  # Adding up many at a time keeps that code out of the model's way.
-_SHARE_OF_TIME = 0.003  # that writing may take
+_LONGEST_PERIOD = 32  # seconds between writes
 _jobs = itertools.count(1)
 
 
@@ -42,9 +44,14 @@ class Profile(state.Attachment):
         self._sites: dict[object, Site] = {}
         self._totals = Totals(monotonic(), compat.seconds_compiling())
         self._news: deque[Any] = deque()  # calls, and the ends of steps
-        self._lock = threading.Lock()
-        self._next_write, self._changed = 0.0, True
+        self._lock = threading.RLock()
+        self.logs: list[Callable[[], Iterable[Call]]] = []  # Each gives the calls since its last.
+        self._changed, self._closed = True, threading.Event()
         self.pace.on_step = self._end_step
+        self._writer = threading.Thread(
+            target=self._keep_writing, name="disthooks-profile", daemon=True
+        )
+        self._writer.start()
 
     def site(self, group: str, raw_name: str, **about: Any) -> Site:
         title = title_of(raw_name, self.job.reporter.group_names).strip("'")
@@ -58,14 +65,15 @@ class Profile(state.Attachment):
     def record(self, news: object) -> None:
         self._news.append(news)
         if len(self._news) >= _BATCH:
-            self._add_up()
+            self.add_up()
 
     def _end_step(self, step: int) -> None:
         self.record((step, self.pace.step, monotonic(), compat.seconds_compiling()))
 
-    def _add_up(self) -> None:
+    def add_up(self) -> None:
         with self._lock:
             news = [self._news.popleft() for _ in range(len(self._news))]
+            news[:0] = [call for drain in self.logs for call in drain()]
             self._changed |= bool(news)
             for kind, alike in itertools.groupby(news, type):
                 if kind is Call:
@@ -74,17 +82,22 @@ class Profile(state.Attachment):
                     for end in alike:
                         self._totals.end_step(*end)
 
-    def tick(self) -> None:
-        if (began := monotonic()) >= self._next_write:
+    def _keep_writing(self) -> None:
+        """Where clocks agree, ranks write at one moment, and so hold each other up only once."""
+        began, period = monotonic(), 1
+        while not self._closed.wait(period - time.time() % period):
             self._write(finished=False)
-            self._next_write = began + min(max((monotonic() - began) / _SHARE_OF_TIME, 1), 30)
+            if period < min((monotonic() - began) / 8, _LONGEST_PERIOD):
+                period *= 2
 
     def close(self) -> None:
+        self._closed.set()
+        self._writer.join(timeout=10)
         self.pace.on_step, self._changed = None, True
         self._write(finished=True)
 
     def _write(self, finished: bool) -> None:
-        self._add_up()
+        self.add_up()
         with self._lock:
             if not self._changed:
                 return

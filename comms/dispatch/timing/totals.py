@@ -1,6 +1,7 @@
 """What a profile keeps of the collectives that it has seen, in bounded memory."""
 
 import heapq
+import operator
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -60,7 +61,7 @@ class _Steps:
         self.seconds, self.count = self.seconds + other.seconds, self.count + other.count
         for site, figures in other.sites.items():
             mine = self.sites.get(site)
-            self.sites[site] = list(map(sum, zip(mine, figures, strict=True))) if mine else figures
+            self.sites[site] = [*map(operator.add, mine, figures)] if mine else figures
 
     def to_json(self) -> dict[str, Any]:
         rows = [[site, *f[:3], *map(_microseconds, f[3:])] for site, f in self.sites.items()]
@@ -89,15 +90,16 @@ class Totals:
         self._recent_steps: deque[tuple[float, float, bool]] = deque(maxlen=_RECENT_STEPS)
 
     def add(self, calls: Iterable[Call]) -> None:
+        step, current = _Steps(), None
         for call in calls:
-            number, site = max(call.step, self._first_open), call.site
-            step = self._open.get(number) or self._open.setdefault(number, _Steps(number=number))
-            if site not in self._seen:
-                self._seen.add(site)
-                self._warming.add(number)
-            figures = step.sites.get(site.number)
-            if figures is None:
-                figures = step.sites[site.number] = [0] * 6
+            if call.step != current:
+                number = max(current := call.step, self._first_open)
+                step = self._open.setdefault(number, _Steps(number=number))
+            if (figures := step.sites.get(call.site.number)) is None:
+                figures = step.sites[call.site.number] = [0] * 6
+                if call.site not in self._seen:
+                    self._seen.add(call.site)
+                    self._warming.add(step.number)
             figures[0] += 1
             figures[1] += call.nbytes
             figures[2] += call.sent
