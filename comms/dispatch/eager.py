@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -61,6 +62,7 @@ class Call:
         self.communicator = self.bound.communicator
         # By size, once all is settled.
         self._quick: dict[int, tuple[Plan, Callable[[Tensor], Tensor]]] = {}
+        self._counted = 0.0
 
     def run(self, x: Tensor) -> Tensor:
         """For an all-reduce."""
@@ -69,7 +71,9 @@ class Call:
         # The layers that this skips cost more than a small all-reduce through shared memory.
         if quick and not (communicator.job.verdict or communicator.ledger.was_left()):
             communicator.position = communicator.ledger.repeat(quick[0])
-            communicator.pace.communicates(self._plan)
+            if (now := monotonic()) > self._counted + 1e-3:  # Steps so quick count together anyway.
+                self._counted = now
+                communicator.pace.communicates(self._plan)
             return quick[1](x)
         bound, result = self.bound, self.pending([x]).result()[0]
         transport = bound.transports.get(x.dtype)

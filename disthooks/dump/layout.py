@@ -53,7 +53,8 @@ class _PrintableStream:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        return self._stream.write(printable_lines(text))
+        code = self._stream.encoding or "utf-8"
+        return self._stream.write(printable_lines(text).encode(code, "replace").decode(code))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

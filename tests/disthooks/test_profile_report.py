@@ -9,7 +9,7 @@ import statistics
 import pytest
 
 from disthooks.cli import main
-from tests.helpers import ROOT
+from tests.helpers import ROOT, python
 
 SAMPLE = ROOT / "tests/samples/profile-1"
 
@@ -106,6 +106,12 @@ def test_a_name_stays_text(folder, report, tmp_path):
         edit(folder, rank, lambda r: [s.update(source="<img {x}>\x1b[2J") for s in r["sites"]])
     assert "<img {x}>?[2J" in report(folder)
     assert "<img" not in (tmp_path / "page.html").read_text()
+
+
+def test_a_terminal_without_accents_gets_the_report(folder):
+    edit(folder, 0, lambda r: [s.update(source="modèle.py:3") for s in r["sites"]])
+    out = python("-m", "disthooks", "report", str(folder), PYTHONIOENCODING="ascii").stdout
+    assert "mod?le.py:3" in out
 
 
 def test_no_damage_gives_a_traceback(folder, report):
