@@ -230,7 +230,9 @@ def test_each_goes_wrong_without_the_check(name):
 
 
 def disagree_in_a_full_vote():
-    Audit.run = lambda audit, ledgers: None  # It may speak up while a rank is still compiling.
+    Audit.run = lambda audit, ledgers, statuses: (
+        None
+    )  # It may speak up while a rank is still compiling.
     disagree("alter", True)
 
 

@@ -169,6 +169,7 @@ def _fits_a_probe_once():
 def test_an_optimizer_of_one_rank_is_a_pause_and_makes_no_steps(tmp_path):
     answer, _ = profiled(tmp_path, 2, _fits_a_probe_once)
     assert [own.steps for own in answer.costs.values()] == [18, 18]
+    assert [each >> 32 for each in answer.profile.ranks[0]["warm_up"]["numbers"]] == [0, 1]
     assert "Pauses, as for a checkpoint" in answer.text()
 
 

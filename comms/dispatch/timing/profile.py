@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import operator
 import os
 import threading
 import time
@@ -73,14 +74,12 @@ class Profile(state.Attachment):
     def add_up(self) -> None:
         with self._lock:
             news = [self._news.popleft() for _ in range(len(self._news))]
-            news[:0] = [call for drain in self.logs for call in drain()]
+            news += [call for drain in self.logs for call in drain()]
             self._changed |= bool(news)
-            for kind, alike in itertools.groupby(news, type):
-                if kind is Call:
-                    self._totals.add(alike)
-                else:
-                    for end in alike:
-                        self._totals.end_step(*end)
+            calls = [each for each in news if type(each) is Call]
+            self._totals.add(sorted(calls, key=operator.attrgetter("step")))
+            for end in (each for each in news if type(each) is tuple):
+                self._totals.end_step(*end)
 
     def _keep_writing(self) -> None:
         """Where clocks agree, ranks write at one moment, and so hold each other up only once."""
