@@ -8,7 +8,7 @@ from comms.dispatch import ops  # noqa: F401
 from comms.dispatch.eager import all_reduce
 from comms.errors import PeerError, RankMismatchError
 from comms.job.world import World, init_comms
-from comms.training import retired  # noqa: F401
+from comms.training import retired, shards  # noqa: F401
 from comms.training.ddp import ddp_hook
 
 __all__ = [

@@ -311,6 +311,11 @@ def edition(tensor: torch.Tensor | None) -> object:
     return None if tensor is None else (id(tensor), tensor._version)
 
 
+def writes_to(tensor: torch.Tensor) -> int:
+    """A count that its views share. Inference mode keeps none, and `.data` has one of its own."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a DTensor, or the tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
@@ -326,6 +331,10 @@ def has_cuda_kernel(op_name: str) -> bool:
 
 def keep_when_unused(op: Any) -> None:
     torch.fx.node.has_side_effect(op)
+
+
+def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
 
 
 def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -367,10 +376,16 @@ def _passing_through(around: Callable[..., Any], kind: str, name: str) -> Callab
 
     # By this name, pybind11 tells a call to the base class from one to a subclass's override.
     method.__code__ = method.__code__.replace(co_name=name)
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(method.__code__, frames._FrameExecStrategy(skip, skip))
+    never_compile_alone(method, nor_callees=True)
     return functools.wraps(stock)(method)
+
+
+def never_compile_alone(function: Any, nor_callees: bool = False) -> None:
+    """Dynamo still traces the function as a part of a caller, but gives it no graph of its own."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_callees else usual)
+    frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def _tensors_in(values: list[Any]) -> Iterator[torch.Tensor]:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from disthooks.errors import PassError
     from disthooks.graph.collectives import Collective, Part
     from disthooks.instruments import Instrument, PassInfo
-    from disthooks.parallel.replicate import data_parallel
+    from disthooks.parallel.wrap import data_parallel
     from disthooks.pass_base import Pass
     from disthooks.registry import HookRegistry
 
@@ -46,7 +46,7 @@ _HOMES = {
     "PassInfo": "disthooks.instruments",
     "PeerError": "comms",
     "RankMismatchError": "comms",
-    "data_parallel": "disthooks.parallel.replicate",
+    "data_parallel": "disthooks.parallel.wrap",
     "init_comms": "comms",
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from comms.agreement.ledger import HISTORY, Ledger
-from comms.agreement.plan import ABANDONED, GAPS, Entry, Pipeline
+from comms.agreement.plan import ABANDONED, BLOCK, GAPS, Entry, Pipeline
 from comms.text import by_rank
 
 DUMP_HINT = "Run with DISTHOOKS_DUMP=dumps, then `disthooks diff dumps`, to compare the graphs."
@@ -123,6 +123,8 @@ def _advice(planned: _Planned) -> list[str]:
     entries = [entry for entry, _ in planned.values()]
     if any(entry.kind == ABANDONED for entry in entries):
         return [SKIP_ADVICE]
+    if any(entry.kind == BLOCK for entry in entries):
+        return ["All ranks must run the same parts of a sharded model, and compile them alike."]
     pipelines = {rank: pipeline and pipeline.text for rank, (_, pipeline) in planned.items()}
     gradients = any(entry.slots for entry in entries)
     if len(set(pipelines.values()) - ({None} if gradients else set())) > 1:

@@ -11,7 +11,8 @@ from urllib.parse import unquote
 FORMAT = 1
 DROPPED = "dropped"
 ABANDONED = "abandoned"  # Its `numel` is the first position that was skipped.
-GAPS = (DROPPED, ABANDONED)
+BLOCK = "block"  # It names the first sharded weight of the graph that follows.
+GAPS = (DROPPED, ABANDONED, BLOCK)
 
 # A stream of entries hashes as a polynomial. A whole plan then folds in with one
 # multiplication, and the hash does not depend on where graph breaks cut the stream.
@@ -26,7 +27,7 @@ def digest(*parts: object) -> int:
 
 @dataclass(frozen=True)
 class Entry:
-    """One collective of a plan, or the gap that a pass or an exception left."""
+    """One collective of a plan, or one of the `GAPS`, which take a place but carry nothing."""
 
     kind: str
     group: str = ""
@@ -78,6 +79,8 @@ class Entry:
             return "nothing"
         if self.kind == ABANDONED:
             return f"was stopped by an exception before collective {self.numel}"
+        if self.kind == BLOCK:
+            return f"a graph that starts with the weight {self.names[0]}"
         size = f"rows of {self.numel}" if self.kind == "all_to_all" else self.numel
         words = [self.kind, self.op, f"{self.dtype}[{size}]", self.codec and f"as {self.codec}"]
         return " ".join(word for word in words if word)

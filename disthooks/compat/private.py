@@ -12,6 +12,7 @@ from torch._C import _distributed_c10d as native_c10d
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as autograd_config
@@ -22,6 +23,7 @@ from torch._ops import _OpNamespace as OpNamespace
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives as fsdp_collectives
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils import _pytree as pytree
 from torch.utils._config_module import _UNSET_SENTINEL as UNSET
 from torch.utils._python_dispatch import _disable_current_modes as without_modes

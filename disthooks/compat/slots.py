@@ -1,4 +1,4 @@
-"""What we put into Inductor's two post-grad slots, and which hooks a thread has installed."""
+"""What we put into Inductor's slots for custom passes, and which hooks a thread has installed."""
 
 import functools
 import threading
@@ -22,6 +22,8 @@ class Passes(Protocol):
     identity: object  # equal for hooks that compile alike
     capture_data_dependent: bool
 
+    def prepare(self, graph: Graph) -> None: ...
+
     def run(self, graph: Graph, stage: str, others: Callable[[Graph], None] | None) -> None: ...
 
     def cache_key(self) -> str | None: ...
@@ -30,7 +32,11 @@ class Passes(Protocol):
 
 
 NO_PASSES = 'the hooks cannot run while use_post_grad_passes is off, as it is in mode="lite"'
-_SLOTS = {"pre": "post_grad_custom_pre_pass", "post": "post_grad_custom_post_pass"}
+_SLOTS = {
+    "joint": "joint_custom_post_pass",
+    "pre": "post_grad_custom_pre_pass",
+    "post": "post_grad_custom_post_pass",
+}
 # By compilation, the installed hooks that its forward graph went through.
 _forward_hooks: weakref.WeakKeyDictionary[Any, Passes] = weakref.WeakKeyDictionary()
 
@@ -47,6 +53,9 @@ class _Slot(custom_graph_pass.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         if not (hooks := self._hooks_to_run()):
             return self._run_others(graph)
+        if self.stage == "joint":
+            self._run_others(graph)
+            return hooks.prepare(graph)
         _keep_saved_tensors()
         others = self._run_others if self.others else None
         post = getattr(config, _SLOTS["post"])
@@ -109,7 +118,7 @@ def _not_ours(slot: Any) -> list[Any]:
 
 
 def filled(hooks: Passes | None, options: dict[str, Any]) -> dict[str, Any]:
-    """Inductor's `options` with both slots filled. Passes in them or in the config stay."""
+    """Inductor's `options` with our slots filled. Passes in them or in the config stay."""
     patches = dict(options)
     for stage, name in _SLOTS.items():
         others = _not_ours(getattr(config, name))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 
 from disthooks.compat import private
@@ -27,6 +27,7 @@ from disthooks.compat.private import (
 
 leaves = private.pytree.tree_leaves
 functional_ops = private.functional_ops
+while_tracing = private.comptime  # In traced code, calls a function as Dynamo passes that line.
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
 ENTRY = "disthooks_entry"  # in the meta of a graph's output: what `entry.wrap` is to get
 E = TypeVar("E", bound=Exception)
@@ -53,6 +54,10 @@ def name_in_torch_ops(item: object) -> str | None:
 
 def is_compiled(model: torch.nn.Module) -> bool:
     return hasattr(model, "_orig_mod")
+
+
+def is_fake(item: object) -> bool:
+    return isinstance(item, FakeTensor)
 
 
 def fake_mode_of(graph: Graph) -> FakeTensorMode | None:
@@ -144,6 +149,19 @@ def real_arguments() -> list[Argument]:
         differentiated = any(user.target is torch.autograd.grad for user in node.users)
         arguments.append(Argument(name() if callable(name) else name, each.example, differentiated))
     return arguments
+
+
+def at_end_of_trace(finalizer: Callable[[GraphModule], None]) -> None:
+    """While Dynamo traces: `finalizer` may edit the graph, ahead of the backend and its cache."""
+    output = private.InstructionTranslator.current_tx().output
+    if finalizer not in output.register_finalizer_fns:
+        output.add_graph_finalizer(finalizer)
+
+
+def leave_to_eager(reason: str) -> None:
+    """In a finalizer: has the traced function run uncompiled. Returns if `fullgraph` bars that."""
+    if not private.InstructionTranslator.current_tx().one_graph:
+        raise private.dynamo.exc.SkipFrame(reason)
 
 
 def gradient_places(graph: Graph) -> dict[int, int]:

@@ -15,11 +15,13 @@ from comms.dispatch.communicator import Communicator, communicator_for
 from comms.job import state
 from comms.text import log
 from comms.training.averaging import Averaging, Call, Slot
+from comms.training.shards import Blocks
 from disthooks import pipeline
 from disthooks.compat import unhooked
 from disthooks.compat.tracing import ENTRY
 from disthooks.driver import fallback
 from disthooks.driver.runner import Runner, Settings
+from disthooks.parallel.sharded.directory import weight_of
 
 # A refusal reaches the ranks of one more group in each round, and so all of a mesh of three
 # dimensions. Any rank that it does not reach gets an error from the check.
@@ -44,6 +46,10 @@ class _Graph:
         self._regrouped: list[tuple[Ledger, int]] = []
 
     def run(self, arguments: list[Any]) -> Sequence[Any]:
+        if first := self._description["first_weight"]:
+            place, group = first
+            if group in self._description["counts"] and (weight := weight_of(arguments[place])):
+                state.current().attachment(Blocks).enter(group, weight.name)
         if not self._communicators or self._communicators[0].group() not in _groups():
             return self._run_first(arguments)
         return self._run(arguments)

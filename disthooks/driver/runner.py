@@ -26,6 +26,7 @@ from disthooks.graph.collectives import LIBRARIES, OPTIONS, OURS, Collective, fi
 from disthooks.graph.validation import collapse_waits, validate
 from disthooks.instruments import Instrument, PassInfo
 from disthooks.parallel import gradients
+from disthooks.parallel.sharded import collectives as sharded
 from disthooks.pipeline import Step
 from disthooks.plan import chain, checks, cuda_graphs, form
 from disthooks.plan.lineage import Lineage
@@ -67,6 +68,8 @@ class Runner:
         self._pipeline = settings.pipeline or pipeline.summary(settings.steps)
         collapse_waits(graph)
         self._outermost = outermost
+        self._first_weight = None if phase == "backward" else sharded.first_weight(graph)
+        sharded.expand(graph)
         if outermost and phase == "backward":
             gradients.average(graph)
         self._plain_form: list[form.Item] | None = None  # as the first regrouping pass found it
@@ -128,6 +131,7 @@ class Runner:
             "gradient_forms": gradients.gradient_forms(checked, [slot.argument for slot in slots]),
             "counts": Counter(item.group for item in items),
             "forms": forms,
+            "first_weight": self._first_weight,
             "source": fallback.to_text(self._plain_graph) if forms and self._plain_graph else None,
             "where": next((each.source for each in changed), ""),
             "phase": self._phase,

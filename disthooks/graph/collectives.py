@@ -23,7 +23,7 @@ from comms.text import warn_once
 from disthooks.compat import tracing
 from disthooks.errors import unknown
 from disthooks.graph import values
-from disthooks.graph.origin import Origin, inputs_of, origins_of
+from disthooks.graph.origin import GRADIENT, WEIGHT, Origin, inputs_of, origins_of
 from disthooks.graph.values import Size, value
 
 _c10d = tracing.functional_ops
@@ -158,6 +158,11 @@ class Collective:
         return tuple(name for origin in self._origins for name in _parameters(origin))
 
     @property
+    def weights(self) -> tuple[str, ...]:
+        """The parameters of a sharded data_parallel model that it gathers."""
+        return tuple(name for origin in self._origins for name in _weights(origin))
+
+    @property
     def source(self) -> str:
         """Where the program has it, like `model.py:88`."""
         sources = (origin.source for origin in self._origins if origin.source)
@@ -233,6 +238,11 @@ class Part:
         return _parameters(self._origin)
 
     @property
+    def weights(self) -> tuple[str, ...]:
+        """The sharded parameters of which it is this rank's part."""
+        return _weights(self._origin)
+
+    @property
     def aliases(self) -> tuple[str, ...]:
         """Every full name that those parameters have: tied ones, and those in each like block."""
         return self._origin.aliases
@@ -250,7 +260,11 @@ class Part:
 
 
 def _parameters(origin: Origin) -> tuple[str, ...]:
-    return origin.names if origin.is_gradient else ()
+    return origin.names if origin.is_gradient or origin.role == GRADIENT else ()
+
+
+def _weights(origin: Origin) -> tuple[str, ...]:
+    return origin.names if origin.role == WEIGHT else ()
 
 
 def results_of(wait: Node) -> tuple[Node | None, ...]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 ORIGINS = "disthooks_origins"  # in the meta of a collective's node: one for each input
+WEIGHT, GRADIENT = "weight", "gradient"
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,10 @@ class Origin:
     names: tuple[str, ...] = ()  # of its parameters
     source: str = ""
     changed_by: tuple[str, ...] = ()
-    is_gradient: bool = False
+    is_gradient: bool = False  # of a replicated parameter, and so sent in some runs only
     aliases: tuple[str, ...] = ()  # all full names of its parameters
     notes: tuple[str, ...] = ()  # what a pass has done that ranks must do alike, like "piece 2"
+    role: str = ""  # for a sharded parameter: `WEIGHT` or `GRADIENT`
 
     @staticmethod
     def union(origins: Sequence["Origin"]) -> "Origin":
@@ -34,6 +36,7 @@ class Origin:
             all(origin.is_gradient for origin in origins),
             tuple(name for origin in origins for name in origin.aliases),
             tuple(note for origin in origins for note in origin.notes),
+            next((origin.role for origin in origins if origin.role), ""),
         )
 
 

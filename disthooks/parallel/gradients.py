@@ -1,6 +1,6 @@
 """Puts all-reduces on the gradients of data_parallel's parameters, in a backward graph."""
 
-import re
+import functools
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from comms.dispatch.ops import GRADIENT
 from comms.spec import Spec
 from comms.training.averaging import Slot
 from comms.training.parameter import Tracked, inverse, memory_order
-from comms.training.replica import TRACED, by_parameter
+from comms.training.replica import TRACED, Replica, by_parameter
 from disthooks.compat import tracing
 from disthooks.graph.collectives import (
     STOCK_WAIT,
@@ -27,6 +27,7 @@ from disthooks.graph.collectives import (
 from disthooks.graph.emitting import respecify
 from disthooks.graph.origin import ORIGINS, Origin
 from disthooks.graph.values import call, value
+from disthooks.parallel.naming import Catalog, Listing, Reached, names_in_graph
 
 aten = torch.ops.aten
 
@@ -54,7 +55,9 @@ def replicated() -> dict[int, Replicated]:
 
 
 def _find_replicated() -> Iterator[tuple[int, Replicated]]:
-    groups, found = memberships(), {}
+    groups, catalog_of = memberships(), functools.cache(_catalog)
+    found: dict[int, Tracked] = {}
+    reached = []
     for place, argument in enumerate(tracing.real_arguments()):
         tracked = by_parameter.get(id(argument.value))
         if not tracked or not tracked.parameter.requires_grad or tracked.wrapper():
@@ -62,31 +65,18 @@ def _find_replicated() -> Iterator[tuple[int, Replicated]]:
         if argument.differentiated:
             raise RuntimeError(TRACED)
         if tracked.replica.group_name in groups:
-            path = re.findall(r"\._(?:modules|parameters)\['([^']*)'\]", argument.source)
-            found[place] = (tracked, ".".join(path) or tracked.name)
-    blocks = _like_blocks(list(found.values()))
-    for place, (tracked, within) in found.items():
-        replica = tracked.replica
-        alike = [replica.tracked[block + within] for block in blocks] or [tracked]
-        aliases = tuple(name for each in alike for name in replica.names[id(each.parameter)])
+            found[place] = tracked
+            reached.append(Reached(catalog_of(tracked.replica), tracked.name, argument.source))
+    for (place, tracked), named in zip(found.items(), names_in_graph(reached), strict=True):
         order = memory_order(compat.local_part(tracked.parameter))
-        name = within if blocks else tracked.name
-        yield place, Replicated(name, replica.group_name, order, aliases)
+        yield place, Replicated(named[0], tracked.replica.group_name, order, named[1])
 
 
-def _like_blocks(found: Sequence[tuple[Tracked, str]]) -> list[str]:
-    """The prefixes of the modules that have such parameters under these names, if several do."""
-    blocks: set[str] | None = None
-    for tracked, within in found:
-        shape = tracked.parameter.shape
-        prefixes = {
-            name.removesuffix(within)
-            for name, other in tracked.replica.tracked.items()
-            if f".{name}".endswith(f".{within}") and other.parameter.shape == shape
-        }
-        if len(blocks := prefixes if blocks is None else blocks & prefixes) < 2:
-            return []
-    return sorted(blocks or ())
+def _catalog(replica: Replica) -> Catalog:
+    return {
+        name: Listing(each.parameter.shape, replica.names[id(each.parameter)])
+        for name, each in replica.tracked.items()
+    }
 
 
 def average(graph: Graph) -> None:

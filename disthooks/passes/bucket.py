@@ -39,6 +39,7 @@ class Bucket(Pass):
                     each.dtype,
                     each.device,
                     bool(each.parameters),
+                    bool(each.weights),
                 )
                 classes[traits, frozenset(each.options.items())].append(each)
         # One class at a time: buckets chosen together could each need the other's result. Larger
@@ -101,6 +102,8 @@ def _why_not(collective: Collective) -> str | None:
 
 def _pack(bucket: Sequence[Collective], ctx: PassContext) -> None:
     inputs = [tensor for member in bucket for tensor in member.inputs]
-    ctx.replace(bucket, ctx.emit(bucket[-1].kind, inputs, like=bucket[-1]))
+    # Weights are there from the start. Work that waited for the last would leave others unused.
+    place = bucket[0 if bucket[0].weights else -1]
+    ctx.replace(bucket, ctx.emit(place.kind, inputs, like=place))
     ctx.count("buckets")
     ctx.count("bucketed", len(bucket))

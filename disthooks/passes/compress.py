@@ -20,7 +20,7 @@ class Compress(Pass):
     min_kb: float = 64  # below this, a message's time is its latency
     group: str | None = None
     phase: str | None = None
-    exclude: str | None = None  # a pattern for the parameters whose gradients stay exact
+    exclude: str | None = None  # a pattern for the parameters that stay exact
 
     def __post_init__(self) -> None:
         require_size(self, "min_kb")
@@ -45,7 +45,8 @@ class Compress(Pass):
                 results = ctx.emit(collective.kind, [part.input for part in apart], like=collective)
                 ctx.replace([part.result for part in apart], results)
                 ctx.count("kept exact", len(apart))
-            ctx.update(collective, codec=self.codec, min_bytes=self._min_bytes)
+            min_bytes = 0 if collective.weights else self._min_bytes
+            ctx.update(collective, codec=self.codec, min_bytes=min_bytes)
             ctx.count("compressed")
 
     @property
@@ -55,7 +56,11 @@ class Compress(Pass):
     def _why_not(self, collective: Collective, ctx: PassContext) -> str | None:
         if self.group is not None and collective.group != ctx.group(self.group):
             return f"it is not on the group {self.group!r}"
-        if self.phase not in (None, ctx.phase):
+        if collective.weights:
+            # Lossy weights change the model itself, so every graph of it must get the same ones.
+            if self.phase != "forward":
+                return "it gathers weights, which only phase=forward compresses"
+        elif self.phase not in (None, ctx.phase):
             return f"it is not in the phase {self.phase!r}"
         if "codec" in collective.options:
             return f"an earlier pass has made it {collective.codec or 'exact'}"
@@ -73,14 +78,19 @@ class Compress(Pass):
 
     def _exact_parts(self, parts: Sequence[Part]) -> set[Part]:
         """A loss or a count must not lose precision just because it shares a bucket."""
+        if any(part.weights for part in parts):  # Backward has them in other buckets.
+            return {p for p in parts if self._excludes(p) or _nbytes([p]) < self._min_bytes}
         if self.exclude is not None and any(part.parameters for part in parts):
-            matches = name_pattern(self.exclude).search
-            return {part for part in parts if any(map(matches, part.parameters + part.aliases))}
+            return set(filter(self._excludes, parts))
         if len(parts) == 1 or any(part.nbytes is None for part in parts):
             return set()
         small = [p for p in parts if not p.parameters and _nbytes([p]) < self._min_bytes]
         exact = _nbytes(small)
         return set(small) if exact < self._min_bytes <= _nbytes(parts) - exact else set()
+
+    def _excludes(self, part: Part) -> bool:
+        names = part.parameters + part.weights + part.aliases
+        return self.exclude is not None and any(map(name_pattern(self.exclude).search, names))
 
 
 def _nbytes(parts: Sequence[Part]) -> int:

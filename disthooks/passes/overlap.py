@@ -1,5 +1,6 @@
 import heapq
 import itertools
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,7 +21,8 @@ _GPU_MB = 200.0
 class Overlap(Pass):
     """Start each collective as early as its inputs allow, and wait only when a result is needed.
 
-    Collectives keep their order, so ranks whose local work differs still agree.
+    Collectives keep their order, so ranks whose local work differs still agree. Only a sharded
+    model's weights pass its gradients, by a rule that looks at no local work.
     """
 
     max_in_flight_mb: float | None = None
@@ -35,13 +37,39 @@ class Overlap(Pass):
         megabytes = self.max_in_flight_mb
         if megabytes is None:
             megabytes = _DEFAULT_MB.get(collectives[0].device.type, _GPU_MB)
-        schedule = _Schedule(graph, ctx, collectives, megabytes * 2**20)
-        ctx.reorder(schedule.build(set(filter(ctx.is_fence, graph.nodes))))
+        cap, fences = megabytes * 2**20, set(filter(ctx.is_fence, graph.nodes))
+        if any(each.weights for each in collectives):
+            ctx.reorder(_prefetching(graph, collectives, fences, cap / 4))
+        ctx.reorder(_Schedule(graph, ctx, collectives, cap).build(fences))
         for collective in collectives:
             if not ctx.overlaps(collective):
                 ctx.skip(collective, "no independent work is left to hide it behind")
             else:
                 ctx.count("overlapped")
+
+
+def _prefetching(
+    graph: Graph, collectives: Sequence[Collective], fences: set[Node], ahead: float
+) -> list[Node]:
+    """An order in which each gather of weights passes the gradients that precede it.
+
+    It goes back past `ahead` bytes of them, and past one collective at least.
+    """
+    starts = {each.node: each for each in collectives}
+    place: dict[Node, tuple[int, int]] = {}
+    gradients: deque[Collective] = deque()  # those that the next gather may pass
+    for position, node in enumerate(graph.nodes):
+        place[node], each = (position, position), starts.get(node)
+        if each and each.parameters:
+            gradients.append(each)
+            while len(gradients) > 1 and sum(g.nbytes or 0 for g in gradients) > ahead:
+                gradients.popleft()
+        elif each and each.weights and gradients:
+            ready = max(place[tensor][0] for tensor in node.all_input_nodes)
+            place[node] = (max(place[gradients[0].node][0] - 1, ready), position)
+        elif node in fences:
+            gradients.clear()
+    return sorted(place, key=place.__getitem__)
 
 
 class _Schedule:

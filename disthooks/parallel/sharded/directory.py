@@ -1,0 +1,32 @@
+"""Finds the sharded parameters of this process."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from comms import compat
+from disthooks.parallel.sharded.weight import Weight
+
+members: weakref.WeakSet[Any] = weakref.WeakSet()  # the modules of all sharded models
+_by_storage: weakref.WeakKeyDictionary[Any, Weight | None] = weakref.WeakKeyDictionary()
+
+
+def sharded_in(module: Any) -> Iterator[tuple[DTensor, Weight]]:
+    """The module's own."""
+    for name, weight in getattr(module, "_sharded", {}).items():
+        parameter = compat.tables_of(module)[0].get(name)
+        if isinstance(parameter, DTensor) and parameter.placements == weight.placements:
+            yield parameter, weight
+
+
+def weight_of(shard: Tensor) -> Weight | None:
+    """Takes a parameter or its local tensor. Loading or moving a model gives it new storage."""
+    storage = compat.local_part(shard).untyped_storage()
+    if storage not in _by_storage:
+        _by_storage[storage] = None
+        for parameter, weight in (each for module in list(members) for each in sharded_in(module)):
+            _by_storage[compat.local_part(parameter).untyped_storage()] = weight
+    return _by_storage[storage]

@@ -1,0 +1,140 @@
+"""Turns what would silently train another model into an error."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from comms import compat
+from comms.training.replica import by_parameter
+from disthooks.compat import tracing
+from disthooks.parallel.sharded.directory import members, sharded_in
+
+
+def require_shardable(model: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
+    for name, module in model.named_modules(prefix="model"):
+        if (
+            isinstance(module, torch.jit.ScriptModule)
+            and next(module.parameters(), None) is not None
+        ):
+            raise ValueError(f"{name} is TorchScript, whose weights cannot be sharded")
+    for name, parameter in parameters.items():
+        if id(parameter) in by_parameter:
+            raise ValueError(f"data_parallel was already applied to {name}, without shard=True")
+        if type(parameter) not in (nn.Parameter, DTensor) or parameter.layout != torch.strided:
+            kind = (
+                type(parameter).__name__ if parameter.layout == torch.strided else "sparse tensor"
+            )
+            raise ValueError(f"{name} is a {kind}, which cannot be sharded")
+        if compat.tensor_hooks(parameter) or compat.gradient_is_read_at_once(parameter):
+            raise ValueError(
+                f"{name} has a hook, but sharding makes a new parameter: register it afterwards"
+            )
+    _require_apart(parameters, dict(_other_tensors(model)))
+
+
+def _other_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from model.named_buffers()
+    for prefix, module in model.named_modules():
+        # A hook like `spectral_norm`'s makes its attribute anew for each call.
+        for name, item in () if compat.has_forward_pre_hooks(module) else vars(module).items():
+            if isinstance(item, Tensor):
+                yield f"{prefix}.{name}".lstrip("."), item
+
+
+def _require_apart(parameters: dict[str, nn.Parameter], others: dict[str, Tensor]) -> None:
+    spans = sorted(
+        (*span, name) for name, each in (others | parameters).items() if (span := _span(each))
+    )
+    for index, (storage, _, end, name) in enumerate(spans):
+        for other_storage, start, _, other in itertools.islice(spans, index + 1, None):
+            if other_storage != storage or start >= end:
+                break
+            if name in parameters or other in parameters:
+                raise ValueError(
+                    f"{name} and {other} share memory, which sharding would part. To tie weights, "
+                    "give both modules the same Parameter"
+                )
+
+
+def _span(tensor: Tensor) -> tuple[int, int, int] | None:
+    """Its storage, and the range of bytes that it takes there."""
+    local = compat.local_part(tensor)
+    if local.layout != torch.strided or not local.numel():
+        return None
+    last = sum((size - 1) * step for size, step in zip(local.shape, local.stride(), strict=True))
+    start = int(local.storage_offset()) * local.itemsize
+    return id(local.untyped_storage()), start, start + (last + 1) * local.itemsize
+
+
+def retire(parameter: Tensor, name: str) -> None:
+    """An optimizer or a module that still holds the whole parameter would use stale values."""
+    vars(parameter)["_replaced"] = name
+    if parameter.requires_grad:  # A view of it may be left somewhere.
+        parameter.register_hook(functools.partial(_refuse_stale, name))
+    parameter.__class__ = _retired(type(parameter))
+
+
+def _refuse_stale(name: str, gradient: object = None) -> NoReturn:
+    raise RuntimeError(
+        f"something still uses {name} as it was before data_parallel(shard=True) replaced it. Make "
+        "optimizers after that call, and shard all modules that share the parameter in one call"
+    )
+
+
+@functools.cache
+def _retired(own: type) -> type:
+    def refuse(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> None:
+        found = (each for each in tracing.leaves((args, kwargs)) if isinstance(each, cls))
+        _refuse_stale(vars(next(found))["_replaced"])
+
+    return type("Replaced", (own,), {"__slots__": (), "__torch_function__": classmethod(refuse)})
+
+
+class _Watch:
+    """For parameters that join a sharded model late, and for wrappers that would mix its shards."""
+
+    def __init__(self) -> None:
+        self._changed = False  # Some module has gained a parameter or a child.
+        nn.modules.module.register_module_parameter_registration_hook(self._on_member)
+        nn.modules.module.register_module_module_registration_hook(self._on_member)
+        register_optimizer_step_pre_hook(self._on_step)
+
+    def _on_member(self, owner: nn.Module, name: str, member: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self._changed = True
+        wraps = isinstance(owner, nn.parallel.DistributedDataParallel)
+        if wraps and isinstance(member, nn.Module) and any(m in members for m in member.modules()):
+            raise ValueError(
+                "DistributedDataParallel cannot wrap a model that data_parallel has sharded, which "
+                "averages its own gradients: leave one of the two out"
+            )
+
+    def _on_step(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+        if torch.compiler.is_compiling() or not self._changed:
+            return
+        modules = list(members)
+        known = {id(parameter) for module in modules for parameter, _ in sharded_in(module)}
+        strays = {
+            id(parameter): f"{name} of {type(module).__name__}"
+            for module in modules
+            for name, parameter in module.named_parameters()
+            if id(parameter) not in known and id(parameter) not in by_parameter
+        }
+        self._changed = bool(strays)
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            if id(parameter) in strays and parameter.grad is not None:
+                raise RuntimeError(
+                    f"{strays[id(parameter)]} was added or replaced after data_parallel, so its "
+                    "gradient is not averaged. Call data_parallel(model, shard=True) again, and "
+                    "then make the optimizer"
+                )
+
+
+watch = functools.cache(_Watch)

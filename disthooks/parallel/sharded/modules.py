@@ -1,0 +1,94 @@
+"""The modules of a sharded model. Each gets a subclass whose parameters are gathered when read."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.distributed.tensor import DTensor, Replicate
+
+from comms import compat
+from comms.training.shards import GATHER
+from disthooks.compat import tracing
+from disthooks.parallel.sharded import eager, traced
+from disthooks.parallel.sharded.directory import members
+from disthooks.parallel.sharded.weight import Weight
+
+
+class Sharded:
+    """Goes ahead of a module's own class."""
+
+    _parameters: dict[str, Any]
+    _sharded: Mapping[str, Weight] = {}  # by the parameter's name in this module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        eager.enter()
+        returned = False
+        try:
+            result = super().__call__(*args, **kwargs)  # type: ignore[misc]
+            returned = True
+        finally:
+            eager.leave(returned)
+        return result
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        members.add(self)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Takes whole tensors too, as the plain model saves them. `state` is PyTorch's copy."""
+        for name, weight in self._sharded.items():
+            whole: Any = state.get(prefix + name)
+            if type(whole) in (Tensor, nn.Parameter) and whole.shape == weight.shape:
+                state[prefix + name] = weight.shard_of(_inner_part(whole, weight))
+        super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[misc]
+
+
+compat.never_compile_alone(Sharded.__call__)
+
+
+def _inner_part(whole: Tensor, weight: Weight) -> Tensor:
+    if (mesh := weight.inner_mesh) is None:
+        return whole
+    everywhere = DTensor.from_local(whole.detach(), mesh, [Replicate()] * mesh.ndim)
+    return everywhere.redistribute(placements=weight.inner_placements).to_local()
+
+
+def _reader(name: str) -> property:
+    def read(self: Any) -> Any:
+        parameter = self._parameters.get(name)
+        if parameter is None:  # It has been deleted, or set to None.
+            return self.__getattr__(name)
+        if not isinstance(parameter, DTensor):  # as under `torch.func.functional_call`
+            return parameter
+        weight = self._sharded[name]
+        if not is_dynamo_compiling():
+            return eager.read(parameter, weight)
+        tracing.while_tracing(traced.watch)
+        return weight.as_read(GATHER(parameter.to_local(), weight.layout))
+
+    compat.never_compile_alone(read)
+    return property(read)
+
+
+@functools.cache
+def _subclass(own: type, names: tuple[str, ...]) -> type:
+    """It keeps the class's names, by which libraries look things up."""
+    bases = (own,) if issubclass(own, Sharded) else (Sharded, own)
+    spelling = {"__module__": own.__module__, "__qualname__": own.__qualname__}
+    return type(own)(own.__name__, bases, spelling | {name: _reader(name) for name in names})
+
+
+def convert(module: Any, weights: dict[str, Weight]) -> None:
+    """`weights` are the module's own. One with none may still read those of its children."""
+    never_runs = type(module) in (nn.ModuleList, nn.ModuleDict) or tracing.is_compiled(module)
+    if never_runs and not weights:
+        return
+    if not isinstance(module, Sharded) or weights.keys() - module._sharded.keys():
+        own: type = type(module)
+        module.__class__ = _subclass(own, tuple(weights))
+    vars(module)["_sharded"] = weights
+    members.add(module)

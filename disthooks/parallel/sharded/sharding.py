@@ -1,0 +1,101 @@
+"""Replaces a model's parameters with shards."""
+
+import contextlib
+from collections import defaultdict
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from comms import compat
+from disthooks.compat import meshes
+from disthooks.parallel import broadcast
+from disthooks.parallel.naming import Listing
+from disthooks.parallel.sharded import guards, modules
+from disthooks.parallel.sharded.directory import sharded_in
+from disthooks.parallel.sharded.weight import Weight
+
+
+def shard_model(model: nn.Module, group: dist.ProcessGroup) -> None:
+    """Parameters that an earlier call has sharded stay as they are, under this model's names."""
+    weights = {id(p): weight for module in model.modules() for p, weight in sharded_in(module)}
+    whole = {name: p for name, p in model.named_parameters() if id(p) not in weights}
+    buffers = dict(model.named_buffers())
+    guards.require_shardable(model, whole)
+    for name, tensor in (whole | buffers).items():
+        broadcast.require_whole(name, tensor, group)
+    device = _device(model, group)
+    mesh_for = _meshes(model, whole, group, device)
+    broadcast.require_alike(whole | buffers, group)
+
+    places = defaultdict(list)
+    for module in model.modules():
+        for name, parameter in compat.tables_of(module)[0].items():
+            places[id(parameter)].append((module, name))
+    for name in list(whole):  # One at a time, so that each is freed before the next is copied.
+        old = whole.pop(name)
+        weight = Weight(old, group, mesh_for[getattr(old, "device_mesh", None)])
+        new = _shard(old, weight, group, device)
+        weights[id(new)] = weight
+        for module, attribute in places[id(old)]:
+            setattr(module, attribute, new)
+        guards.retire(old, name)
+    for buffer in buffers.values():
+        if not buffer.is_meta and buffer.device.type != device:
+            buffer.data = buffer.to(device)
+        broadcast.copy_from_first(buffer, group)
+
+    _name(model, weights)
+    for module in model.modules():
+        if next(module.parameters(), None) is not None:
+            own = module.named_parameters(recurse=False, remove_duplicate=False)
+            modules.convert(module, {name: weights[id(parameter)] for name, parameter in own})
+    # Keeping gradients local would take the memory that sharding saves, and give the same sum.
+    vars(model).update(no_sync=contextlib.nullcontext, require_backward_grad_sync=True)
+    guards.watch()
+
+
+def _device(model: nn.Module, group: dist.ProcessGroup) -> str:
+    """Where the shards go. A model for NCCL may be too large to be built on its GPU."""
+    used = {parameter.device.type for parameter in model.parameters()} - {"cpu", "meta"}
+    return min(used, default="cuda" if compat.is_nccl(group, "cuda") else "cpu")
+
+
+def _meshes(
+    model: nn.Module, whole: dict[str, nn.Parameter], group: dist.ProcessGroup, device: str
+) -> dict[DeviceMesh | None, DeviceMesh]:
+    """The mesh for each parameter's shards, by the mesh that it has now."""
+    found: dict[DeviceMesh | None, DeviceMesh] = {}
+    for name, parameter in whole.items():
+        if isinstance(parameter, DTensor) and parameter.device_mesh not in found:
+            if (mesh := meshes.joined(group, parameter.device_mesh)) is None:
+                raise ValueError(
+                    f"{name} is a DTensor, so group must be another dimension of its mesh, like "
+                    "world.group('dp') beside world.mesh['tp']"
+                )
+            found[parameter.device_mesh] = mesh
+    earlier = [w for m in model.modules() for _, w in sharded_in(m) if w.group == group.group_name]
+    # Clipping and fused optimizers need all parameters on one mesh.
+    known = [*found.values(), *(weight.mesh for weight in earlier)]
+    return found | {None: known[0] if known else DeviceMesh.from_group(group, device)}
+
+
+@torch.no_grad()
+def _shard(old: Tensor, weight: Weight, group: dist.ProcessGroup, device: str) -> nn.Parameter:
+    local = compat.local_part(old).detach()
+    local = local if local.is_meta else local.to(device)
+    broadcast.copy_from_first(local, group)
+    new = nn.Parameter(weight.shard_of(local), old.requires_grad)
+    vars(new).update(vars(old))  # Scripts mark parameters, as for weight decay.
+    return new
+
+
+def _name(model: nn.Module, weights: dict[int, Weight]) -> None:
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    catalog = {each[0]: Listing(weights[key].shape, each) for key, each in names.items()}
+    for key, each in names.items():
+        weights[key].name, weights[key].catalog = each[0], catalog

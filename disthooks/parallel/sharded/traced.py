@@ -1,0 +1,69 @@
+"""Looks over a graph in which Dynamo has traced reads of sharded weights."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.fx import GraphModule, Node
+
+from comms import compat
+from comms.training.shards import GATHER, parse_layout
+from disthooks.compat import tracing
+from disthooks.parallel.naming import Reached, names_in_graph
+from disthooks.parallel.sharded.directory import weight_of
+from disthooks.parallel.sharded.eager import written
+
+
+def watch(context: object) -> None:
+    tracing.at_end_of_trace(_finalize)
+
+
+def _finalize(root: GraphModule) -> None:
+    """The bodies of checkpointed blocks and the like are graphs of their own."""
+    bodies = [each for each in root.modules() if isinstance(each, GraphModule)]
+    _name(root, bodies)
+    for body in bodies:
+        _guard(body, body is root)
+        body.recompile()
+
+
+def _name(root: GraphModule, bodies: list[GraphModule]) -> None:
+    reached = {}
+    placeholders = root.graph.find_nodes(op="placeholder")
+    for node, argument in zip(placeholders, tracing.real_arguments(), strict=True):
+        if isinstance(argument.value, DTensor) and (weight := weight_of(argument.value)):
+            reached[id(_example(node))] = Reached(weight.catalog, weight.name, argument.source)
+    names = dict(zip(reached, names_in_graph(list(reached.values())), strict=True))
+    for body in bodies:
+        for gather in body.graph.find_nodes(op="call_function", target=GATHER):
+            shard, text = gather.args
+            name, aliases = names.get(id(_example(shard.all_input_nodes[0])), ("", ()))
+            gather.update_arg(1, str(parse_layout(text)._replace(name=name, aliases=aliases)))
+
+
+def _guard(body: GraphModule, is_root: bool) -> None:
+    """Eager code notices any write to a gathered weight. So it takes over where one may happen."""
+    names: dict[object, str] = {}  # by storage
+    for node in body.graph.nodes:
+        if node.target is GATHER:
+            names[_example(node).untyped_storage()] = parse_layout(node.args[1]).name
+        for tensor in _tensors(node):
+            if (name := names.get(tensor.untyped_storage())) is not None and compat.writes_to(
+                tensor
+            ):
+                tracing.leave_to_eager(f"it writes to the sharded weight {name}")
+                raise written(name)
+    results = body.graph.output_node().all_input_nodes if is_root else ()
+    if any(tensor.untyped_storage() in names for node in results for tensor in _tensors(node)):
+        tracing.leave_to_eager("a sharded weight would leave its graph")
+
+
+def _example(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _tensors(node: Node) -> Iterator[torch.Tensor]:
+    for leaf in map(compat.local_part, tracing.leaves(_example(node))):
+        if tracing.is_fake(leaf) and leaf.layout == torch.strided:
+            yield leaf

@@ -1,0 +1,50 @@
+"""`data_parallel`: what its replicated and its sharded form have in common."""
+
+import sys
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch import nn
+
+from comms.dispatch.eager import member_group
+from disthooks.compat import tracing
+from disthooks.parallel.replicate import replicate
+from disthooks.parallel.sharded.sharding import shard_model
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def data_parallel(model: M, group: dist.ProcessGroup | None = None, *, shard: bool = False) -> M:
+    """Average the model's gradients over `group`, and return the same model.
+
+    The group's first rank gives all others its weights and buffers. The model gains DDP's
+    `no_sync()` and `require_backward_grad_sync`. Call this once the model is on its device, and
+    before compiling it.
+
+    With `shard=True`, each rank keeps only its part of each parameter, as a new DTensor. So make
+    the optimizer afterwards. The model may then be on the meta device.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"data_parallel takes an nn.Module, not {type(model).__name__}")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise ValueError("data_parallel takes the place of DDP: pass the model itself")
+    if tracing.is_compiled(model):
+        raise ValueError("the model is already compiled: use hooks.compile(data_parallel(model))")
+    group = member_group(group)
+    _refuse_fsdp(model)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} has no values yet; initialize the model before data_parallel")
+    (shard_model if shard else replicate)(model, group)
+    return model
+
+
+def _refuse_fsdp(model: nn.Module) -> None:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for name, module in model.named_modules(prefix="model") if fsdp else ():
+        if fsdp and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel):
+            example = next((name for name, _ in module.named_parameters(prefix=name)), name)
+            raise ValueError(
+                f"{example.removeprefix('model.')} is sharded by FSDP, which averages its own "
+                "gradients: leave data_parallel out"
+            )

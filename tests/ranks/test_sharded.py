@@ -1,0 +1,320 @@
+"""data_parallel(shard=True) against one process on the whole batch."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
+
+import comms
+import disthooks
+from tests.helpers import (
+    cache_hits,
+    graphs_compiled,
+    messages_logged,
+    needs_fbgemm,
+    on_ranks,
+    relative_error,
+    use_device_of,
+)
+from tests.ranks.test_models import gpt2, llama, loss
+from tests.sharded import Block, batches, flat, named, pair, stack, step_both, watched, whole
+
+
+class Quirky(nn.Module):
+    """No length divides by 3, and `gate` leaves some ranks with nothing."""
+
+    def __init__(self, quirk):
+        super().__init__()
+        self.quirk = quirk
+        self.first, self.last, self.frozen, self.unused = (nn.Linear(7, 7) for _ in range(4))
+        self.block, self.gate = Block(), nn.Linear(7, 1)
+        self.scale = nn.Parameter(torch.randn(()))
+        self.last.weight = self.first.weight
+        self.frozen.requires_grad_(False)
+
+    def scaled(self, x):
+        return self.block(x) * self.scale
+
+    def forward(self, x):
+        x = self.frozen(self.first(x))
+        if self.quirk == "graph break":
+            kept = self.block.down.weight
+            torch._dynamo.graph_break()
+            x = x * kept.mean()
+        if self.quirk in ("checkpoint", "reentrant"):
+            x = checkpoint(self.scaled, x, use_reentrant=self.quirk == "reentrant")
+        else:
+            x = self.scaled(self.block(x))
+        return self.last(x) * (x @ self.gate.weight.t()).sigmoid()
+
+
+def train(quirk, how):
+    model, reference = pair(lambda: Quirky(quirk))
+    assert list(model.state_dict()) == list(reference.state_dict())
+    assert model.last.weight is model.first.weight
+    assert isinstance(model.first, nn.Linear) and not model.frozen.weight.requires_grad
+    assert model.first.weight.placements == (Shard(0),)
+    hooks, seen = watched()
+    run = {"hooks": hooks.compile, "stock": torch.compile, "eager": lambda m: m}[how](model)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=1e-3) for each in (model, reference)]
+    for _ in range(2):
+        step_both(run, model, reference, batches(4, 7))
+        for optimizer in optimizers:
+            optimizer.step()
+    # Each travels once, however often it is read.
+    if (quirk, how) == (None, "hooks") and dist.get_world_size() > 1:
+        sent, gathered = named(seen["backward"], "parameters"), named(seen["forward"], "weights")
+        trained = [name for name, each in reference.named_parameters() if each.grad is not None]
+        assert sorted(sent) == sorted(trained)
+        assert len(gathered) == len(set(gathered))
+        with torch.no_grad():
+            torch.testing.assert_close(run(batches(4, 7)[0]), reference(batches(4, 7)[0]))
+
+
+@pytest.mark.parametrize(
+    ("size", "quirk", "how"),
+    [
+        (3, None, "hooks"),
+        (2, "graph break", "hooks"),
+        (3, "checkpoint", "hooks"),
+        (2, "reentrant", "hooks"),
+        (2, None, "stock"),
+        (1, None, "hooks"),
+        *((3, quirk, "eager") for quirk in (None, "checkpoint", "reentrant")),
+    ],
+)
+def test_gradients_are_those_of_the_whole_batch(size, quirk, how):
+    on_ranks(train, size, quirk, how)
+
+
+def accumulate(make):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    model, reference = pair(make)
+    start = flat(model.parameters())
+    compiled = disthooks.HookRegistry().compile(model, fullgraph=True)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.5, 0.9) for each in (model, reference)]
+    torch.manual_seed(1)
+    for batch in torch.randint(64, (3, 2, size, 2, 8)):
+        for number, micro_batch in enumerate(batch):
+            with compiled.no_sync() if number == 0 else contextlib.nullcontext():
+                (loss(compiled, micro_batch[rank]) / 2).backward()
+        loss(reference, batch.view(-1, 8)).backward()
+        for optimizer in optimizers:
+            assert whole(nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)) > 0.1
+            optimizer.step()
+            optimizer.zero_grad()
+    updates = [flat(each.parameters()) - start for each in (model, reference)]
+    assert relative_error(*updates) < 1e-4
+    assert all(isinstance(s["momentum_buffer"], DTensor) for s in optimizers[0].state.values())
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("make", [gpt2, llama])
+def test_hugging_face_models_with_clipping_and_accumulation(make, size):
+    on_ranks(accumulate, size, make)
+
+
+def block_by_block():
+    model, reference = pair(stack)
+    hooks, seen = watched()
+    run = nn.Sequential(*map(hooks.compile, model))
+    step_both(run, model, reference, batches(4, 7).requires_grad_())
+    assert graphs_compiled() == 1
+    assert sorted(named(seen["forward"], "weights")) == ["down.weight", "up.bias", "up.weight"]
+
+
+def test_blocks_share_one_graph():
+    on_ranks(block_by_block, 3)
+
+
+def varying_batches():
+    model, reference = pair(lambda: nn.Sequential(nn.LayerNorm(7), Block(), nn.Linear(7, 7)))
+    run = disthooks.HookRegistry().compile(model)
+    for rows in ([4, 4], [4, 300], [1, 5]):
+        step_both(run, model, reference, [batches(n, 7)[0] for n in rows])
+
+
+def test_ranks_may_have_batches_of_other_sizes():
+    on_ranks(varying_batches, 2)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(torch.randn(4, 7, 7))
+
+    def forward(self, x):
+        return sum(x @ self.weights[each] for each in range(len(x)))
+
+
+def uneven_reads():
+    model, reference = pair(Experts)
+    step_both(model, model, reference, [batches(n, 7)[0] for n in (1, 3)])
+
+
+def test_uncompiled_ranks_may_read_a_weight_unequally_often():
+    on_ranks(uneven_reads, 2)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.attention = nn.LSTM(7, 8), nn.MultiheadAttention(8, 2)
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 5))
+        self.scales = nn.ParameterList([torch.randn(5)])
+
+    def forward(self, x):
+        x = self.lstm(x)[0]
+        return self.normed(self.attention(x, x, x)[0]) * self.scales[0]
+
+
+def stock_modules():
+    model, reference = pair(Recurrent)
+    for run in (model, model, disthooks.HookRegistry().compile(model)):
+        step_both(run, model, reference, batches(4, 2, 7), 1e-4)
+        for each in (model, reference):
+            torch.optim.SGD(each.parameters(), 0.01).step()
+    twin = copy.deepcopy(model)
+    step_both(twin, twin, reference, batches(4, 2, 7), 1e-4)
+
+
+def test_modules_that_keep_or_compute_their_weights():
+    on_ranks(stock_modules, 2)
+
+
+def saved_bytes(autocast):
+    model, reference = pair(lambda: stack(2, 64))
+    hooks, seen = watched()
+    run, saved = hooks.compile(model), []
+    device = batches(1).device.type
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        step_both(run, model, reference, batches(2, 64), 0.05 if autocast else 1e-5)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            run(batches(2, 64)[0])
+    assert max(each.numel() for each in saved) == 64 * 128 // 2  # a shard, and nothing whole
+    for phase in ("forward", "backward"):
+        gathers = {each["dtype"] for each in seen[phase] if each["weights"]}
+        assert gathers == {torch.bfloat16 if autocast else torch.float32}
+    assert {each["dtype"] for each in seen["backward"] if each["parameters"]} == {torch.float32}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_weights_are_gathered_again_for_backward_in_the_type_that_is_used(autocast):
+    on_ranks(saved_bytes, 2, autocast)
+
+
+def compressing(passes, lossy_weights):
+    model, reference = pair(lambda: stack(3, 160))
+    hooks, seen = watched(passes)
+    x = batches(4, 160)[dist.get_rank()].requires_grad_()
+    (output := hooks.compile(model)(x)).sum().backward()
+    lossy = [
+        {*named([c for c in seen[p] if c["codec"]], "weights")} for p in ("forward", "backward")
+    ]
+    assert lossy[0] == lossy[1] == lossy_weights
+    assert any(each["codec"] and each["parameters"] for each in seen["backward"]) != bool(
+        lossy_weights
+    )
+    error = relative_error(output, reference(x))
+    assert 1e-4 < error < 0.02 if lossy_weights else error < 1e-5
+
+
+@needs_fbgemm
+@pytest.mark.parametrize(
+    ("passes", "lossy_weights"),
+    [
+        ("default,compress", set()),
+        ("default,compress:phase=forward:exclude=up", {f"{n}.down.weight" for n in range(3)}),
+    ],
+)
+def test_compress_takes_weights_only_when_asked(passes, lossy_weights):
+    on_ranks(compressing, 2, passes, lossy_weights)
+
+
+def same_weights_both_ways():
+    """Linear layers: the input's gradient then shows the weights that backward has used."""
+    model, _ = pair(lambda: nn.Sequential(nn.Linear(301, 301), nn.Linear(301, 301, bias=False)))
+    nn.init.zeros_(model[0].bias)
+    x = torch.eye(301, requires_grad=True)
+    hooks = disthooks.HookRegistry("default,compress:phase=forward")
+    (product := hooks.compile(model)(x)).backward(torch.eye(301))
+    exact = model(x)
+    assert relative_error(x.grad, product.t()) < 1e-5 < 1e-3 < relative_error(product, exact)
+
+
+@needs_fbgemm
+@pytest.mark.parametrize("ranks", [3, "aabb"])
+def test_backward_sees_the_lossy_weights_that_forward_saw(ranks):
+    on_ranks(same_weights_both_ways, ranks)
+
+
+def with_tensor_parallel(width):
+    world = comms.init_comms({"dp": 2, "tp": 2})
+    use_device_of(world)
+
+    def make():
+        return nn.Sequential(nn.LayerNorm(width), Block(width))
+
+    torch.manual_seed(0)
+    reference = make()
+    plan = {"1.up": ColwiseParallel(), "1.down": RowwiseParallel()}
+    model = parallelize_module(copy.deepcopy(reference), world.mesh["tp"], plan)
+    disthooks.data_parallel(model, world.group("dp"), shard=True)
+    assert torch.equal(flat(model.parameters()), flat(reference.parameters()))
+    nn.init.normal_(reference[1].up.weight, std=0.3)
+    model.load_state_dict(reference.state_dict())
+    hooks, seen = watched()
+    inputs = batches(4, width)[[0, 0, 1, 1]]
+    for run in (model, hooks.compile(model, fullgraph=True)):
+        step_both(run, model, reference, inputs, 1e-4)
+    assert {each["group_name"] for each in seen["backward"]} == {"dp", "tp"}
+    norms = [nn.utils.clip_grad_norm_(each.parameters(), 1) for each in (model, reference)]
+    torch.testing.assert_close(whole(norms[0]), norms[1])
+
+
+@pytest.mark.parametrize("width", [8, 7])
+def test_it_composes_with_tensor_parallel(width):
+    on_ranks(with_tensor_parallel, 4, width)
+
+
+def sharded_within_replicas():
+    world = comms.init_comms({"replica": 2, "shard": 2})
+    use_device_of(world)
+    model, reference = pair(Block, world.group("shard"))
+    disthooks.data_parallel(model, world.group("replica"))
+    for run in (model, disthooks.HookRegistry().compile(model)):
+        step_both(run, model, reference, batches(4, 7))
+
+
+def test_a_sharded_model_can_be_replicated_over_another_group():
+    on_ranks(sharded_within_replicas, 4)
+
+
+def compile_once():
+    model, reference = pair(stack)
+    step_both(disthooks.HookRegistry().compile(model), model, reference, batches(4, 7))
+    return cache_hits()
+
+
+def test_a_second_job_hits_the_cache():
+    on_ranks(compile_once, 2)
+    assert on_ranks(compile_once, 2) == [1, 1]
+
+
+def uncompiled_and_large():
+    model, _ = pair(lambda: nn.Linear(512, 512))
+    with messages_logged() as messages:
+        for _ in range(2):
+            model(torch.ones(512)).sum().backward()
+    return messages
+
+
+def test_uncompiled_code_says_once_that_it_keeps_weights():
+    for (message,) in on_ranks(uncompiled_and_large, 2):
+        assert "keeps those weights whole" in message

@@ -1,0 +1,138 @@
+"""What sharding cannot honour gets an error, never another value."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import disthooks
+from tests.helpers import on_ranks, outcomes
+from tests.sharded import Block, pair, stack
+
+
+def shard(model):
+    return disthooks.data_parallel(model, shard=True)
+
+
+def assign_data(module):
+    module.weight.data = module.weight.data * 2
+
+
+def after_a_break(module):
+    kept = module.weight
+    torch._dynamo.graph_break()
+    kept.data.mul_(2)
+
+
+WRITES = {
+    "no_grad": torch.no_grad()(lambda module: module.weight.clamp_(-0.1, 0.1)),
+    "data": lambda module: module.weight.data.mul_(2),
+    "a view's data": lambda module: module.weight.t().data.zero_(),
+    "assigned": assign_data,
+    "after a break": after_a_break,
+    "max_norm": lambda module: nn.functional.embedding(
+        torch.tensor([0]), module.weight, max_norm=0.1
+    ),
+}
+
+
+class Writing(nn.Linear):
+    def forward(self, x):
+        self.write(self)
+        return super().forward(x)
+
+
+def write_in_forward(compiled):
+    for name, write in WRITES.items():
+        torch._dynamo.reset()
+        model = nn.Sequential(Writing(4, 4))
+        model[0].write = write
+        run = disthooks.HookRegistry().compile(shard(model)) if compiled else shard(model)
+        with pytest.raises(RuntimeError, match=r"the forward pass writes to 0\.weight"):
+            run(torch.ones(4))
+            pytest.fail(name)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_forward_pass_that_writes_to_a_weight(compiled):
+    on_ranks(write_in_forward, 2, compiled)
+
+
+class Caching(nn.Linear):
+    kept = None
+
+    def forward(self, x):
+        self.kept = self.weight.t() if self.kept is None else self.kept
+        return x @ self.kept
+
+
+def late_errors():
+    x = torch.ones(2, 7)
+    optimizer = torch.optim.SGD((model := Block()).parameters())
+    shard(model)(x).sum().backward()
+    with pytest.raises(RuntimeError, match=r"still uses up\.weight .* Make optimizers after"):
+        optimizer.step()
+
+    model, outside = Block(), Block()
+    outside.up.weight = model.up.weight
+    shard(model)
+    with pytest.raises(RuntimeError, match=r"still uses up\.weight"):
+        outside(x)
+
+    (model := shard(stack(1))).append(nn.Linear(7, 7))
+    model(x).sum().backward()
+    with pytest.raises(RuntimeError, match=r"1\.weight of Sequential was added or replaced"):
+        torch.optim.SGD(model.parameters()).step()
+
+    (model := shard(Caching(7, 7)))(x).sum().backward()
+    torch.optim.SGD(model.parameters()).step()
+    with pytest.raises(RuntimeError, match="cannot keep one from an earlier step"):
+        model(x).sum().backward()
+
+    with pytest.raises(TypeError, match="sparse gradient of weight"):
+        shard(nn.Embedding(4, 4, sparse=True))(torch.tensor([0])).sum().backward()
+    with pytest.raises(ValueError, match="DistributedDataParallel cannot wrap"):
+        nn.parallel.DistributedDataParallel(shard(Block()))
+
+
+def test_stale_late_and_sparse_parameters_and_ddp():
+    on_ranks(late_errors, 2)
+
+
+def refused_at_once():
+    overlapping, aliased, hooked = Block(), Block(), Block()
+    overlapping.down.weight = nn.Parameter(overlapping.up.weight.t())
+    aliased.register_buffer("head", aliased.up.weight.data[:2])
+    hooked.up.bias.register_hook(lambda gradient: gradient * 2)
+    for model, message in (
+        (overlapping, "share memory"),
+        (aliased, "share memory"),
+        (hooked, r"up\.bias has a hook"),
+        (disthooks.data_parallel(Block()), "without shard=True"),
+        (nn.LazyLinear(3), "has no values yet"),
+    ):
+        before = list(model.parameters())
+        with pytest.raises(ValueError, match=message):
+            shard(model)
+        assert list(map(id, model.parameters())) == list(map(id, before))
+    with pytest.raises(ValueError, match="is sharded across the ranks"):
+        disthooks.data_parallel(shard(Block()))
+    with pytest.raises(disthooks.RankMismatchError, match="different models"):
+        shard(Block(4 + dist.get_rank()))
+
+
+def test_a_model_that_cannot_be_sharded_is_left_as_it_was():
+    on_ranks(refused_at_once, 2)
+
+
+def other_blocks(compiled):
+    model, _ = pair(stack)
+    block = model[dist.get_rank()]
+    return (disthooks.HookRegistry().compile(block) if compiled else block)(torch.ones(7))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_ranks_that_run_different_blocks_do_not_mix_their_shards(compiled):
+    for outcome in outcomes(other_blocks, 2, compiled):
+        assert "RankMismatchError" in str(outcome)
+        assert "0.up.weight" in str(outcome) and "1.up.weight" in str(outcome)

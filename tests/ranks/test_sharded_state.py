@@ -1,0 +1,117 @@
+"""Initializing, saving and loading sharded models."""
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+
+import comms
+import disthooks
+from tests.helpers import on_ranks, relative_error
+from tests.ranks.test_models import gpt2, loss
+from tests.sharded import batches, flat, pair, stack, step_both
+
+
+def adam(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4)
+
+
+def train(model, optimizer, steps, alone=False):
+    for step in steps:
+        torch.manual_seed(step)
+        tokens = torch.randint(64, (6, 8))
+        loss(
+            model, tokens if alone else tokens.chunk(dist.get_world_size())[dist.get_rank()]
+        ).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def state(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def save(folder):
+    model, _ = pair(gpt2)
+    train(disthooks.HookRegistry().compile(model), optimizer := adam(model), [0, 1])
+    dcp.save(state(model, optimizer), checkpoint_id=folder)
+
+
+def resume(folder):
+    comms.init_comms()
+    torch.manual_seed(0)
+    reference = gpt2()
+    train(reference, optimizer := adam(reference), [0, 1], alone=True)
+    saved = flat(reference.parameters())
+    train(reference, optimizer, [2], alone=True)
+
+    with torch.device("meta"):
+        ours = disthooks.data_parallel(gpt2(), shard=True)
+    assert all(each.is_meta for each in ours.parameters())
+    ours.to_empty(device=saved.device)
+    assert ours.lm_head.weight is ours.transformer.wte.weight
+    for model in (ours, fully_shard(gpt2())):
+        loaded = state(model, optimizer := adam(model))
+        dcp.load(loaded, checkpoint_id=folder)
+        set_state_dict(
+            model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
+        )
+        train(model, optimizer, [2])
+        updates = [flat(each.parameters()) - saved for each in (model, reference)]
+        assert relative_error(*updates) < 1e-3
+    return saved.cpu()
+
+
+def test_a_checkpoint_of_3_ranks_resumes_on_2_and_under_fsdp_and_loads_plainly(tmp_path):
+    on_ranks(save, 3, tmp_path / "saved")
+    expected, _ = on_ranks(resume, 2, tmp_path / "saved")
+    dcp_to_torch_save(tmp_path / "saved", tmp_path / "whole.pt")
+    (plain := gpt2()).load_state_dict(torch.load(tmp_path / "whole.pt")["model"])
+    torch.testing.assert_close(flat(plain.parameters()), expected)
+
+
+def from_meta(assign):
+    torch.manual_seed(0)
+    reference = stack()
+    with torch.device("meta"):
+        model = disthooks.data_parallel(stack(), shard=True)
+    if not assign:
+        model.to_empty(device=torch.get_default_device())
+        torch.manual_seed(dist.get_rank())
+        for module in (each for each in model.modules() if isinstance(each, nn.Linear)):
+            module.reset_parameters()
+        values = flat(model.parameters())
+        assert values.abs().max() < 7**-0.5 and len(values.unique()) == len(values)
+    model.load_state_dict(reference.state_dict(), assign=assign)
+    assert all(type(each) is torch.Tensor for each in reference.state_dict().values())
+    step_both(model, model, reference, batches(4, 7))
+
+
+def test_a_model_on_meta_is_sharded_and_then_initialized_or_loaded():
+    on_ranks(from_meta, 3, False)
+    on_ranks(from_meta, 2, True)
+
+
+def in_several_calls():
+    torch.manual_seed(0)
+    reference = stack()
+    torch.manual_seed(0)
+    model = stack()
+    model[2].up.bias.no_decay = True
+    disthooks.data_parallel(model[0], shard=True)
+    disthooks.data_parallel(model, shard=True)
+    for each in (model, reference):
+        torch.manual_seed(1)
+        each.append(nn.Linear(7, 2))
+    disthooks.data_parallel(model, shard=True)
+    assert model[2].up.bias.no_decay
+    step_both(model, model, reference, batches(4, 7))
+    nn.utils.clip_grad_norm_(model.parameters(), 1)
+    torch.optim.AdamW(model.parameters(), foreach=True).step()
+
+
+def test_a_second_call_shards_what_is_new():
+    on_ranks(in_several_calls, 2)
