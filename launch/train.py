@@ -1,7 +1,7 @@
-"""Trains a language model on Python's documentation, with hooked gradient all-reduces.
+"""Trains a language model on Python's documentation, with hooks on its collectives.
 
 torchrun --nproc-per-node 2 launch/train.py
-torchrun --nproc-per-node 2 launch/train.py --model distilbert/distilgpt2 --steps 20
+torchrun --nproc-per-node 2 launch/train.py --model distilbert/distilgpt2 --steps 20 --shard
 """
 
 import argparse
@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from pydoc_data.topics import topics
 
+import memory
 import torch
 from models import ByteModel
 from torch import Tensor, nn
@@ -54,6 +55,7 @@ def main() -> None:
     )
     parser.add_argument("--model", help="a Hugging Face causal language model")
     parser.add_argument("--passes", default="default,compress:codec=int8")
+    parser.add_argument("--shard", action="store_true", help="divide the model among the ranks")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=8, help="sequences on each rank")
     parser.add_argument("--context", type=int, default=64)
@@ -68,7 +70,7 @@ def main() -> None:
         torch.manual_seed(args.seed)
         model, tokens, loss_of = load(args.model, args.context)
         hooks = disthooks.HookRegistry(args.passes)
-        compiled = hooks.compile(disthooks.data_parallel(model.to(world.device)))
+        compiled = hooks.compile(disthooks.data_parallel(model.to(world.device), shard=args.shard))
         optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5 if args.model else 2e-3)
         sampler = torch.Generator().manual_seed(args.seed * world.size + world.rank)
 
@@ -89,12 +91,18 @@ def main() -> None:
         for number in range(1, args.steps + 1):
             started = time.perf_counter()
             sent = world.bytes_between_hosts
+            if number == 2:  # Loading and compiling are over.
+                memory.reset_peak(world.device)
             losses.append(step())
             seconds.append(time.perf_counter() - started)
             if number == 1 or number % max(args.steps // 10, 1) == 0:
                 loss, each = (statistics.mean(values[told:]) for values in (losses, seconds))
                 say(f"step {number:4}  loss {loss:.4f}  {each * 1e3:6.0f} ms a step", flush=True)
                 told = number
+        peaks = torch.zeros(world.size, device=world.device)
+        peaks[world.rank] = memory.peak(world.device)
+        for rank, peak in enumerate(comms.all_reduce(peaks).tolist()):
+            say(f"rank {rank}: peak memory {peak:,.0f} MiB")
         if world.size > 1 and losses:
             for side, total in traffic.totals.items():
                 say(

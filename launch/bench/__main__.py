@@ -41,7 +41,9 @@ ROWS = {
     "dp-wide": Row("Data parallel, width 640", "data_parallel", width=640),
     "dp-slow": Row("Data parallel, 1 Gbit/s", "data_parallel", mbits=1000, codec="int8"),
     "llama": Row("Llama, data parallel", "llama"),
-    "sharded": Row("Sharded weights", "sharded"),
+    "sharded": Row("Sharded data parallel", "sharded"),
+    "sharded-slow": Row("Sharded data parallel, 1 Gbit/s", "sharded", mbits=1000, codec="int8"),
+    **{f"memory-{n}": Row(f"Peak memory, {n} ranks", "memory", n) for n in (2, 4)},
     "experts": Row("Experts", "experts"),
     "experts-slow": Row("Experts, 1 Gbit/s", "experts", mbits=1000, codec="int8"),
     "recommender": Row("Recommender", "recommender"),
@@ -80,6 +82,8 @@ def run_row(row: Row, rounds: int, width: int | None, cuda: bool) -> Any:
         }
         env |= {} if cuda else {"CUDA_VISIBLE_DEVICES": ""}
         env |= {"DISTHOOKS_PROFILE": folder if row.profiled else "", "BENCH_SCRATCH": folder}
+        if row.workload == "memory":  # Otherwise malloc keeps what tensors have freed.
+            env["MALLOC_MMAP_THRESHOLD_"] = "65536"
         prefixes: list[list[str]] = [[]] * row.ranks
         if row.mbits:
             hosts = stack.enter_context(link.slow_link(row.mbits))
@@ -164,6 +168,9 @@ def main() -> None:
         elif row.workload == "bytes":
             data[row.title] = measured
             print(f"\n{row.title}\n{results.bytes_table(measured)}", flush=True)
+        elif row.workload == "memory":
+            data[row.title] = measured
+            print(f"\n{row.title}\n{results.memory_table(measured)}", flush=True)
         else:
             data["rows"][row.title] = results.summarize(measured)
             print(f"\n{row.title}\n{results.table(data['rows'][row.title])}", flush=True)

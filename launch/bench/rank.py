@@ -107,6 +107,10 @@ def main() -> None:
         from bench.traffic import count_bytes
 
         result = count_bytes()
+    elif job["workload"] == "memory":
+        from bench.peaks import measure_peaks
+
+        result = measure_peaks(job["width"] or 384)
     else:
         result = time_workload(job["workload"], job["codec"], job["width"], job["rounds"])
     if dist.get_rank() == 0:

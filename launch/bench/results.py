@@ -75,6 +75,11 @@ def bytes_table(cases: dict[str, dict[str, float]]) -> str:
     return "\n".join(lines)
 
 
+def memory_table(peaks: dict[str, list[float]]) -> str:
+    lines = [f"  {name:30}{_spread(quartiles(each), 0)}" for name, each in peaks.items()]
+    return "\n".join([f"  {'':30}MiB: median (quartiles)", *lines])
+
+
 def chart(rows: dict[str, Any], path: Path) -> None:
     from matplotlib import rcParams
     from matplotlib.figure import Figure

@@ -137,8 +137,8 @@ def replicated(model: nn.Module, x: Tensor, codec: str | None) -> Variants:
     return steps
 
 
-def blocks(world: comms.World, width: int) -> nn.Module:
-    return nn.Sequential(*(Block(width) for _ in range(4))).to(world.device)
+def blocks(world: comms.World, width: int, depth: int = 4) -> nn.Module:
+    return nn.Sequential(*(Block(width) for _ in range(depth))).to(world.device)
 
 
 def data_parallel(world: comms.World, codec: str | None, width: int = 384) -> Variants:
@@ -175,21 +175,23 @@ def llama(world: comms.World, codec: str | None, width: int = 384) -> Variants:
     return replicated(_CausalLoss(LlamaForCausalLM(config)).to(world.device), tokens, codec)
 
 
+def by_block(model: nn.Module, mesh: Any = None) -> Any:
+    """A copy with each block compiled. With a mesh, FSDP2 shards it too."""
+    for block in (clone := copy.deepcopy(model)).children():
+        block.compile()
+        if mesh is not None:
+            fully_shard(block, mesh=mesh)
+    return clone if mesh is None else fully_shard(clone, mesh=mesh)
+
+
 def sharded(world: comms.World, codec: str | None, width: int = 384) -> Variants:
-    """The same blocks, with all-gathers forward and reduce-scatters backward."""
-    whole, x = blocks(world, width), local_input(world, 2, 64, width)
-    shards = copy.deepcopy(whole)
-    for parameter in shards.parameters():
-        parameter.data = parameter.data.chunk(world.size)[world.rank].clone()
-    model = Reparametrized(
-        shards, lambda p: collectives.all_gather_tensor_autograd(p, 0, _everyone())
-    )
-    bucketing: Any = {"bucket_all_gathers_fx": "all", "bucket_reduce_scatters_fx": "all"}
+    """The same blocks, sharded. Every variant frees its weights and gathers them again."""
+    model, x = blocks(world, width), local_input(world, 2, 64, width)
     variants = {
-        "floor": torch.compile(whole),
-        "torch.compile": torch.compile(model),
-        "Inductor's bucketing": torch.compile(model, options=bucketing),
-        "disthooks": hooked(model, codec),
+        "floor": torch.compile(model),
+        "FSDP2": by_block(model, world.mesh),
+        "disthooks, FSDP2 under run": registry(codec).attach(by_block(model, world.mesh)),
+        "disthooks": hooked(disthooks.data_parallel(copy.deepcopy(model), shard=True), codec),
     }
     return {name: training(each, x) for name, each in variants.items()}
 
@@ -218,15 +220,9 @@ def stock_ddp(world: comms.World, codec: str | None, width: int = 384) -> Varian
 def stock_fsdp(world: comms.World, codec: str | None, width: int = 384) -> Variants:
     """The same blocks, each compiled and sharded by FSDP2."""
     model, x = blocks(world, width), local_input(world, 2, 64, width)
-
-    def make(shard: Callable[..., Any] = fully_shard) -> Any:
-        for block in (clone := copy.deepcopy(model)).children():
-            block.compile()
-            shard(block, mesh=world.mesh)
-        return shard(clone, mesh=world.mesh)
-
+    make = functools.partial(by_block, model, world.mesh)
     variants = {
-        "floor": make(lambda whole, mesh: whole),
+        "floor": by_block(model),
         "FSDP2": make(),
         "disthooks": registry(codec).attach(make()),
     }
