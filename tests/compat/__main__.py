@@ -1,4 +1,4 @@
-"""Compares eager, stock torch.compile and data_parallel with the default hooks, on two ranks."""
+"""Compares eager, stock torch.compile and both forms of data_parallel, on two ranks."""
 
 import argparse
 import os

@@ -4,10 +4,10 @@ import time
 
 from disthooks.testing import run_ranks
 from tests.compat.architectures import ARCHITECTURES
-from tests.compat.compare import RANKS, WAYS, compare
+from tests.compat.compare import OURS, RANKS, WAYS, compare
 
 TIMEOUT = 900  # seconds for one architecture in one way
-ROW = "{:<18} {:<16} {:<7} {:<14} {:<14} {:>7}"
+ROW = "{:<18} {:<16} {:<7} {:<14} {:<14} {:<14} {:>7}"
 
 
 def attempt(name, way):
@@ -34,9 +34,9 @@ def report(names):
             else:
                 passed[way].add(name)
         print(end="", flush=True)
-    stock, ours = passed["stock"], passed["disthooks"]
-    print(
-        f"Of {len(names)} architectures, stock torch.compile handles {len(stock)}. "
-        f"disthooks handles {len(stock & ours)} of those, and {len(ours - stock)} more."
-    )
-    return int(bool(stock - ours or set(names) - passed["eager"]))
+    stock = passed["stock"]
+    print(f"Of {len(names)} architectures, stock torch.compile handles {len(stock)}.")
+    for way in OURS:
+        ours = passed[way]
+        print(f"{way} handles {len(stock & ours)} of those, and {len(ours - stock)} more.")
+    return int(any(stock - passed[way] for way in OURS) or bool(set(names) - passed["eager"]))

@@ -11,9 +11,11 @@ from tests.helpers import cpu_only, on_ranks
 pytestmark = cpu_only
 
 
-@pytest.mark.parametrize("name", ["modernbert", "resnet"])
-def test_it_trains_as_it_does_eagerly(name):
-    assert all(on_ranks(compare, 2, name, "disthooks"))
+@pytest.mark.parametrize(
+    ("name", "way"), [("modernbert", "disthooks"), ("resnet", "disthooks"), ("clip", "sharded")]
+)
+def test_it_trains_as_it_does_eagerly(name, way):
+    assert all(on_ranks(compare, 2, name, way))
 
 
 def crashes(name, way):
@@ -27,4 +29,4 @@ def test_only_a_failure_that_stock_does_not_share_fails_the_run(monkeypatch, cap
     assert [table.report(["bert"]), table.report(["vit", "t5"])] == [0, 1]
     printed = capsys.readouterr().out
     assert "exited with 3" in printed
-    assert "stock torch.compile handles 2. disthooks handles 1 of those" in printed
+    assert "stock torch.compile handles 2.\ndisthooks handles 1 of those" in printed

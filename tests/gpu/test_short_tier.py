@@ -29,6 +29,8 @@ from tests.ranks import (
     test_attached_fsdp,
     test_hosts,
     test_profile,
+    test_sharded,
+    test_sharded_state,
     test_transports,
 )
 from tests.ranks.test_cuda_graphs import on_gpus
@@ -152,6 +154,18 @@ def attached_models():
 @pytest.mark.parametrize("ranks", [2, "aabb"])
 def test_attached_ddp_and_fsdp2_over_nccl(ranks):
     on_ranks(over_nccl, ranks, attached_models)
+
+
+def sharded_models():
+    test_sharded.train(None, "hooks")
+    test_sharded.train("checkpoint", "eager")
+    test_sharded.saved_bytes(autocast=True)
+    test_sharded.same_weights_both_ways()
+    test_sharded_state.from_meta(assign=False)
+
+
+def test_sharded_models_over_nccl():
+    on_ranks(over_nccl, 2, sharded_models)
 
 
 def late_and_profiled(folder):
