@@ -11,7 +11,7 @@ from tests.helpers import ROOT, cpu_only, environment, free_port
 
 
 @cpu_only
-@pytest.mark.parametrize("page", ["getting-started.md", "writing-a-pass.md"])
+@pytest.mark.parametrize("page", ["getting-started.md", "sharding.md", "writing-a-pass.md"])
 def test_examples(page, tmp_path):
     blocks = re.findall(r"```(python|console)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
     assert len(blocks) > 1
