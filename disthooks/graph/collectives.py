@@ -286,7 +286,11 @@ def carrier_of(result: Node) -> tuple[Node, int] | None:
 
 def source_of(node: Node) -> str:
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(LIBRARIES)] or frames
+    # The user's line or, in a model made of PyTorch's modules alone, one of those.
+    choices = (
+        [f for f in frames if not f[0].startswith(ours)] for ours in (LIBRARIES, LIBRARIES[1:])
+    )
+    own = next(filter(None, choices), frames)
     return f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else ""
 
 

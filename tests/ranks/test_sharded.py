@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 import comms
 import disthooks
 from tests.helpers import (
-    cache_hits,
     graphs_compiled,
     messages_logged,
     needs_fbgemm,
@@ -299,12 +298,13 @@ def test_a_sharded_model_can_be_replicated_over_another_group():
 def compile_once():
     model, reference = pair(stack)
     step_both(disthooks.HookRegistry().compile(model), model, reference, batches(4, 7))
-    return cache_hits()
+    counts = torch._dynamo.utils.counters["inductor"]
+    return counts["fxgraph_cache_hit"], counts["fxgraph_cache_miss"]
 
 
 def test_a_second_job_hits_the_cache():
     on_ranks(compile_once, 2)
-    assert on_ranks(compile_once, 2) == [1, 1]
+    assert on_ranks(compile_once, 2) == [(2, 0), (2, 0)]
 
 
 def uncompiled_and_large():

@@ -1,5 +1,6 @@
 """Initializing, saving and loading sharded models."""
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -115,3 +116,21 @@ def in_several_calls():
 
 def test_a_second_call_shards_what_is_new():
     on_ranks(in_several_calls, 2)
+
+
+def update_by_hand():
+    model, reference = pair(stack)
+    run = disthooks.HookRegistry().compile(model)
+    for _ in range(2):
+        step_both(run, model, reference, batches(4, 7))
+        for parameter in (*model.parameters(), *reference.parameters()):
+            parameter.grad.data = parameter.grad.data.clamp(-1, 1)
+            parameter.data = parameter.data - 0.1 * parameter.grad.data
+            parameter.data *= 0.9
+    torch.testing.assert_close(flat(model.parameters()), flat(reference.parameters()))
+    with pytest.raises(TypeError, match="use the model's load_state_dict"):
+        model[0].up.weight.data = reference[0].up.weight.data
+
+
+def test_assigning_to_data_changes_the_values():
+    on_ranks(update_by_hand, 3)

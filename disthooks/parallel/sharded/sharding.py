@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from comms import compat
-from disthooks.compat import meshes
+from disthooks.compat import dtensors
 from disthooks.parallel import broadcast
 from disthooks.parallel.naming import Listing
 from disthooks.parallel.sharded import guards, modules
@@ -42,6 +42,7 @@ def shard_model(model: nn.Module, group: dist.ProcessGroup) -> None:
         for module, attribute in places[id(old)]:
             setattr(module, attribute, new)
         guards.retire(old, name)
+        dtensors.honour_assignments(weight.mesh)
     for buffer in buffers.values():
         if not buffer.is_meta and buffer.device.type != device:
             buffer.data = buffer.to(device)
@@ -70,7 +71,7 @@ def _meshes(
     found: dict[DeviceMesh | None, DeviceMesh] = {}
     for name, parameter in whole.items():
         if isinstance(parameter, DTensor) and parameter.device_mesh not in found:
-            if (mesh := meshes.joined(group, parameter.device_mesh)) is None:
+            if (mesh := dtensors.joined(group, parameter.device_mesh)) is None:
                 raise ValueError(
                     f"{name} is a DTensor, so group must be another dimension of its mesh, like "
                     "world.group('dp') beside world.mesh['tp']"

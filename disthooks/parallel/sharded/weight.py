@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from comms import compat
 from comms.training.shards import Layout
-from disthooks.compat import meshes
+from disthooks.compat import dtensors
 from disthooks.parallel.naming import Catalog
 
 
@@ -31,7 +31,7 @@ class Weight:
         self.inner_mesh = whole.device_mesh if isinstance(whole, DTensor) else None
         self.inner_placements = getattr(whole, "placements", (Replicate(),) * (mesh.ndim - 1))
         by_rows = (dim for dim, each in enumerate(self.inner_placements, 1) if each.is_shard(0))
-        rows = meshes.rows_within(math.prod(map(mesh.size, by_rows)))
+        rows = dtensors.rows_within(math.prod(map(mesh.size, by_rows)))
         self.placements = (rows if whole.dim() else Replicate(), *self.inner_placements)
         local = compat.local_part(whole)
         self._layout = Layout(self.group, group.size(), list(local.shape), [])
