@@ -191,6 +191,10 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+def running_node() -> object:
+    return torch._C._current_autograd_node()
+
+
 def is_in_backward_node() -> bool:
     """Unlike in a callback at the end of the pass, `after_backward` still comes in time here."""
     return backward_id() >= 0 and torch._C._current_autograd_node() is not None
@@ -331,6 +335,12 @@ def has_cuda_kernel(op_name: str) -> bool:
 
 def keep_when_unused(op: Any) -> None:
     torch.fx.node.has_side_effect(op)
+
+
+def drop_cached_weights(module: torch.nn.Module) -> None:
+    """An RNN keeps the weights of its last call. It reads them anew if they have changed."""
+    if isinstance(module, torch.nn.RNNBase):
+        module._flat_weights = [module._parameters.get(name) for name in module._flat_weights_names]
 
 
 def has_forward_pre_hooks(module: torch.nn.Module) -> bool:

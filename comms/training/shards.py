@@ -63,15 +63,19 @@ def _scatter(gradient: Tensor, text: str) -> Tensor:
     layout = parse_layout(text)
     if not layout.shape:
         return _send("all_reduce", "avg", gradient, layout)
-    if layout.size > 1 and gradient.nbytes >= 1 << 20:  # Smaller ones cost little memory.
+    warn_that_it_is_kept(gradient, layout.size)
+    whole = _padded(gradient, layout.rows * layout.size)
+    return _send("reduce_scatter", "avg", whole, layout)[: layout.shard_shape[0]].data
+
+
+def warn_that_it_is_kept(weight: Tensor, ranks: int) -> None:
+    if ranks > 1 and weight.nbytes >= 1 << 20:  # Smaller ones cost little memory.
         warn_once(
             "code that the hooks did not compile reads large sharded weights. Its values are "
             "right, but it keeps those weights whole until the backward pass, and no pass sees "
             "their collectives. If the model is compiled with hooks, TORCH_LOGS=graph_breaks "
             "shows what Dynamo left to eager"
         )
-    whole = _padded(gradient, layout.rows * layout.size)
-    return _send("reduce_scatter", "avg", whole, layout)[: layout.shard_shape[0]].data
 
 
 def _padded(tensor: Tensor, rows: int) -> Tensor:

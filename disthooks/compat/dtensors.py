@@ -1,17 +1,14 @@
-"""The insides of DTensor: meshes and placements as FSDP2 makes them, and `.data`."""
+"""The insides of DTensor: meshes and placements as FSDP2 makes them, and its storage."""
 
-import weakref
+import operator
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
 from disthooks.compat.private import StridedShard
-
-_assignable: weakref.WeakSet[DeviceMesh] = weakref.WeakSet()
-_stock_data: Any = Tensor.data
 
 
 def joined(group: dist.ProcessGroup, inner: DeviceMesh) -> DeviceMesh | None:
@@ -28,23 +25,15 @@ def rows_within(pieces: int) -> Placement:
     return StridedShard(0, split_factor=pieces) if pieces > 1 else Shard(0)
 
 
-def honour_assignments(mesh: DeviceMesh) -> None:
-    """`x.data = y` silently leaves a DTensor's values as they were. On this mesh it sets them."""
-    _assignable.add(mesh)
-    DTensor.data = property(_stock_data.__get__, _assign)  # type: ignore[assignment]
-
-
-def _assign(tensor: DTensor, new: Tensor) -> None:
-    if tensor.device_mesh not in _assignable:
-        return _stock_data.__set__(tensor, new)
-    if not isinstance(new, DTensor) or _cut(new) != _cut(tensor):
-        raise TypeError(
-            "`.data` of a sharded tensor takes only a DTensor that is sharded alike. To set "
-            "parameters from whole tensors, use the model's load_state_dict"
-        )
-    _stock_data.__set__(tensor, new)
+def set_values(tensor: DTensor, new: DTensor) -> None:
+    """What `tensor.data = new` leaves undone."""
     tensor._local_tensor, tensor._spec = new._local_tensor.detach(), new._spec
 
 
-def _cut(tensor: DTensor) -> object:
-    return tensor.shape, tensor.device_mesh, tensor.placements
+def is_detached_view(picked: DTensor, source: DTensor) -> bool:
+    """Whether indexing gave what counts as a view, but had to gather a copy for it."""
+    memories = (each._local_tensor.untyped_storage() for each in (picked, source))
+    return picked._is_view() and operator.is_not(*memories)
+
+
+without_overrides: Any = torch._C.DisableTorchFunctionSubclass

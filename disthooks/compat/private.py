@@ -17,6 +17,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as without_transforms
 from torch._guards import CompileContext, TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._ops import _OpNamespace as OpNamespace

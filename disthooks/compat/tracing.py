@@ -5,6 +5,7 @@ import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -25,9 +26,8 @@ from disthooks.compat.private import (
     enable_python_dispatcher,
 )
 
-leaves = private.pytree.tree_leaves
+leaves, map_leaves = private.pytree.tree_leaves, private.pytree.tree_map
 functional_ops = private.functional_ops
-while_tracing = private.comptime  # In traced code, calls a function as Dynamo passes that line.
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
 ENTRY = "disthooks_entry"  # in the meta of a graph's output: what `entry.wrap` is to get
 E = TypeVar("E", bound=Exception)
@@ -156,6 +156,33 @@ def at_end_of_trace(finalizer: Callable[[GraphModule], None]) -> None:
     output = private.InstructionTranslator.current_tx().output
     if finalizer not in output.register_finalizer_fns:
         output.add_graph_finalizer(finalizer)
+
+
+def traced_calls() -> Iterator[CodeType]:
+    """While Dynamo traces: the functions that it is inside of."""
+    frame: Any = private.InstructionTranslator.current_tx().output.current_tx
+    while frame is not None:
+        yield frame.f_code
+        frame = getattr(frame, "parent", None)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides eager work from `torch.func`, and from modes such as selective checkpointing's."""
+    with private.without_modes(), private.without_transforms():
+        yield
+
+
+def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    """In code that Dynamo traces: `isinstance(tensor, nn.Parameter)` holds from here on."""
+    private.comptime(_relabel)
+    return tensor
+
+
+def _relabel(context: Any) -> None:
+    variable = context.get_local("tensor")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    if variable.class_type is torch.Tensor:
+        variable.class_type = torch.nn.Parameter
 
 
 def leave_to_eager(reason: str) -> None:

@@ -49,7 +49,7 @@ class _Graph:
         if first := self._description["first_weight"]:
             place, group = first
             if group in self._description["counts"] and (weight := weight_of(arguments[place])):
-                state.current().attachment(Blocks).enter(group, weight.name)
+                state.current().attachment(Blocks).enter(group, weight.label)
         if not self._communicators or self._communicators[0].group() not in _groups():
             return self._run_first(arguments)
         return self._run(arguments)

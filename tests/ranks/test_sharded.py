@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import comms
 import disthooks
@@ -148,8 +149,11 @@ class Experts(nn.Module):
         super().__init__()
         self.weights = nn.Parameter(torch.randn(4, 7, 7))
 
+    def chosen(self, x):
+        return sum(x @ self.weights[each] for each in range(len(x))).tanh()
+
     def forward(self, x):
-        return sum(x @ self.weights[each] for each in range(len(x)))
+        return checkpoint(self.chosen, x, use_reentrant=False)
 
 
 def uneven_reads():
@@ -159,6 +163,44 @@ def uneven_reads():
 
 def test_uncompiled_ranks_may_read_a_weight_unequally_often():
     on_ranks(uneven_reads, 2)
+
+
+class Particular(nn.Module):
+    """It counts on getting the parameters themselves."""
+
+    def __init__(self):
+        super().__init__()
+        self.scales = nn.ParameterList(torch.randn(7) for _ in range(3))
+        self.shift, self.block = nn.Parameter(torch.randn(7)), Block()
+
+    def forward(self, x):
+        with torch.no_grad():
+            shift = self.shift
+        for scale in self.scales[1:]:
+            x = x * scale
+        x = x + shift if isinstance(self.shift, nn.Parameter) else x
+        selective = functools.partial(
+            create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]
+        )
+        return checkpoint(self.block, x, use_reentrant=False, context_fn=selective)
+
+
+def like_parameters(compiled):
+    model, reference = pair(Particular)
+
+    def step(x):
+        model.shift.grad = None
+        return model(x)
+
+    run, inputs = disthooks.HookRegistry().compile(step) if compiled else step, batches(4, 7)
+    step_both(run, model, reference, inputs)
+    run(inputs[dist.get_rank()]).square().sum().backward()
+    torch.testing.assert_close(whole(model.shift.grad), reference.shift.grad)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gathered_weights_act_as_the_parameters(compiled):
+    on_ranks(like_parameters, 2, compiled)
 
 
 class Recurrent(nn.Module):
@@ -179,6 +221,7 @@ def stock_modules():
         step_both(run, model, reference, batches(4, 2, 7), 1e-4)
         for each in (model, reference):
             torch.optim.SGD(each.parameters(), 0.01).step()
+    assert all(isinstance(each, DTensor) for each in model.lstm._flat_weights)
     twin = copy.deepcopy(model)
     step_both(twin, twin, reference, batches(4, 2, 7), 1e-4)
 
@@ -309,6 +352,7 @@ def test_a_second_job_hits_the_cache():
 
 def uncompiled_and_large():
     model, _ = pair(lambda: nn.Linear(512, 512))
+    model.weight.requires_grad_(False)
     with messages_logged() as messages:
         for _ in range(2):
             model(torch.ones(512)).sum().backward()

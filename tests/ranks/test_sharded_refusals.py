@@ -1,5 +1,7 @@
 """What sharding cannot honour gets an error, never another value."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -29,6 +31,7 @@ WRITES = {
     "data": lambda module: module.weight.data.mul_(2),
     "a view's data": lambda module: module.weight.t().data.zero_(),
     "assigned": assign_data,
+    "hook": lambda module: module.weight.register_hook(lambda gradient: gradient * 0),
     "after a break": after_a_break,
     "max_norm": lambda module: nn.functional.embedding(
         torch.tensor([0]), module.weight, max_norm=0.1
@@ -48,7 +51,7 @@ def write_in_forward(compiled):
         model = nn.Sequential(Writing(4, 4))
         model[0].write = write
         run = disthooks.HookRegistry().compile(shard(model)) if compiled else shard(model)
-        with pytest.raises(RuntimeError, match=r"the forward pass writes to 0\.weight"):
+        with pytest.raises(RuntimeError, match=r"the forward pass changes .* of 0\.weight"):
             run(torch.ones(4))
             pytest.fail(name)
 
@@ -136,3 +139,32 @@ def test_ranks_that_run_different_blocks_do_not_mix_their_shards(compiled):
     for outcome in outcomes(other_blocks, 2, compiled):
         assert "RankMismatchError" in str(outcome)
         assert "0.up.weight" in str(outcome) and "1.up.weight" in str(outcome)
+
+
+def other_models(make_second):
+    first = shard(Block())
+    return (first, make_second(first))[dist.get_rank()](torch.ones(7))
+
+
+def another(model):
+    return shard(Block())
+
+
+@pytest.mark.parametrize("make_second", [copy.deepcopy, another])
+def test_nor_do_ranks_that_run_different_models(make_second):
+    for outcome in outcomes(other_models, 2, make_second):
+        assert "RankMismatchError" in str(outcome)
+
+
+def step_before_backward():
+    run = disthooks.HookRegistry().compile(model := shard(Block()))
+    x = torch.ones(2, 7)
+    run(x).sum().backward()
+    output = run(x)
+    torch.optim.SGD(model.parameters()).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+def test_backward_does_not_gather_weights_that_a_step_has_changed():
+    on_ranks(step_before_backward, 2)

@@ -134,3 +134,23 @@ def update_by_hand():
 
 def test_assigning_to_data_changes_the_values():
     on_ranks(update_by_hand, 3)
+
+
+def write_to_rows():
+    model, reference = pair(lambda: nn.Embedding(5, 4, padding_idx=3))
+    for each in (model, reference):
+        stale = each.weight.data[4]
+        nn.init.ones_(each.weight)
+        each._fill_padding_idx_with_zero()
+        each.weight.data[1:3].view(-1)[2:6].fill_(2)
+        each.weight.data[0, 1] = 3
+        each.weight.data[:, 3].mul_(5)
+        with torch.no_grad():
+            nn.init.constant_(each.weight[0].data[2:], 7)
+            each.weight[4] += 1
+        stale.sum()
+    assert torch.equal(flat(model.parameters()), flat(reference.parameters()))
+
+
+def test_writes_to_some_rows_reach_the_shards():
+    on_ranks(write_to_rows, 3)

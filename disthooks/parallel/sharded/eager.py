@@ -6,7 +6,7 @@ differs between the ranks, as over experts, runs the same collectives on all.
 
 import functools
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,14 +14,16 @@ from torch.distributed.tensor import DTensor
 
 from comms import compat
 from comms.shapes import as_bytes
-from comms.training.shards import GATHER
+from comms.training.shards import GATHER, warn_that_it_is_kept
+from disthooks.compat import tracing
 from disthooks.parallel.sharded.weight import Weight
 
 
 def written(name: str) -> RuntimeError:
     return RuntimeError(
-        f"the forward pass writes to {name}, which data_parallel has sharded. It would change only "
-        "a gathered copy. Make that change outside the forward pass, or keep the tensor in a buffer"
+        f"the forward pass changes the values, hooks or requires_grad of {name}. data_parallel has "
+        "sharded it, so that would reach only a gathered copy. Make the change outside the forward "
+        "pass, or keep the tensor in a buffer"
     )
 
 
@@ -33,16 +35,27 @@ class _Read(NamedTuple):
 
 
 def _state(tensor: Tensor) -> object:
-    return compat.writes_to(tensor), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return compat.writes_to(tensor), layout, tensor.requires_grad, len(compat.tensor_hooks(tensor))
+
+
+Reads = dict[int, _Read]  # by the id of the parameter
 
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.calls: list[dict[object, _Read]] = []  # the outermost first
+        self.calls: list[Reads] = []  # the outermost first
         self.differences: list[tuple[str, Tensor]] = []
+        self.recomputed: Reads = {}  # what a checkpoint reads again, outside any call
+        self.recomputing: object = None  # the autograd node for which it does
 
 
 _running = _Running()
+
+
+def is_in_forward() -> bool:
+    """A checkpoint runs a part of it again, within the backward pass."""
+    return bool(_running.calls) or (torch.is_grad_enabled() and compat.is_in_backward_node())
 
 
 @compat.without_dynamo
@@ -53,11 +66,16 @@ def enter() -> None:
 
 
 @compat.without_dynamo
-def leave(returned: bool) -> None:
+def leave(module: Any, returned: bool) -> None:
     """Raises if the call has written to a weight, which the next call would not see."""
     reads = _running.calls.pop()
-    if not returned:
-        return
+    compat.drop_cached_weights(module)
+    if returned and (reads or _running.differences):
+        with tracing.unobserved():
+            _check(reads)
+
+
+def _check(reads: Reads) -> None:
     for weight, parameter, gathered, state in reads.values():
         if _state(gathered) != state:
             raise written(weight.name)
@@ -74,20 +92,34 @@ def leave(returned: bool) -> None:
 @compat.without_dynamo
 def read(parameter: DTensor, weight: Weight) -> Tensor:
     """Outside a forward pass, as in an initializer, it is the parameter itself."""
-    calls, tracks = _running.calls, torch.is_grad_enabled()
-    recomputing = tracks and compat.is_in_backward()
-    if not (calls or recomputing):
+    if not is_in_forward():
         return parameter
-    key = (id(parameter), tracks)
-    if known := next((call[key] for call in calls if key in call), None):
-        return weight.as_read(known.gathered)
+    scopes, trains = _running.calls or [_recomputed()], torch.is_grad_enabled()
+    # It may be read under `no_grad`, and used outside.
+    with tracing.unobserved(), torch.enable_grad():
+        known = next((each[id(parameter)] for each in scopes if id(parameter) in each), None)
+        if known is None:
+            known = scopes[-1][id(parameter)] = _gather(parameter, weight)
+        if trains:
+            warn_that_it_is_kept(known.gathered, weight.mesh.size(0))
+        whole = weight.as_read(known.gathered)
+    vars(whole).update(vars(parameter))  # With this, it also counts as an `nn.Parameter`.
+    return whole
+
+
+def _recomputed() -> Reads:
+    if _running.recomputing is not (node := compat.running_node()):
+        _running.recomputing, _running.recomputed = node, {}
+        compat.after_backward(_running.recomputed.clear)
+    return _running.recomputed
+
+
+def _gather(parameter: DTensor, weight: Weight) -> _Read:
     gathered: Tensor = GATHER(parameter.to_local(), weight.named_layout)
     if gathered.requires_grad:
         writes = compat.writes_to(parameter)
         gathered.register_hook(functools.partial(_require_fresh, parameter, weight, writes))
-    if calls:
-        calls[-1][key] = _Read(weight, parameter, gathered, _state(gathered))
-    return weight.as_read(gathered)
+    return _Read(weight, parameter, gathered, _state(gathered))
 
 
 def _require_fresh(parameter: Tensor, weight: Weight, writes: int, gradient: Tensor) -> None:

@@ -8,12 +8,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from comms import compat
 from comms.training.replica import by_parameter
 from disthooks.compat import tracing
-from disthooks.parallel.sharded.directory import members, sharded_in
+from disthooks.parallel.sharded.directory import members, sharded_in, weight_of
 
 
 def require_shardable(model: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
@@ -96,6 +99,16 @@ def _retired(own: type) -> type:
     return type("Replaced", (own,), {"__slots__": (), "__torch_function__": classmethod(refuse)})
 
 
+def _count_step_as_write(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    """A backward graph gathers from the shard that it saved, so autograd must see that change."""
+    if not torch.compiler.is_compiling():
+        stepped = (each for group in optimizer.param_groups for each in group["params"])
+        ours = (
+            p for p in stepped if isinstance(p, DTensor) and p.grad is not None and weight_of(p)
+        )
+        torch.autograd.graph.increment_version(list(map(compat.local_part, ours)))
+
+
 class _Watch:
     """For parameters that join a sharded model late, and for wrappers that would mix its shards."""
 
@@ -104,6 +117,7 @@ class _Watch:
         nn.modules.module.register_module_parameter_registration_hook(self._on_member)
         nn.modules.module.register_module_module_registration_hook(self._on_member)
         register_optimizer_step_pre_hook(self._on_step)
+        register_optimizer_step_post_hook(_count_step_as_write)
 
     def _on_member(self, owner: nn.Module, name: str, member: object) -> None:
         if torch.compiler.is_compiling():

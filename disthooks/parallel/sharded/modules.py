@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.distributed.tensor import DTensor, Replicate
@@ -31,7 +32,7 @@ class Sharded:
             result = super().__call__(*args, **kwargs)  # type: ignore[misc]
             returned = True
         finally:
-            eager.leave(returned)
+            eager.leave(self, returned)
         return result
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -57,6 +58,23 @@ def _inner_part(whole: Tensor, weight: Weight) -> Tensor:
     return everywhere.redistribute(placements=weight.inner_placements).to_local()
 
 
+class _ShardedList(Sharded):
+    def __getitem__(self, index: Any) -> Any:
+        """A slice of a ParameterList would turn the gathered weights into new parameters."""
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]  # type: ignore[arg-type]
+        return super().__getitem__(index)  # type: ignore[misc]
+
+
+@torch.compiler.assume_constant_result
+def _traces_forward() -> bool:
+    """Dynamo runs this as it traces. A compiled training step also has code outside the model."""
+    inside = eager.is_in_forward() or Sharded.__call__.__code__ in tracing.traced_calls()
+    if inside:
+        tracing.at_end_of_trace(traced.finalize)
+    return inside
+
+
 def _reader(name: str) -> property:
     def read(self: Any) -> Any:
         parameter = self._parameters.get(name)
@@ -67,8 +85,10 @@ def _reader(name: str) -> property:
         weight = self._sharded[name]
         if not is_dynamo_compiling():
             return eager.read(parameter, weight)
-        tracing.while_tracing(traced.watch)
-        return weight.as_read(GATHER(parameter.to_local(), weight.layout))
+        if not _traces_forward():
+            return parameter
+        with torch.enable_grad():
+            return weight.as_read(tracing.as_parameter(GATHER(parameter.to_local(), weight.layout)))
 
     compat.never_compile_alone(read)
     return property(read)
@@ -77,7 +97,8 @@ def _reader(name: str) -> property:
 @functools.cache
 def _subclass(own: type, names: tuple[str, ...]) -> type:
     """It keeps the class's names, by which libraries look things up."""
-    bases = (own,) if issubclass(own, Sharded) else (Sharded, own)
+    ours = _ShardedList if issubclass(own, nn.ParameterList) else Sharded
+    bases = (own,) if issubclass(own, Sharded) else (ours, own)
     spelling = {"__module__": own.__module__, "__qualname__": own.__qualname__}
     return type(own)(own.__name__, bases, spelling | {name: _reader(name) for name in names})
 

@@ -1,7 +1,7 @@
 """Replaces a model's parameters with shards."""
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import torch
 import torch.distributed as dist
@@ -10,10 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from comms import compat
+from comms.job import state
 from disthooks.compat import dtensors
 from disthooks.parallel import broadcast
 from disthooks.parallel.naming import Listing
-from disthooks.parallel.sharded import guards, modules
+from disthooks.parallel.sharded import guards, modules, writes
 from disthooks.parallel.sharded.directory import sharded_in
 from disthooks.parallel.sharded.weight import Weight
 
@@ -42,13 +43,13 @@ def shard_model(model: nn.Module, group: dist.ProcessGroup) -> None:
         for module, attribute in places[id(old)]:
             setattr(module, attribute, new)
         guards.retire(old, name)
-        dtensors.honour_assignments(weight.mesh)
+        writes.honour_on(weight.mesh)
     for buffer in buffers.values():
         if not buffer.is_meta and buffer.device.type != device:
             buffer.data = buffer.to(device)
         broadcast.copy_from_first(buffer, group)
 
-    _name(model, weights)
+    _name(model, weights, state.current().attachment(_Models).count(group))
     for module in model.modules():
         if next(module.parameters(), None) is not None:
             own = module.named_parameters(recurse=False, remove_duplicate=False)
@@ -93,10 +94,24 @@ def _shard(old: Tensor, weight: Weight, group: dist.ProcessGroup, device: str) -
     return new
 
 
-def _name(model: nn.Module, weights: dict[int, Weight]) -> None:
+class _Models(state.Attachment):
+    """Two models can have the same names, and ranks must not mix them up."""
+
+    def __init__(self, job: state.Job) -> None:
+        super().__init__(job)
+        self._counts: Counter[str] = Counter()
+
+    def count(self, group: dist.ProcessGroup) -> int:
+        self._counts[group.group_name] += 1
+        return self._counts[group.group_name]
+
+
+def _name(model: nn.Module, weights: dict[int, Weight], number: int) -> None:
     names: dict[int, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[id(parameter)].append(name)
     catalog = {each[0]: Listing(weights[key].shape, each) for key, each in names.items()}
-    for key, each in names.items():
-        weights[key].name, weights[key].catalog = each[0], catalog
+    for key, (name, *_) in names.items():
+        weight = weights[key]
+        weight.name, weight.catalog = name, catalog
+        weight.label = name if number == 1 else f"{name} of sharded model {number}"

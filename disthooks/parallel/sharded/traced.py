@@ -14,12 +14,10 @@ from disthooks.parallel.naming import Reached, names_in_graph
 from disthooks.parallel.sharded.directory import weight_of
 from disthooks.parallel.sharded.eager import written
 
-
-def watch(context: object) -> None:
-    tracing.at_end_of_trace(_finalize)
+_CHANGES = ("register_hook", "requires_grad_")
 
 
-def _finalize(root: GraphModule) -> None:
+def finalize(root: GraphModule) -> None:
     """The bodies of checkpointed blocks and the like are graphs of their own."""
     bodies = [each for each in root.modules() if isinstance(each, GraphModule)]
     _name(root, bodies)
@@ -47,13 +45,13 @@ def _guard(body: GraphModule, is_root: bool) -> None:
     names: dict[object, str] = {}  # by storage
     for node in body.graph.nodes:
         if node.target is GATHER:
-            names[_example(node).untyped_storage()] = parse_layout(node.args[1]).name
-        for tensor in _tensors(node):
-            if (name := names.get(tensor.untyped_storage())) is not None and compat.writes_to(
-                tensor
-            ):
-                tracing.leave_to_eager(f"it writes to the sharded weight {name}")
-                raise written(name)
+            names[_example(node).untyped_storage()] = parse_layout(node.args[1]).name or "a weight"
+        changed = [tensor for tensor in _tensors(node) if compat.writes_to(tensor)]
+        if str(getattr(node.target, "__name__", node.target)) in _CHANGES:
+            changed += _tensors(node.all_input_nodes[0])
+        for name in filter(None, (names.get(tensor.untyped_storage()) for tensor in changed)):
+            tracing.leave_to_eager(f"it changes the sharded weight {name}")
+            raise written(name)
     results = body.graph.output_node().all_input_nodes if is_root else ()
     if any(tensor.untyped_storage() in names for node in results for tensor in _tensors(node)):
         tracing.leave_to_eager("a sharded weight would leave its graph")

@@ -1,5 +1,6 @@
 """One sharded parameter: how it is cut, and how its pieces make a whole again."""
 
+import copy
 import math
 from typing import Any
 
@@ -24,6 +25,7 @@ class Weight:
     def __init__(self, whole: Tensor, group: dist.ProcessGroup, mesh: DeviceMesh) -> None:
         """The first dimension of `mesh` is `group`. Any others are those of tensor parallelism."""
         self.name = ""
+        self.label = ""  # the name, with what tells its model from others
         self.catalog: Catalog = {}
         self.group, self.rank, self.mesh = group.group_name, group.rank(), mesh
         self.shape = whole.shape
@@ -40,7 +42,7 @@ class Weight:
 
     @property
     def named_layout(self) -> str:
-        return str(self._layout._replace(name=self.name))
+        return str(self._layout._replace(name=self.label))
 
     def own_rows(self, gathered: Tensor) -> Tensor:
         if not gathered.dim():
@@ -69,4 +71,6 @@ class Weight:
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
-        return self
+        twin = copy.copy(self)
+        twin.label = f"a copy of {self.label}"
+        return twin

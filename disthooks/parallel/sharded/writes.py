@@ -1,0 +1,106 @@
+"""Honours two kinds of write that DTensor silently drops, on the meshes of sharded models.
+
+Hand-written updates assign to `.data`. Initializers write to some rows, as in `weight[0].zero_()`.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from comms import compat
+from disthooks.compat import dtensors, tracing
+
+_meshes: weakref.WeakSet[DeviceMesh] = weakref.WeakSet()
+_stock_data: Any = Tensor.data
+
+
+def honour_on(mesh: DeviceMesh) -> None:
+    if not _meshes:
+        for name, ours in (
+            ("data", property(_stock_data.__get__, _set_data)),
+            ("__getitem__", _get_item),
+            ("__setitem__", _set_item),
+        ):
+            setattr(DTensor, name, ours)
+    _meshes.add(mesh)
+
+
+def _set_data(tensor: DTensor, new: Tensor) -> None:
+    if tensor.device_mesh not in _meshes:
+        return _stock_data.__set__(tensor, new)
+    if not isinstance(new, DTensor) or _cut(new) != _cut(tensor):
+        raise TypeError(
+            "`.data` of a sharded tensor takes only a DTensor that is sharded alike. To set "
+            "parameters from whole tensors, use the model's load_state_dict"
+        )
+    _stock_data.__set__(tensor, new)
+    dtensors.set_values(tensor, new)
+
+
+def _cut(tensor: DTensor) -> object:
+    return tensor.shape, tensor.device_mesh, tensor.placements
+
+
+def _may_write_to(tensor: DTensor) -> bool:
+    tracked = tensor.requires_grad and torch.is_grad_enabled()
+    sharded = not all(each.is_replicate() or each.is_partial() for each in tensor.placements)
+    return (
+        sharded and tensor.device_mesh in _meshes and not (tracked or torch.compiler.is_compiling())
+    )
+
+
+def _set_item(tensor: DTensor, index: Any, new: Any) -> None:
+    if not _may_write_to(tensor):
+        return Tensor.__setitem__(tensor, index, new)
+    whole, mesh = _whole(tensor.detach()), tensor.device_mesh
+    whole[tracing.map_leaves(_whole, index)] = _whole(new)
+    tensor.copy_(DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim))
+
+
+def _whole(item: Any) -> Any:
+    return item.full_tensor() if isinstance(item, DTensor) else item
+
+
+def _get_item(tensor: DTensor, index: Any) -> Any:
+    picked: Any = Tensor.__getitem__(tensor, index)
+    if _may_write_to(tensor) and dtensors.is_detached_view(picked, tensor):
+        source: Any = tensor.detach()
+        _storing(picked, functools.partial(_set_item, source, index, picked.detach()))
+    return picked
+
+
+def _storing(tensor: DTensor, store: Callable[[], None]) -> None:
+    tensor.__class__, vars(tensor)["_store"] = _Rows, store
+
+
+class _Rows(DTensor):
+    """A gathered copy of some rows, or a view of one. What is written to it goes to the shards."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        rows = [each for each in tracing.leaves((args, kwargs)) if isinstance(each, cls)]
+        with dtensors.without_overrides():
+            before = list(map(compat.writes_to, rows))
+            result = function(*args, **kwargs or {})
+            for each, writes in zip(rows, before, strict=True):
+                store, memory = vars(each)["_store"], compat.local_part(each).untyped_storage()
+                if compat.writes_to(each) != writes:
+                    store()
+                for view in (leaf for leaf in tracing.leaves(result) if type(leaf) is DTensor):
+                    if compat.local_part(view).untyped_storage() is memory:
+                        _storing(view, store)
+        return result
+
+
+for _function in (_set_data, _get_item, _set_item):
+    compat.never_compile_alone(_function, nor_callees=True)
