@@ -60,6 +60,13 @@ def is_fake(item: object) -> bool:
     return isinstance(item, FakeTensor)
 
 
+def is_piece_of_split(tensor: torch.Tensor) -> bool:
+    """Autograd forbids writes to such a view, so the compiler need not keep it a view."""
+    autograd: Any = torch._C._autograd
+    several = autograd.CreationMeta.MULTI_OUTPUT_NODE
+    return tensor._is_view() and autograd._get_creation_meta(tensor) == several
+
+
 def fake_mode_of(graph: Graph) -> FakeTensorMode | None:
     values = (leaf for node in graph.nodes for leaf in leaves(node.meta.get("val")))
     return next((leaf.fake_mode for leaf in values if isinstance(leaf, FakeTensor)), None)

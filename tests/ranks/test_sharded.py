@@ -203,6 +203,33 @@ def test_gathered_weights_act_as_the_parameters(compiled):
     on_ranks(like_parameters, 2, compiled)
 
 
+class Pooling(nn.Module):
+    def __init__(self, with_whole):
+        super().__init__()
+        self.with_whole, self.linear, self.block = with_whole, nn.Linear(7, 7), Block()
+
+    def forward(self, x):
+        states = self.linear(self.block(x))
+        return states if self.with_whole else states[:, :2], states[:, 0]
+
+
+def shared_results(with_whole):
+    model, reference = pair(lambda: Pooling(with_whole))
+    compiled = disthooks.HookRegistry().compile(model, fullgraph=with_whole)
+    inputs = batches(2, 3, 7)
+    for run in (compiled, reference):
+        states, first = run(inputs[0])
+        first.mul_(2)
+        states.square().sum().backward()
+    gradients = (flat(p.grad for p in each.parameters()) for each in (model, reference))
+    assert relative_error(*gradients) < 1e-5
+
+
+@pytest.mark.parametrize("with_whole", [True, False])
+def test_results_may_be_views_of_one_tensor(with_whole):
+    on_ranks(shared_results, 2, with_whole)
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,11 +1,12 @@
 """Looks over a graph in which Dynamo has traced reads of sharded weights."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from comms import compat
 from comms.training.shards import GATHER, parse_layout
@@ -23,6 +24,8 @@ def finalize(root: GraphModule) -> None:
     _name(root, bodies)
     for body in bodies:
         _guard(body, body is root)
+    _settle_shared_results(root.graph)
+    for body in bodies:
         body.recompile()
 
 
@@ -55,6 +58,30 @@ def _guard(body: GraphModule, is_root: bool) -> None:
     results = body.graph.output_node().all_input_nodes if is_root else ()
     if any(tensor.untyped_storage() in names for node in results for tensor in _tensors(node)):
         tracing.leave_to_eager("a sharded weight would leave its graph")
+
+
+def _settle_shared_results(graph: Graph) -> None:
+    """With DTensor arguments, results may share memory only if one of them owns it."""
+    results: dict[object, list[Node]] = defaultdict(list)
+    for node in graph.output_node().all_input_nodes:
+        for tensor in _tensors(node):
+            if tensor.requires_grad and not tracing.is_piece_of_split(tensor):
+                results[tensor.untyped_storage()].append(node)
+    shared = {memory: nodes for memory, nodes in results.items() if len(nodes) > 1}
+    for node in list(graph.nodes):
+        for tensor in _tensors(node) if torch.is_tensor(_example(node)) else ():
+            sharing = shared.pop(tensor.untyped_storage(), None)
+            if not sharing or node.op == "placeholder":
+                continue
+            if node not in sharing:
+                tracing.leave_to_eager("its results are views of one tensor")
+                continue
+            # It may itself be a view, as a linear layer's result is. Inductor drops the copy.
+            with graph.inserting_after(node):
+                owner = graph.call_method("clone", (node,))
+            owner.meta.update(node.meta)
+            node.replace_all_uses_with(owner)
+            owner.args = (node,)
 
 
 def _example(node: Node) -> Any:
