@@ -145,6 +145,7 @@ def write_to_rows():
         each.weight.data[1:3].view(-1)[2:6].fill_(2)
         each.weight.data[0, 1] = 3
         each.weight.data[:, 3].mul_(5)
+        nn.init.constant_(each.weight[2, :1], 9)
         with torch.no_grad():
             nn.init.constant_(each.weight[0].data[2:], 7)
             each.weight[4] += 1

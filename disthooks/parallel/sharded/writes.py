@@ -47,16 +47,13 @@ def _cut(tensor: DTensor) -> object:
     return tensor.shape, tensor.device_mesh, tensor.placements
 
 
-def _may_write_to(tensor: DTensor) -> bool:
-    tracked = tensor.requires_grad and torch.is_grad_enabled()
+def _is_ours(tensor: DTensor) -> bool:
     sharded = not all(each.is_replicate() or each.is_partial() for each in tensor.placements)
-    return (
-        sharded and tensor.device_mesh in _meshes and not (tracked or torch.compiler.is_compiling())
-    )
+    return sharded and tensor.device_mesh in _meshes and not torch.compiler.is_compiling()
 
 
 def _set_item(tensor: DTensor, index: Any, new: Any) -> None:
-    if not _may_write_to(tensor):
+    if not _is_ours(tensor) or (tensor.requires_grad and torch.is_grad_enabled()):
         return Tensor.__setitem__(tensor, index, new)
     whole, mesh = _whole(tensor.detach()), tensor.device_mesh
     whole[tracing.map_leaves(_whole, index)] = _whole(new)
@@ -69,7 +66,7 @@ def _whole(item: Any) -> Any:
 
 def _get_item(tensor: DTensor, index: Any) -> Any:
     picked: Any = Tensor.__getitem__(tensor, index)
-    if _may_write_to(tensor) and dtensors.is_detached_view(picked, tensor):
+    if _is_ours(tensor) and dtensors.is_detached_view(picked, tensor):
         source: Any = tensor.detach()
         _storing(picked, functools.partial(_set_item, source, index, picked.detach()))
     return picked
