@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import comms
 import disthooks
 from tests.helpers import assert_same_on_all_ranks, on_ranks, relative_error, started, use_device_of
+from tests.sharded import flat
 
 
 def gpt2():
@@ -35,19 +35,10 @@ def loss(model, tokens):
     return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def flat(tensors):
-    return torch.cat(
-        [(t.full_tensor() if isinstance(t, DTensor) else t).detach().flatten() for t in tensors]
-    )
-
-
-def accumulate(make, folder):
-    rank, size = dist.get_rank(), dist.get_world_size()
-    torch.manual_seed(rank)
-    model = disthooks.data_parallel(make())
-    reference, start = copy.deepcopy(model), flat(model.parameters())
-    compiled = disthooks.HookRegistry().compile(model, fullgraph=True)
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (model, reference)]
+def error_of_three_steps(compiled, reference):
+    """With accumulation and clipping, against one process on the whole batch."""
+    rank, size, start = dist.get_rank(), dist.get_world_size(), flat(compiled.parameters())
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (compiled, reference)]
     torch.manual_seed(1)
     for batch in torch.randint(64, (3, 2, size, 2, 8)):
         for number, micro_batch in enumerate(batch):
@@ -55,14 +46,19 @@ def accumulate(make, folder):
                 (loss(compiled, micro_batch[rank]) / 2).backward()
         loss(reference, batch.view(-1, 8)).backward()
         for optimizer in optimizers:
-            torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.5)
+            norm = torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.2)
+            assert flat([norm]) > 0.2
             optimizer.step()
             optimizer.zero_grad()
+    return relative_error(flat(compiled.parameters()) - start, flat(reference.parameters()) - start)
+
+
+def accumulate(make, folder):
+    torch.manual_seed(rank := dist.get_rank())
+    model = disthooks.data_parallel(make())
+    compiled = disthooks.HookRegistry().compile(model, fullgraph=True)
+    assert error_of_three_steps(compiled, reference := copy.deepcopy(model)) < 1e-4
     assert started() == 3  # One bucket a step, and nothing left over for the end of backward.
-    assert (
-        relative_error(flat(model.parameters()) - start, flat(reference.parameters()) - start)
-        < 1e-4
-    )
     assert_same_on_all_ranks(flat(model.parameters()))
     if rank == 0:
         compiled.save_pretrained(folder)

@@ -112,6 +112,15 @@ def test_the_demo_learns_with_fewer_bytes(capfd):
     assert re.match(r"step time: \d+ ms", output.splitlines()[-1])
 
 
+def test_the_demo_learns_sharded_and_gives_each_ranks_memory(capfd):
+    flags = ("--shard", "--passes", "default", "--steps", "10", "--batch", "2")
+    on_ranks(example, 2, "train.py", *flags)
+    output = capfd.readouterr().out
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+    assert losses[-1] < 0.75 * losses[0]
+    assert re.findall(r"rank (\d): peak memory [1-9][\d,]* MiB", output) == ["0", "1"]
+
+
 @cpu_only
 @pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="no TorchRec for this torch")
 def test_torchrec_trains_to_the_same_losses(tmp_path):

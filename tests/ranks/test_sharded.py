@@ -1,13 +1,14 @@
 """data_parallel(shard=True) against one process on the whole batch."""
 
-import contextlib
 import copy
 import functools
+import re
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import comms
 import disthooks
 from tests.helpers import (
+    cpu_only,
     graphs_compiled,
     messages_logged,
     needs_fbgemm,
@@ -22,7 +24,7 @@ from tests.helpers import (
     relative_error,
     use_device_of,
 )
-from tests.ranks.test_models import gpt2, llama, loss
+from tests.ranks.test_models import error_of_three_steps, gpt2, llama
 from tests.sharded import Block, batches, flat, named, pair, stack, step_both, watched, whole
 
 
@@ -94,24 +96,9 @@ def test_gradients_are_those_of_the_whole_batch(size, quirk, how):
 
 
 def accumulate(make):
-    rank, size = dist.get_rank(), dist.get_world_size()
     model, reference = pair(make)
-    start = flat(model.parameters())
     compiled = disthooks.HookRegistry().compile(model, fullgraph=True)
-    optimizers = [torch.optim.SGD(each.parameters(), 0.5, 0.9) for each in (model, reference)]
-    torch.manual_seed(1)
-    for batch in torch.randint(64, (3, 2, size, 2, 8)):
-        for number, micro_batch in enumerate(batch):
-            with compiled.no_sync() if number == 0 else contextlib.nullcontext():
-                (loss(compiled, micro_batch[rank]) / 2).backward()
-        loss(reference, batch.view(-1, 8)).backward()
-        for optimizer in optimizers:
-            assert whole(nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)) > 0.1
-            optimizer.step()
-            optimizer.zero_grad()
-    updates = [flat(each.parameters()) - start for each in (model, reference)]
-    assert relative_error(*updates) < 1e-4
-    assert all(isinstance(s["momentum_buffer"], DTensor) for s in optimizers[0].state.values())
+    assert error_of_three_steps(compiled, reference) < 1e-4
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -276,6 +263,28 @@ def saved_bytes(autocast):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_weights_are_gathered_again_for_backward_in_the_type_that_is_used(autocast):
     on_ranks(saved_bytes, 2, autocast)
+
+
+def order_of_work():
+    """For each graph, a letter for each gather, scatter and matmul, in the order of its code."""
+    model, _ = pair(lambda: nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))))
+    hooks = disthooks.HookRegistry("default,bucket:max_mb=0.2,overlap:max_in_flight_mb=0.8")
+    x = torch.ones(2, 256, requires_grad=True)
+    _, codes = run_and_get_code(lambda: hooks.compile(model)(x).sum().backward())
+    letters = {"comms.all_gather": "g", "comms.reduce_scatter": "s", "extern_kernels.": "m"}
+    calls = (re.findall(rf"({'|'.join(letters)})[\w.]*\(", code) for code in codes)
+    return ["".join(map(letters.get, each)) for each in calls]
+
+
+@cpu_only
+def test_weights_are_prefetched_but_only_within_the_cap():
+    forward, backward = on_ranks(order_of_work, 2)[0]
+    assert forward.count("g") == 9  # The biases share a bucket, which must not hold up the work.
+    assert 2 < forward.index("m") <= 5  # those two that are needed, and three within the cap
+    assert backward.count("g") == 8
+    gathered = [backward[:at].count("g") for at, each in enumerate(backward) if each == "s"]
+    # When a layer's gradient leaves, the next layer's weight is on its way.
+    assert all(1 <= count - layer <= 3 for layer, count in enumerate(gathered[:7], 1)), backward
 
 
 def compressing(passes, lossy_weights):

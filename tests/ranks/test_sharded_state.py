@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
 
 import comms
 import disthooks
@@ -61,6 +62,7 @@ def resume(folder):
             model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
         )
         train(model, optimizer, [2])
+        assert all(each["exp_avg"].placements == (Shard(0),) for each in optimizer.state.values())
         updates = [flat(each.parameters()) - saved for each in (model, reference)]
         assert relative_error(*updates) < 1e-3
     return saved.cpu()
