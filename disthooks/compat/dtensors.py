@@ -3,12 +3,11 @@
 import operator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
-from disthooks.compat.private import StridedShard
+from disthooks.compat import private
 
 
 def joined(group: dist.ProcessGroup, inner: DeviceMesh) -> DeviceMesh | None:
@@ -22,7 +21,7 @@ def joined(group: dist.ProcessGroup, inner: DeviceMesh) -> DeviceMesh | None:
 
 def rows_within(pieces: int) -> Placement:
     """Shards the rows that are left to a rank once later dimensions have made `pieces` of them."""
-    return StridedShard(0, split_factor=pieces) if pieces > 1 else Shard(0)
+    return private.StridedShard(0, split_factor=pieces) if pieces > 1 else Shard(0)
 
 
 def set_values(tensor: DTensor, new: DTensor) -> None:
@@ -36,4 +35,4 @@ def is_detached_view(picked: DTensor, source: DTensor) -> bool:
     return picked._is_view() and operator.is_not(*memories)
 
 
-without_overrides: Any = torch._C.DisableTorchFunctionSubclass
+without_overrides = private.without_overrides

@@ -2,6 +2,8 @@
 
 # ruff: noqa: F401
 
+from typing import Any
+
 import torch
 import torch.distributed._functional_collectives  # registers `functional_ops`
 from torch import _check as check
@@ -30,6 +32,8 @@ from torch.utils._config_module import _UNSET_SENTINEL as UNSET
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 
 functional_ops = torch.ops._c10d_functional
+native_autograd: Any = torch._C._autograd
+without_overrides: Any = torch._C.DisableTorchFunctionSubclass
 
 
 def fake_store() -> torch.distributed.Store:

@@ -62,7 +62,7 @@ def is_fake(item: object) -> bool:
 
 def is_piece_of_split(tensor: torch.Tensor) -> bool:
     """Autograd forbids writes to such a view, so the compiler need not keep it a view."""
-    autograd: Any = torch._C._autograd
+    autograd = private.native_autograd
     several = autograd.CreationMeta.MULTI_OUTPUT_NODE
     return tensor._is_view() and autograd._get_creation_meta(tensor) == several
 
