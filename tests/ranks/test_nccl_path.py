@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch._inductor.utils import run_and_get_code
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import enable_reentrant_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -42,7 +43,7 @@ class Limits(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "comms":
-            with self:  # A mode is off inside an op.
+            with self, enable_reentrant_dispatch():  # A mode is off inside an op.
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
         if op.namespace == "c10d":

@@ -36,7 +36,8 @@ def train(name, model):
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    carriers = {e.name.split(":")[0] for e in profile.events()} & {"comms", "gloo"}
+    # Gloo's own event ends on another thread, and the profiler of torch 2.11 can miss it.
+    carriers = {e.name.split(":")[0] for e in profile.events()} & {"comms", "c10d"}
     if dist.get_rank() == 1:
         report(name=name, loss=round(loss.item(), 6), by=" ".join(carriers))
     return model
@@ -84,8 +85,8 @@ dist.destroy_process_group()
 def test_ddp_and_fsdp2_are_attached_unless_told_not_to(tmp_path):
     job = script(tmp_path, STYLES)
     ours, alone = torchrun(2, *RUN, job), torchrun(2, *RUN, "--no-attach", job)
-    assert [each["by"] for each in reports(alone)] == ["gloo"] * 5
-    assert [each["by"] for each in reports(ours)] == ["comms", "comms", "gloo", "gloo", "comms"]
+    assert [each["by"] for each in reports(alone)] == ["c10d"] * 5
+    assert [each["by"] for each in reports(ours)] == ["comms", "comms", "c10d", "c10d", "comms"]
     losses = [[each["loss"] for each in reports(run)] for run in (ours, alone)]
     assert losses[0] == pytest.approx(losses[1], abs=2e-6)
     assert [line.split(":")[0] for line in said(ours)] == [

@@ -15,8 +15,6 @@ from disthooks.parallel.naming import Reached, names_in_graph
 from disthooks.parallel.sharded.directory import weight_of
 from disthooks.parallel.sharded.eager import written
 
-_CHANGES = ("register_hook", "requires_grad_")
-
 
 def finalize(root: GraphModule) -> None:
     """The bodies of checkpointed blocks and the like are graphs of their own."""
@@ -50,14 +48,23 @@ def _guard(body: GraphModule, is_root: bool) -> None:
         if node.target is GATHER:
             names[_example(node).untyped_storage()] = parse_layout(node.args[1]).name or "a weight"
         changed = [tensor for tensor in _tensors(node) if compat.writes_to(tensor)]
-        if str(getattr(node.target, "__name__", node.target)) in _CHANGES:
-            changed += _tensors(node.all_input_nodes[0])
+        if _sets_autograd_state(node):
+            changed += (tensor for each in node.all_input_nodes for tensor in _tensors(each))
         for name in filter(None, (names.get(tensor.untyped_storage()) for tensor in changed)):
             tracing.leave_to_eager(f"it changes the sharded weight {name}")
             raise written(name)
     results = body.graph.output_node().all_input_nodes if is_root else ()
     if any(tensor.untyped_storage() in names for node in results for tensor in _tensors(node)):
         tracing.leave_to_eager("a sharded weight would leave its graph")
+
+
+def _sets_autograd_state(node: Node) -> bool:
+    """torch 2.11 traces `register_hook` as an autograd function, whose result may go unread."""
+    name = getattr(node.target, "__name__", node.target)
+    unread = not any(user.users or user.op == "output" for user in node.users)
+    return name in ("register_hook", "requires_grad_") or (
+        name == "autograd_function_apply" and unread
+    )
 
 
 def _settle_shared_results(graph: Graph) -> None:
