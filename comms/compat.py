@@ -21,7 +21,6 @@ OWN_GROUP = "disthooks"
 profiler: Any = _profiler  # its `_is_profiler_enabled` is read on the hot path
 profiled: Any = torch._C._profiler._RecordFunctionFast  # shows as an op, with its inputs' shapes
 without_dynamo = torch._disable_dynamo
-without_dispatch_modes: Any = torch._C._DisableTorchDispatch
 
 
 def groups() -> dict[dist.ProcessGroup, str]:
@@ -304,10 +303,6 @@ def copy_each(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -
     pairs = [(t, v) for t, v in zip(targets, values, strict=True) if t.data_ptr() != v.data_ptr()]
     if pairs:
         torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])
-
-
-def norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    return torch.stack(torch._foreach_norm(list(tensors)))
 
 
 def edition(tensor: torch.Tensor | None) -> object:

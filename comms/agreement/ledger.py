@@ -61,17 +61,17 @@ class Ledger:
         """Record that `plan` runs next. True if it is new, and so needs a vote."""
         start, hashed = head = self.head
         hashed = hashed * plan.shift + plan.folded
-        size = None
+        value = None
         if sizes:
-            size = sizes[0]
-            hashed += plan.entries[0].value(size) * plan.first_shift
+            value = plan.entries[0].value_at(sizes)
+            hashed += value * plan.first_shift
         end = start + len(plan.entries)
         self._history.append((head, plan, sizes))
         self.head = (end, hashed % MODULUS)
         self.cursor = start
-        if size in plan.seen or len(plan.seen) >= VOTED_SIZES:
+        if value in plan.seen or len(plan.seen) >= VOTED_SIZES:
             return False
-        plan.seen.add(size)
+        plan.seen.add(value)
         self.gate = end
         self.to_verify.append((start, end))
         return True

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from comms.agreement.ledger import HISTORY, Ledger
@@ -85,6 +86,8 @@ def _row(
             words.append(f"through {entry.route}")
         if differs("parts") and entry.parts:
             words.append(f"in parts of {_some([str(part) for part in entry.parts])}")
+        if differs("widths") and entry.widths:
+            words.append(f"in rows of {_some([str(width) for width in entry.widths])}")
         if differs("origins"):
             words.append(_origins(entry.origins))
         if differs("added_after") and entry.added_after:
@@ -125,6 +128,9 @@ def _advice(planned: _Planned) -> list[str]:
         return [SKIP_ADVICE]
     if any(entry.kind == BLOCK for entry in entries):
         return ["All ranks must run the same parts of a sharded model, and compile them alike."]
+    but_for_widths = {replace(entry, widths=()) for entry in entries}
+    if len(but_for_widths) == 1 and len({entry.widths for entry in entries}) > 1:
+        return ["A codec scales rows and columns, so give the tensor one shape on all ranks."]
     pipelines = {rank: pipeline and pipeline.text for rank, (_, pipeline) in planned.items()}
     gradients = any(entry.slots for entry in entries)
     if len(set(pipelines.values()) - ({None} if gradients else set())) > 1:

@@ -36,6 +36,7 @@ class Entry:
     numel: int | None = 0  # of all inputs; of one row for an all-to-all; None if symbolic
     parts: tuple[int, ...] = ()  # of each input, in a bucket
     codec: str = ""
+    widths: tuple[int, ...] = ()  # of each input as a matrix, where the codec depends on that
     min_numel: int = 0  # smaller messages skip the codec
     route: str = ""
     # The original collectives that this stands for, counted from the first that no earlier entry
@@ -59,7 +60,8 @@ class Entry:
 
     @functools.cached_property
     def _coded_tag(self) -> int:
-        return digest(self.tag, self.codec, self.min_numel if self.kind == "all_to_all" else 0)
+        least = self.min_numel if self.kind == "all_to_all" else 0
+        return digest(self.tag, self.codec, least, *self.widths)
 
     def _codes(self, numel: int) -> bool:
         return bool(self.codec) and (self.kind == "all_to_all" or numel >= self.min_numel)
@@ -67,11 +69,19 @@ class Entry:
     def value(self, numel: int) -> int:
         return (self._coded_tag if self._codes(numel) else self.tag) + numel
 
+    def value_at(self, sizes: Sequence[int]) -> int:
+        """The `value` of `sized(sizes)`."""
+        if len(sizes) == 1 or self.kind == "all_to_all":
+            return self.value(sizes[0])
+        return _value_with_widths(self, tuple(sizes))
+
     def sized(self, sizes: Sequence[int]) -> "Entry":
-        """This entry as it ran, given its element count and then any splits."""
-        numel = sizes[0]
+        """This entry as it ran, given its element count and then its splits or its widths."""
+        numel, rest = sizes[0], tuple(sizes[1:])
         codec = self.codec if self._codes(numel) else ""
-        return replace(self, numel=numel, splits=tuple(sizes[1:]), codec=codec)
+        if self.kind == "all_to_all":
+            return replace(self, numel=numel, splits=rest, codec=codec)
+        return replace(self, numel=numel, widths=rest, codec=codec)
 
     def describe(self) -> str:
         """Like `all_reduce sum float32[4096]`."""
@@ -93,6 +103,11 @@ class Entry:
     def from_json(data: dict[str, Any]) -> "Entry":
         plain: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
         return Entry(**plain)
+
+
+@functools.lru_cache(maxsize=16384)
+def _value_with_widths(entry: Entry, sizes: tuple[int, ...]) -> int:
+    return entry.sized(sizes).value(sizes[0])
 
 
 class Pipeline(NamedTuple):
@@ -123,7 +138,7 @@ class Plan:
         self.pipeline = pipeline  # None for an eager call
         self.summary = summary  # of the whole graph, on its first plan
         self.has_slots = any(entry.slots for entry in entries)
-        self.seen: set[int | None] = set()  # the sizes that the ranks have voted on
+        self.seen: set[int | None] = set()  # the first entry's values that have been voted on
         self.shift = pow(BASE, len(entries), MODULUS)
         self.first_shift = pow(BASE, len(entries) - 1, MODULUS)
         self.folded = 0

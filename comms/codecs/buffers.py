@@ -1,4 +1,4 @@
-"""Keeps the memory of encoded rows from step to step.
+"""Keeps the memory of encoded packets from step to step.
 
 PyTorch does that itself on a GPU. On a CPU, fresh memory costs more in page faults than encoding.
 """
@@ -12,26 +12,26 @@ from comms import compat
 
 _MOST_BYTES = 128 << 20
 _FEWEST_BYTES = 64 << 10  # Below this, malloc has memory at hand.
-_kept: dict[tuple[int, int], list[tuple[Tensor, UntypedStorage]]] = {}  # by shape
+_kept: dict[int, list[tuple[Tensor, UntypedStorage]]] = {}  # by size
 _lock = threading.Lock()
 
 
-def take(rows: int, width: int) -> Tensor:
+def take(nbytes: int) -> Tensor:
     """Bytes that are the caller's for as long as this tensor or a view of it lives."""
-    if not _FEWEST_BYTES <= rows * width <= _MOST_BYTES // 2:
-        return torch.empty(rows, width, dtype=torch.uint8, device="cpu")
+    if not _FEWEST_BYTES <= nbytes <= _MOST_BYTES // 2:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
     # Up to an eighth more, so that sizes that vary from step to step still find a buffer.
-    shape = (rows + -rows % (1 << rows.bit_length() - 4), width)
+    size = nbytes + -nbytes % (1 << nbytes.bit_length() - 4)
     with _lock:
-        for buffer, storage in _kept.get(shape, ()):
+        for buffer, storage in _kept.get(size, ()):
             if compat.tensors_using(storage) == 1:
-                return buffer[:rows]
+                return buffer[:nbytes]
         with torch.inference_mode(False):  # Its next user may be training.
-            buffer = torch.empty(shape, dtype=torch.uint8, device="cpu")
-        if sum(r * w * len(each) for (r, w), each in _kept.items()) + buffer.nbytes > _MOST_BYTES:
+            buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+        if sum(kept * len(each) for kept, each in _kept.items()) + size > _MOST_BYTES:
             _kept.clear()
-        _kept.setdefault(shape, []).append((buffer, buffer.untyped_storage()))
-        return buffer[:rows]
+        _kept.setdefault(size, []).append((buffer, buffer.untyped_storage()))
+        return buffer[:nbytes]
 
 
 def release() -> None:

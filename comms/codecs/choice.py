@@ -1,16 +1,28 @@
 """Picks the kernels for a tensor, after checking them against the plain ones."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from comms import compat, fbgemm
 from comms.codecs.cpu import CpuKernels
-from comms.codecs.formats import ROW, Codec
+from comms.codecs.formats import Codec
 from comms.codecs.kernels import Kernels
 from comms.codecs.plain import PlainKernels
+from comms.codecs.tiling import tiling_of
 from comms.text import warn_once
 
 _chosen: dict[tuple[Codec, torch.device, torch.dtype], Kernels] = {}
+# The shapes of each trial's tensors, and the terms that it adds up. A GPU's kernels differ by the
+# number of tensors, by whether those are aligned, and by the number of terms. FBGEMM's encoder has
+# one kernel for up to 20 of its rows, and another for more.
+_TRIALS = [
+    ([(130, 264)], 2),
+    ([(2, 19), (6,)], 3),
+    ([(2 + 2 * (n % 3), 16 + 8 * n) for n in range(32)], 8),
+    ([(4, 301), (2,), (2, 3, 3, 3)], 2),
+]
 
 
 def kernels_for(codec: Codec, example: Tensor) -> Kernels:
@@ -56,30 +68,38 @@ def _quick_kernels(codec: Codec, device: torch.device) -> Kernels:
 
 
 def _checked(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Kernels:
-    # FBGEMM's encoder has one kernel for up to 20 rows and another for more. Ours differ by the
-    # number of tensors, and by whether those are aligned.
-    for lengths in ([48 * ROW], [2 * ROW + 6, 2, 5 * ROW]):
-        tensors = [_awkward_values(length).to(dtype) for length in lengths]
-        expected = _exercise(PlainKernels(kernels.codec), tensors)
-        found = _exercise(kernels, [tensor.to(device) for tensor in tensors])
-        for ours, theirs in zip(found, expected, strict=True):
-            if not ours.cpu().isclose(theirs, rtol=0, atol=0, equal_nan=True).all():
-                raise ArithmeticError("the quick kernels gave other values in a trial")
+    for shapes, terms in _TRIALS:
+        tensors = [_awkward_values(shape).to(dtype) for shape in shapes]
+        expected = _exercise(PlainKernels(kernels.codec), tensors, terms)
+        found = _exercise(kernels, [tensor.to(device) for tensor in tensors], terms)
+        if not found.cpu().isclose(expected, rtol=0, atol=0, equal_nan=True).all():
+            raise ArithmeticError("the quick kernels gave other values in a trial")
     return kernels
 
 
-def _awkward_values(length: int) -> Tensor:
-    """Rows of many sizes, with zeros in them, and in the longer tensors a NaN and an infinity."""
-    index = torch.arange(length, device="cpu")
-    values = (index.float() * 1.7).sin() * 10.0 ** (index // ROW % 12 * -2 + 4).float()
-    values[::7], values[3 * ROW :: 19 * ROW], values[4 * ROW :: 19 * ROW] = 0, torch.nan, torch.inf
-    return values
+def _awkward_values(shape: tuple[int, ...]) -> Tensor:
+    """Rows and columns of many sizes, with zeros, and in larger tensors a NaN and an infinity."""
+    index = torch.arange(math.prod(shape), device="cpu")
+    exponents = 2 - index // shape[-1] % 12 * 2 + index % shape[-1] % 3
+    values = (index.float() * 1.7).sin() * 10.0 ** exponents.float()
+    values[::7], values[700::5000], values[1100::5000] = 0, torch.nan, torch.inf
+    return values.view(shape)
 
 
-def _exercise(kernels: Kernels, tensors: list[Tensor]) -> list[Tensor]:
+def _exercise(kernels: Kernels, tensors: list[Tensor], count: int) -> Tensor:
+    """The steps of an all-reduce and of a reduce-scatter, with all their results in one row."""
     shapes, dtype = [tensor.shape for tensor in tensors], tensors[0].dtype
-    terms = [kernels.encode(tensors, factor, multiple=3) for factor in (1 / 3, 0.5)]
-    total = kernels.recode(terms, torch.empty_like(terms[0]))
-    halves = [torch.empty_like(tensor) for tensor in tensors]
-    kernels.decode_into(halves, [kernels.encode(tensors, parts=2)], parts=2)
-    return [*kernels.decode(terms, shapes, dtype), *kernels.decode([total], shapes, dtype), *halves]
+    tiling = tiling_of(kernels.codec, shapes)
+    pair = [kernels.encode(tiling, tensors, factor) for factor in (1 / 3, 0.125)]
+    terms = torch.stack([pair[index % 2] for index in range(count)])
+    total = torch.empty_like(pair[0])
+    for span in tiling.spans(2):
+        place = slice(span.start, span.stop)
+        kernels.recode(tiling, span, terms[:, place].unbind(), total[place])
+    results = kernels.decode(tiling, terms.unbind(), shapes, dtype)
+    results += kernels.decode(tiling, [total], shapes, dtype)
+
+    halves = tiling_of(kernels.codec, [(shape[0] // 2, *shape[1:]) for shape in shapes])
+    outputs = [torch.empty_like(tensor) for tensor in tensors]
+    kernels.decode_into(halves, outputs, [kernels.encode(halves, tensors, parts=2)], parts=2)
+    return torch.cat([each.view(-1) for each in (*results, *outputs)])

@@ -1,43 +1,51 @@
-"""The codecs on a CPU: one call into `native/rows.cpp` for a whole bucket."""
+"""The codecs on a CPU: one call into `native/tiles.cpp` for a whole bucket."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from comms import compat, native
+from comms import compat, fbgemm, native
 from comms.codecs import buffers, clock
 from comms.codecs.formats import DTYPES, Codec
-from comms.codecs.kernels import Kernels
+from comms.codecs.kernels import Kernels, part_strides
+from comms.codecs.tiling import Span, Tiling
+
+_NO_KERNEL = fbgemm.CpuKernel("comms::bf16", 0)
 
 
 class CpuKernels(Kernels):
     def __init__(self, codec: Codec) -> None:
-        """Raises OSError where the C++ cannot be built."""
+        """Raises OSError where the C++ cannot be built, or FBGEMM lacks a function."""
         super().__init__(codec)
-        self._native = native.load("rows", links_torch=True)
+        self._native = native.load("tiles")
+        kernels = fbgemm.cpu_kernels(codec.bits) if codec.quantizes else (_NO_KERNEL, _NO_KERNEL)
+        self._encoder, self._decoder = kernels
+        self._format = (codec.bits, self._encoder.address, self._decoder.address)
 
-    def _encode(self, tensors: Sequence[Tensor], factor: float, parts: int, count: int) -> Tensor:
-        encoded, dtype = self.new_rows(count, tensors[0]), DTYPES.index(tensors[0].dtype)
-        self._call("encode", list(tensors), dtype, parts, [encoded], factor)
-        return encoded
+    def encode(
+        self, tiling: Tiling, tensors: Sequence[Tensor], factor: float = 1.0, parts: int = 1
+    ) -> Tensor:
+        packet, values = self.new_packet(parts * tiling.nbytes, tensors[0]), _values(tensors, parts)
+        self._call(self._encoder, "encode", tiling, values, [packet], factor)
+        return packet
 
-    def recode(self, terms: Sequence[Tensor], spare: Tensor) -> Tensor:
-        self._call("recode", list(terms), [spare])
-        return spare
+    def recode(self, tiling: Tiling, span: Span, terms: Sequence[Tensor], total: Tensor) -> None:
+        tiles = (span.tiles.start, span.tiles.stop)
+        self._call(self._encoder, "recode", tiling, tiles, list(terms), [total])
 
     def decode_into(
-        self, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
+        self, tiling: Tiling, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
     ) -> None:
-        dtype = DTYPES.index(outputs[0].dtype)
-        self._call("decode", list(outputs), dtype, parts, list(terms))
+        self._call(self._decoder, "decode", tiling, _values(outputs, parts), list(terms))
 
-    def new_rows(self, count: int, like: Tensor) -> Tensor:
-        return buffers.take(count, self.codec.row_bytes)
+    def new_packet(self, nbytes: int, like: Tensor) -> Tensor:
+        return buffers.take(nbytes)
 
-    def _call(self, name: str, *arguments: object) -> None:
-        """FBGEMM's ops get scratch memory, which a mode must not keep.
+    def _call(self, kernel: fbgemm.CpuKernel, name: str, tiling: Tiling, *rest: object) -> None:
+        """PyTorch's profiler shows the whole call under the name of the kernel that it runs."""
+        with compat.profiled(kernel.name), clock.running():
+            getattr(self._native, name)(self._format, tiling.matrices, *rest)
 
-        Some also write to an argument without declaring it, which torch.compile's own mode refuses.
-        """
-        with compat.without_dispatch_modes(), clock.running():
-            getattr(self._native, name)(self.codec.bits, *arguments)
+
+def _values(tensors: Sequence[Tensor], parts: int) -> tuple[object, ...]:
+    return list(tensors), DTYPES.index(tensors[0].dtype), parts, part_strides(tensors, parts)

@@ -1,38 +1,61 @@
-"""The rows that travel. Each holds 256 values of one tensor, padded with zeros.
+"""The codecs, and the bytes of one encoded tile.
 
-    int8   256 codes | fp32 scale | fp32 bias                    FBGEMM's fused 8-bit row
-    int4   256 codes | fp32 step | fp16 scale (1) | fp16 bias    FBGEMM's N-bit row, of 264 columns
-    bf16   256 values
+A tensor is read as a matrix, and cut in tiles of up to 64 rows and 256 columns (`tiling.py`). Each
+tile decodes by itself. Its columns are padded with zeros to a multiple of 8, and its bytes to a
+multiple of 128:
 
-Left alone, FBGEMM's encoders lose tiny rows to an added 1e-8 or to an fp16 scale, turn NaN into the
-row's minimum, and turn zeros into noise. So each row is first divided by a step of its own, and the
-two ends of the code range are planted in it. FBGEMM then always picks a scale of one, which keeps
-zero exact. Afterwards the row is finished: the step is written in, and what was planted is undone.
-A row with a NaN or an infinity gets NaN for its step, and so decodes as NaN.
+    int8, int4   codes, row by row | a byte for each column's scale | a bf16 for each row's peak
+    bf16         values, row by row
 
-An int4 row has 8 spare columns to plant in, whose codes the step then replaces. An int8 row has
-none, so it lends its first two.
+    value = (code - levels) * (peak / (levels - 1)) * scale
+
+Adam divides each value by its own RMS, so a small value counts as much as a large one. With only a
+scale for each row, a few large columns would set the step, and the others would round to zero. So
+the encoder takes three steps:
+
+1. It finds each row's typical size: the geometric mean of the largest magnitudes in 16 groups of
+   its columns. A few large columns hardly move that.
+2. A column's scale is its largest magnitude, in units of the rows' typical sizes. It is rounded up
+   to a float with 5 bits of exponent and 3 of mantissa.
+3. A row's peak is its largest magnitude, in units of the columns' scales. It is rounded up too, so
+   no value is clipped. A row with a NaN or an infinity gets NaN for its peak, and decodes as NaN.
+
+These use only maxima and sums of integers, whose results do not depend on their order. That is why
+all implementations can give the same bits.
+
+FBGEMM turns the scaled values into codes, and back. Left alone, it would choose a scale and a bias
+from each run's range, which loses tiny values and turns zeros into noise. So both ends of the code
+range are put behind each run that it gets. It then chooses a scale of one, which need not travel.
 """
 
-import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from comms import fbgemm
 
-ROW = 256  # a multiple of 8, so that FBGEMM lays rows out alike on CPU and CUDA
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+TILE_ROWS, TILE_COLUMNS = 64, 256
+COLUMN_MULTIPLE, BYTE_MULTIPLE = 8, 128
+
+# The arithmetic works on the bits of fp32 magnitudes, which order like the values, with NaN on top.
+INFINITY_BITS = 0x7F800000
+GROUPS = 16  # Column `c` is in group `c % GROUPS`.
+# A group counts as at least 2^-8 of its row's largest value, and so no scale exceeds 2^8.
+GROUP_RANGE_BITS = 8 << 23
+LEAST_TYPICAL_BITS = 1 << 23  # 2^-126, which has a reciprocal
+SCALE_SHIFT, LEAST_SCALE = 20, (127 - 22) << 3  # Byte 0 stands for 2^-22.
+# The top halves of 2^-119, whose step is still a normal float, of the largest bf16, and of NaN.
+LEAST_PEAK, LARGEST_PEAK, NAN_PEAK = (127 - 119) << 7, 0x7F7F, 0x7FC0
 
 
-def rows_for(numel: int) -> int:
-    return -(-numel // ROW)
+def round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
 
 
 @dataclass(frozen=True, eq=False)
 class Codec:
-    """A way to send floats in fewer bytes: its name, and the layout of one encoded row.
+    """A way to send floats in fewer bytes.
 
     It holds no code that encodes. `kernels_for` gives that, for a codec and a device.
     """
@@ -49,15 +72,18 @@ class Codec:
     def levels(self) -> int:
         return 1 << (self.bits - 1)
 
-    @functools.cached_property
-    def row_bytes(self) -> int:
-        return ROW * self.bits // 8 + 8 * self.quantizes
+    def tile_bytes(self, rows: int, columns: int) -> int:
+        columns = round_up(columns, COLUMN_MULTIPLE)
+        scales = columns + 2 * rows if self.quantizes and rows and columns else 0
+        return round_up(rows * columns * self.bits // 8 + scales, BYTE_MULTIPLE)
 
-    def encoded_bytes(self, numels: Sequence[int]) -> int:
-        return sum(map(rows_for, numels)) * self.row_bytes
+    @property
+    def bytes_a_value(self) -> float:
+        """In a full tile."""
+        return self.tile_bytes(TILE_ROWS, TILE_COLUMNS) / (TILE_ROWS * TILE_COLUMNS)
 
     def shrinks(self, dtype: torch.dtype) -> bool:
-        return dtype in DTYPES and self.row_bytes < ROW * dtype.itemsize
+        return dtype in DTYPES and self.bits < 8 * dtype.itemsize
 
     def require(self) -> None:
         """Raises ImportError, with the install command, if the kernels are not there."""

@@ -1,130 +1,155 @@
 """The codecs on a GPU: FBGEMM's kernels, between those of `triton_kernels.py`.
 
-Encoding is four launches: one stages the rows, two are FBGEMM's, and one finishes them in place.
+Encoding is four launches: one stages the tiles, two are FBGEMM's, and one takes its codes out.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+import struct
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from comms import fbgemm
 from comms.codecs import triton_kernels
-from comms.codecs.formats import ROW, rows_for
-from comms.codecs.kernels import Kernels
-from comms.codecs.triton_kernels import FINISH_ROWS, TILE_ROWS, launch, opaque
-from comms.shapes import carve
+from comms.codecs.kernels import Kernels, part_strides
+from comms.codecs.tiling import Span, Tiling
+from comms.codecs.triton_kernels import FIELDS, RUN_BYTES, SPARE, launch, opaque
 
-# FBGEMM's CUDA kernels index their input and their output in 32 bits, and do not check. Their rows
-# have up to 8 columns more than ours has values, and an encoder's output is 8 bytes longer again.
-_MAX_ROWS = (2**31 - 1) // (ROW + 8 + 8)
-_FBGEMM_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 5}  # its `SparseType`
+# FBGEMM's CUDA kernels index their input and their output in 32 bits, and do not check.
+_MAX_RUNS = (2**31 - 1) // (2 * RUN_BYTES + SPARE)
+_FLOAT16 = 1  # in FBGEMM's `SparseType`
+# By bits: the words behind a run's codes that say a scale of one, and a bias of `-levels`.
+_HEADERS = {
+    8: struct.unpack("2i", struct.pack("2f", 1, -128)),
+    4: struct.unpack("i", struct.pack("2e", 1, -8)),
+}
 # How many tensors one launch takes. Each size is compiled apart, so there are few.
 _TABLE_SIZES = (2, 32)
+_Launch = tuple[int, dict[str, Any]]  # its number of tiles, and the arguments that locate them
 
 
-def _fbgemm(name: str, rows: Tensor, *options: int) -> Tensor:
+def _fbgemm(name: str, runs: Tensor, *options: int) -> Tensor:
     kernel = getattr(fbgemm.kernels(), name).default
-    results = [kernel(block, *options) for block in rows.split(_MAX_ROWS)]
+    results = [kernel(block, *options) for block in runs.split(_MAX_RUNS)]
     return results[0] if len(results) == 1 else torch.cat(results)
 
 
-def _tables(
-    tensors: Sequence[Tensor], parts: int, padding: int = 0
-) -> Iterator[tuple[tuple[int, int], dict[str, Any]]]:
-    """The grid of each launch, and the arguments that say where its tensors and their rows are.
-
-    They are arguments, rather than a table in memory, because a CUDA graph records those by value.
-    """
-    pieces = [(each.data_ptr(), each.numel() // parts) for each in tensors if each.numel()]
-    entries = [(address, length, rows_for(length)) for address, length in pieces]
-    part_rows, first_row = sum(rows for *_, rows in entries), 0
-    entries += [(0, 0, padding)] if padding else []
-    for start in range(0, len(entries), _TABLE_SIZES[-1]):
-        some = entries[start : start + _TABLE_SIZES[-1]]
-        size = next(size for size in _TABLE_SIZES if size >= len(some))
-        table = [*some, *[(0, 0, 0)] * (size - len(some))]
-        tiles = sum(triton.cdiv(rows, TILE_ROWS) for *_, rows in some)
-        yield (
-            (tiles, parts),
-            {
-                "table": tuple(opaque(number) for entry in table for number in entry),
-                "first_row": first_row,
-                "part_rows": part_rows,
-                "ENTRIES": size,
-                "DTYPE": str(tensors[0].dtype).removeprefix("torch."),
-                "ALIGNED": not any(address % 16 or length % 8 for address, length, _ in some),
-            },
+@functools.lru_cache(maxsize=4096)  # A step's tensors mostly have the addresses of the last one's.
+def _launches(
+    tiling: Tiling, span: Span, addresses: tuple[int, ...] = (), strides: tuple[int, ...] = ()
+) -> list[_Launch]:
+    """The table is an argument, and not in memory, because a CUDA graph records those by value."""
+    nowhere = (0,) * len(tiling.matrices)
+    columns = (tiling.first_tiles, tiling.first_bytes, tiling.matrices)
+    entries = [
+        (tile, byte - span.start, *matrix, address, stride)
+        for tile, byte, matrix, address, stride in zip(
+            *columns, addresses or nowhere, strides or nowhere, strict=False
         )
-        first_row += sum(rows for *_, rows in some)
+        if max(tile, span.tiles.start) < min(tile + matrix.tiles, span.tiles.stop)
+    ]
+    launches, most = [], _TABLE_SIZES[-1]
+    for start in range(0, len(entries), most):
+        some, following = entries[start : start + most], entries[start + most :]
+        first, end = max(some[0][0], span.tiles.start), span.tiles.stop
+        size = next(size for size in _TABLE_SIZES if size >= len(some))
+        table = [*some, *[(end,) * FIELDS] * (size - len(some))]  # No tile reaches these.
+        arguments = {
+            "table": tuple(opaque(number) for entry in table for number in entry),
+            "first_tile": first,
+            "part_bytes": span.nbytes,
+            "ENTRIES": size,
+        }
+        if addresses:
+            arguments["ALIGNED"] = not any(
+                address % 16 or length % 8 or width % 8 or stride % 8
+                for _, _, length, width, address, stride in some
+            )
+        launches.append(((following[0][0] if following else end) - first, arguments))
+    return launches
 
 
 def _terms(terms: Sequence[Tensor]) -> dict[str, Any]:
     """Equal cuts of one tensor lie evenly apart, and so do any two tensors."""
     apart = terms[1].data_ptr() - terms[0].data_ptr() if len(terms) > 1 else 0
-    return {"terms": terms[0], "words_apart": apart // 4, "TERMS": len(terms)}
+    return {"terms": terms[0], "bytes_apart": apart, "TERMS": len(terms)}
 
 
 class GpuKernels(Kernels):
-    def _encode(self, tensors: Sequence[Tensor], factor: float, parts: int, count: int) -> Tensor:
-        staging, bits = self._new_staging(count, tensors[0]), self.codec.bits
-        used = parts * sum(rows_for(each.numel() // parts) for each in tensors)
-        for grid, table in _tables(tensors, parts, padding=count - used):
-            launch(triton_kernels.stage_tensors, grid, *staging, float(factor), BITS=bits, **table)
-        return self._quantize(*staging)
+    def encode(
+        self, tiling: Tiling, tensors: Sequence[Tensor], factor: float = 1.0, parts: int = 1
+    ) -> Tensor:
+        packet = self.new_packet(parts * tiling.nbytes, tensors[0])
+        if tiling.nbytes:
+            staged = self._staging_for(packet)
+            self._over(triton_kernels.stage_tensors, tiling, tensors, parts, staged, float(factor))
+            self._quantize(staged, packet)
+        return packet
 
-    def recode(self, terms: Sequence[Tensor], spare: Tensor) -> Tensor:
-        if not (count := len(spare)):
-            return spare
-        staging, grid = self._new_staging(count, spare), (triton.cdiv(count, TILE_ROWS),)
-        launch(
-            triton_kernels.stage_sum, grid, *staging, count, BITS=self.codec.bits, **_terms(terms)
-        )
-        return self._quantize(*staging)
+    def recode(self, tiling: Tiling, span: Span, terms: Sequence[Tensor], total: Tensor) -> None:
+        if not span.nbytes:
+            return
+        staged, options = self._staging_for(total), {**_terms(terms), "BITS": self.codec.bits}
+        for tiles, located in _launches(tiling, span):
+            launch(triton_kernels.stage_sum, (tiles,), staged, **options, **located)
+        self._quantize(staged, total)
 
     def decode_into(
-        self, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
+        self, tiling: Tiling, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
     ) -> None:
-        bits, first = self.codec.bits, terms[0]
         if len(terms) > 1 or not self.codec.quantizes:
-            for grid, table in _tables(outputs, parts):
-                launch(triton_kernels.scatter_sum, grid, BITS=bits, **_terms(terms), **table)
-        elif len(first):
-            decoded = self._dequantize(first, outputs[0].dtype).view(torch.uint8)
-            for grid, table in _tables(outputs, parts):
-                launch(triton_kernels.scatter_decoded, grid, decoded, first, BITS=bits, **table)
+            self._over(triton_kernels.scatter_sum, tiling, outputs, parts, **_terms(terms))
+        elif tiling.nbytes:
+            steps = self._dequantize(terms[0])
+            self._over(triton_kernels.scatter_steps, tiling, outputs, parts, steps, terms[0])
 
-    def decode(
-        self, terms: Sequence[Tensor], shapes: Sequence[Sequence[int]], dtype: torch.dtype
-    ) -> list[Tensor]:
-        if self.codec.bits == 8 and len(terms) == 1 and len(terms[0]):
-            return carve(self._dequantize(terms[0], dtype).view(-1), shapes, ROW)
-        return super().decode(terms, shapes, dtype)
+    def _over(
+        self,
+        kernel: Any,
+        tiling: Tiling,
+        tensors: Sequence[Tensor],
+        parts: int,
+        *args: Any,
+        **named: Any,
+    ) -> None:
+        """Launches a kernel over all tiles of the tensors."""
+        named |= {"BITS": self.codec.bits, "DTYPE": str(tensors[0].dtype).removeprefix("torch.")}
+        addresses = tuple(each.data_ptr() for each in tensors)
+        strides = tuple(part_strides(tensors, parts))
+        for tiles, located in _launches(tiling, tiling.whole, addresses, strides):
+            launch(kernel, (tiles, parts), *args, **named, **located)
 
-    def _new_staging(self, count: int, like: Tensor) -> tuple[Tensor, Tensor]:
-        """Rows of 16-bit values, and two words of notes for finishing each."""
-        columns = ROW + 8 * (self.codec.bits == 4)
-        notes = like.new_empty(count if self.codec.quantizes else 1, 2, dtype=torch.int32)
-        return like.new_empty(count, columns, dtype=torch.int16), notes
-
-    def _quantize(self, staged: Tensor, notes: Tensor) -> Tensor:
-        bits, count = self.codec.bits, len(staged)
+    def _staging_for(self, packet: Tensor) -> Tensor:
+        """Room for the 16-bit values that become the packet."""
         if not self.codec.quantizes:
-            return staged.view(torch.uint8)
-        halves = staged.view(torch.float16)
-        if bits == 8:
-            encoded = _fbgemm("FloatOrHalfToFused8BitRowwiseQuantized", halves)
-        else:
-            encoded = _fbgemm("FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf", halves, bits)
-        grid = (triton.cdiv(count, FINISH_ROWS),)
-        launch(triton_kernels.finish_rows, grid, encoded, notes, count, BITS=bits)
-        return encoded
+            return packet.view(torch.int16)
+        columns = RUN_BYTES * 8 // self.codec.bits + SPARE
+        return packet.new_empty(len(packet) // RUN_BYTES, columns, dtype=torch.int16)
 
-    def _dequantize(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        """The values for int8. For int4, their counts of steps, which fp16 holds exactly."""
+    def _quantize(self, staged: Tensor, packet: Tensor) -> None:
+        if not self.codec.quantizes:
+            return
+        halves = staged.view(torch.float16)
         if self.codec.bits == 8:
-            return _fbgemm("Fused8BitRowwiseQuantizedToFloatOrHalf", rows, _FBGEMM_DTYPES[dtype])
-        half = _FBGEMM_DTYPES[torch.float16]
-        return _fbgemm("FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf", rows, 4, half)
+            runs = _fbgemm("FloatOrHalfToFused8BitRowwiseQuantized", halves)
+        else:
+            runs = _fbgemm("FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf", halves, 4)
+        _words(packet).copy_(runs.view(torch.int32)[:, : RUN_BYTES // 4])
+
+    def _dequantize(self, packet: Tensor) -> Tensor:
+        """Each code's count of steps, which fp16 holds exactly."""
+        words, header = _words(packet), _HEADERS[self.codec.bits]
+        runs = words.new_empty(len(words), words.shape[1] + len(header))
+        grid = (-(-len(words) // triton_kernels.HEADED_RUNS),)
+        launch(triton_kernels.add_headers, grid, runs, words, len(words), HEADER=header)
+        rows = runs.view(torch.uint8)
+        if self.codec.bits == 8:
+            return _fbgemm("Fused8BitRowwiseQuantizedToFloatOrHalf", rows, _FLOAT16)
+        return _fbgemm("FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf", rows, 4, _FLOAT16)
+
+
+def _words(packet: Tensor) -> Tensor:
+    """A row for each run. Copies of words are quicker than those of bytes."""
+    return packet.view(torch.int32).view(-1, RUN_BYTES // 4)

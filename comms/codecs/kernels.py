@@ -6,53 +6,55 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from comms.codecs.formats import Codec, rows_for
+from comms.codecs.formats import Codec
+from comms.codecs.tiling import Shape, Span, Tiling
 
 
 class Kernels(ABC):
-    """Tensors are contiguous and of one dtype. Encoded rows are uint8, and two-dimensional.
+    """Encodes tensors as a packet, which is a flat uint8 tensor, and decodes it.
 
-    Each tensor starts a row, so that none has its step set by another's values. With `parts`, each
-    is cut in that many equal pieces, and the rows hold all first pieces, then all second ones.
-    `terms` are encoded rows that are added up in fp32, in their order: either two tensors, or
-    equal cuts of one. All implementations give the same bits.
+    The tensors have one dtype, and the values of one matrix of the tiling each. With `parts`, each
+    is cut along its first dimension in that many pieces, and the tiling describes one piece of
+    each. The packet then holds all first pieces, then all second ones. A piece is contiguous.
+
+    `terms` are packets that are added up in fp32, in their order: either two tensors, or equal
+    cuts of one. All implementations give the same bits.
     """
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
 
+    @abstractmethod
     def encode(
-        self, tensors: Sequence[Tensor], factor: float = 1.0, parts: int = 1, multiple: int = 1
+        self, tiling: Tiling, tensors: Sequence[Tensor], factor: float = 1.0, parts: int = 1
     ) -> Tensor:
-        """`factor` times the tensors, and then rows of zeros until the count is a `multiple`."""
-        count = parts * sum(rows_for(tensor.numel() // parts) for tensor in tensors)
-        if not count:
-            return self.new_rows(0, tensors[0])
-        return self._encode(tensors, factor, parts, count + -count % multiple)
+        """The packet of the tensors times `factor`, which is above 0 and at most 1."""
 
     @abstractmethod
-    def _encode(
-        self, tensors: Sequence[Tensor], factor: float, parts: int, count: int
-    ) -> Tensor: ...
-
-    @abstractmethod
-    def recode(self, terms: Sequence[Tensor], spare: Tensor) -> Tensor:
-        """The sum of the terms, encoded. It may be written over `spare`, which is like a term."""
+    def recode(self, tiling: Tiling, span: Span, terms: Sequence[Tensor], total: Tensor) -> None:
+        """Writes the encoded sum of the terms over `total`. All of them hold just the span."""
 
     @abstractmethod
     def decode_into(
-        self, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
+        self, tiling: Tiling, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
     ) -> None:
         """Writes the sum of the terms over tensors like those that were encoded."""
 
     def decode(
-        self, terms: Sequence[Tensor], shapes: Sequence[Sequence[int]], dtype: torch.dtype
+        self, tiling: Tiling, terms: Sequence[Tensor], shapes: Sequence[Shape], dtype: torch.dtype
     ) -> list[Tensor]:
-        """The sum of the terms as new tensors, which may be pieces of one storage."""
+        """The sum of the terms as new tensors."""
         outputs = [terms[0].new_empty(shape, dtype=dtype) for shape in shapes]
-        self.decode_into(outputs, terms)
+        self.decode_into(tiling, outputs, terms)
         return outputs
 
-    def new_rows(self, count: int, like: Tensor) -> Tensor:
-        """Room for encoded rows, on the device of `like`."""
-        return like.new_empty(count, self.codec.row_bytes, dtype=torch.uint8)
+    def new_packet(self, nbytes: int, like: Tensor) -> Tensor:
+        """Room for a packet, on the device of `like`."""
+        return like.new_empty(nbytes, dtype=torch.uint8)
+
+
+def part_strides(tensors: Sequence[Tensor], parts: int) -> list[int]:
+    """For each tensor, the number of values from the start of one piece to that of the next."""
+    if parts == 1:
+        return [0] * len(tensors)
+    return [each.stride(0) * (each.shape[0] // parts) for each in tensors]

@@ -2,80 +2,190 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from comms.codecs import clock
-from comms.codecs.formats import ROW, rows_for
+from comms.codecs import clock, formats
+from comms.codecs.formats import COLUMN_MULTIPLE, TILE_COLUMNS, TILE_ROWS, Codec, round_up
 from comms.codecs.kernels import Kernels
+from comms.codecs.tiling import Span, Tiling
 
-_BLOCK_ROWS = 1 << 16  # bounds the temporaries, at 64 MiB each
+_SLAB_VALUES = 1 << 24  # bounds the temporaries, at 64 MiB each
 
 
-def _blocks(tensors: Sequence[Tensor], parts: int) -> Iterator[tuple[Tensor, slice]]:
-    """Flat views of the tensors, in the order in which they travel, each with its rows."""
-    row = 0
-    for part in range(parts):
-        for tensor in tensors:
-            piece = tensor.detach().view(parts, tensor.numel() // parts)[part]
-            for start in range(0, len(piece), _BLOCK_ROWS * ROW):
-                block = piece[start : start + _BLOCK_ROWS * ROW]
-                yield block, slice(row, row := row + rows_for(len(block)))
+def _magnitudes(values: Tensor) -> Tensor:
+    return values.view(torch.int32) & 0x7FFFFFFF
+
+
+def _floats(bits: Tensor) -> Tensor:
+    return bits.view(torch.float32)
+
+
+def _scale_values(scales: Tensor) -> Tensor:
+    return _floats((scales.int() + formats.LEAST_SCALE) << formats.SCALE_SHIFT)
+
+
+def quantize(tiles: Tensor, factor: float, levels: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, scales and peaks of fp32 tiles, which are the last two dimensions."""
+    magnitudes = pad(_magnitudes(tiles), (0, -tiles.shape[-1] % formats.GROUPS))
+    groups = magnitudes.unflatten(-1, (-1, formats.GROUPS)).amax(-2)
+    top = groups.amax(-1, keepdim=True)
+    groups = groups.where(groups > 0, top).maximum(top - formats.GROUP_RANGE_BITS)
+    typical = (groups // formats.GROUPS).sum(-1, keepdim=True, dtype=torch.int32)
+    typical = _floats(typical.clamp_min(formats.LEAST_TYPICAL_BITS))
+
+    finite = top < formats.INFINITY_BITS
+    largest = _magnitudes((tiles * typical.reciprocal()).where(finite, 0)).amax(-2, keepdim=True)
+    scales = (largest + (1 << formats.SCALE_SHIFT) - 1) >> formats.SCALE_SHIFT
+    scales = (scales - formats.LEAST_SCALE).clamp(0, 255).to(torch.uint8)
+
+    scaled = (tiles * _scale_values(scales).reciprocal()).where(finite, 0)
+    peaks = _floats(_magnitudes(scaled).amax(-1, keepdim=True)) * factor
+    peaks = ((peaks.view(torch.int32) + 0xFFFF) >> 16).clamp(
+        formats.LEAST_PEAK, formats.LARGEST_PEAK
+    )
+    steps = scaled * (_floats(peaks << 16).reciprocal() * (levels - 1) * factor)
+    codes = (steps.clamp_max(levels - 1) + levels).round().to(torch.uint8)
+    return codes, scales, peaks.where(finite, formats.NAN_PEAK).to(torch.int16)
+
+
+def dequantize(codes: Tensor, scales: Tensor, peaks: Tensor, levels: int) -> Tensor:
+    step = _floats(peaks.int() << 16) * (1 / (levels - 1))
+    return (codes.float() - levels) * step * _scale_values(scales)
+
+
+def _encode_tiles(codec: Codec, tiles: Tensor, factor: float) -> Tensor:
+    """Turns the last two dimensions into one of bytes."""
+    if codec.quantizes:
+        codes, scales, peaks = quantize(tiles, factor, codec.levels)
+        if codec.bits == 4:
+            even, odd = codes.unflatten(-1, (-1, 2)).unbind(-1)
+            codes = even | odd << 4
+        fields = [codes, scales, peaks]
+    else:
+        halves = (tiles * factor).bfloat16()  # The cast's NaN differs from device to device.
+        fields = [halves.view(torch.int16).masked_fill(halves.isnan(), formats.NAN_PEAK)]
+    shape = tiles.shape[:-2]
+    encoded = torch.cat([f.reshape(-1).view(torch.uint8).view(*shape, -1) for f in fields], -1)
+    return pad(encoded, (0, -encoded.shape[-1] % formats.BYTE_MULTIPLE))
+
+
+def _decode_tiles(codec: Codec, encoded: Tensor, rows: int, columns: int) -> Tensor:
+    end = rows * columns * codec.bits // 8
+    codes = encoded.narrow(-1, 0, end).unflatten(-1, (rows, -1))
+    if not codec.quantizes:
+        return codes.view(torch.bfloat16).float()
+    if codec.bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    scales, peaks = encoded.narrow(-1, end, columns), encoded.narrow(-1, end + columns, 2 * rows)
+    return dequantize(
+        codes, scales.unsqueeze(-2), peaks.view(torch.int16).unsqueeze(-1), codec.levels
+    )
+
+
+class _Slab(NamedTuple):
+    """Consecutive bands of one matrix, all of the same height."""
+
+    codec: Codec
+    matrix: int  # its index
+    values: slice  # within the matrix
+    start: int  # its bytes within the packet
+    stop: int
+    bands: int
+    rows: int  # of each band
+    width: int
+
+    def encode(self, values: Tensor, factor: float) -> Tensor:
+        values = pad(values.float(), (0, self.bands * self.rows * self.width - len(values)))
+        bands = pad(values.view(self.bands, self.rows, -1), (0, -self.width % COLUMN_MULTIPLE))
+        return self.encode_bands(bands, factor)
+
+    def encode_bands(self, bands: Tensor, factor: float) -> Tensor:
+        kinds, encoded = self._kinds(), []
+        pieces = bands.split([count * columns for count, columns in kinds], 2)
+        for (count, columns), piece in zip(kinds, pieces, strict=True):
+            tiles = piece.unflatten(2, (count, columns)).transpose(1, 2)
+            encoded.append(_encode_tiles(self.codec, tiles, factor).flatten(1))
+        return torch.cat(encoded, 1).view(-1)
+
+    def sum_of(self, terms: Sequence[Tensor]) -> Tensor:
+        """As bands, with their padding."""
+        return functools.reduce(torch.add, map(self._decode, terms))
+
+    def _decode(self, encoded: Tensor) -> Tensor:
+        kinds, decoded = self._kinds(), []
+        sizes = [count * self.codec.tile_bytes(self.rows, columns) for count, columns in kinds]
+        pieces = encoded.view(self.bands, -1).split(sizes, 1)
+        for (count, columns), piece in zip(kinds, pieces, strict=True):
+            tiles = _decode_tiles(self.codec, piece.unflatten(1, (count, -1)), self.rows, columns)
+            decoded.append(tiles.transpose(1, 2).flatten(2))
+        return torch.cat(decoded, 2)
+
+    def _kinds(self) -> list[tuple[int, int]]:
+        """The number and the columns of a band's full tiles, and of its last one."""
+        whole, rest = divmod(self.width, TILE_COLUMNS)
+        kinds = [(whole, TILE_COLUMNS), (1, round_up(rest, COLUMN_MULTIPLE))]
+        return [(count, columns) for count, columns in kinds if count and columns]
+
+
+def _slabs(tiling: Tiling, tiles: range) -> Iterator[_Slab]:
+    """They cover all bands that have any of the tiles."""
+    for index, matrix in enumerate(tiling.matrices):
+        first, across, width = tiling.first_tiles[index], matrix.tiles_across, matrix.width
+        start, stop = max(tiles.start - first, 0), min(tiles.stop - first, matrix.tiles)
+        band, full_bands = start // across, matrix.height // TILE_ROWS
+        while start < stop and band * across < stop:
+            most = band + _SLAB_VALUES // (TILE_ROWS * width)
+            end = max(min(most, full_bands, -(-stop // across)), band + 1)
+            yield _Slab(
+                tiling.codec,
+                index,
+                slice(band * TILE_ROWS * width, end * TILE_ROWS * width),
+                tiling.bytes_before(first + band * across),
+                tiling.bytes_before(first + end * across),
+                end - band,
+                min(matrix.height - band * TILE_ROWS, TILE_ROWS),
+                width,
+            )
+            band = end
+
+
+def _pieces(
+    tiling: Tiling, tensors: Sequence[Tensor], parts: int
+) -> Iterator[tuple[_Slab, Tensor, slice]]:
+    """Each slab of each part, with a flat view of its values, and its bytes within the packet."""
+    for slab in _slabs(tiling, tiling.whole.tiles):
+        for part, piece in enumerate(tensors[slab.matrix].detach().view(parts, -1).unbind()):
+            origin = part * tiling.nbytes
+            yield slab, piece[slab.values], slice(origin + slab.start, origin + slab.stop)
 
 
 class PlainKernels(Kernels):
     @clock.running()
-    def _encode(self, tensors: Sequence[Tensor], factor: float, parts: int, count: int) -> Tensor:
-        encoded, used = self.new_rows(count, tensors[0]), 0
-        for block, rows in _blocks(tensors, parts):
-            padded = torch.nn.functional.pad(block.float(), (0, -len(block) % ROW))
-            encoded[rows].copy_(self._rows(padded.view(-1, ROW), factor))
-            used = rows.stop
-        encoded[used:].copy_(self._rows(encoded.new_zeros(1, ROW, dtype=torch.float32), factor))
-        return encoded
+    def encode(
+        self, tiling: Tiling, tensors: Sequence[Tensor], factor: float = 1.0, parts: int = 1
+    ) -> Tensor:
+        packet = self.new_packet(parts * tiling.nbytes, tensors[0])
+        for slab, values, place in _pieces(tiling, tensors, parts):
+            packet[place].copy_(slab.encode(values, factor))
+        return packet
 
     @clock.running()
-    def recode(self, terms: Sequence[Tensor], spare: Tensor) -> Tensor:
-        for start in range(0, len(spare), _BLOCK_ROWS):
-            rows = slice(start, start + _BLOCK_ROWS)
-            spare[rows].copy_(self._rows(self._sum(terms, rows), 1.0))
-        return spare
+    def recode(self, tiling: Tiling, span: Span, terms: Sequence[Tensor], total: Tensor) -> None:
+        for slab in _slabs(tiling, span.tiles):
+            # A span may begin or end within a band. Zeros stand for the tiles that it lacks.
+            start, stop = max(slab.start, span.start), min(slab.stop, span.stop)
+            place, before = slice(start - span.start, stop - span.start), start - slab.start
+            bands = slab.sum_of([pad(term[place], (before, slab.stop - stop)) for term in terms])
+            total[place].copy_(slab.encode_bands(bands, 1.0).narrow(0, before, stop - start))
 
     @clock.running()
     def decode_into(
-        self, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
+        self, tiling: Tiling, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
     ) -> None:
-        for block, rows in _blocks(outputs, parts):
-            block.copy_(self._sum(terms, rows).view(-1)[: len(block)])
-
-    def _sum(self, terms: Sequence[Tensor], rows: slice) -> Tensor:
-        return functools.reduce(torch.add, (self._values(term[rows]) for term in terms))
-
-    def _rows(self, values: Tensor, factor: float) -> Tensor:
-        if not self.codec.quantizes:
-            halves = (values * factor).bfloat16()  # The cast's NaN differs from device to device.
-            return halves.view(torch.int16).masked_fill(halves.isnan(), 0x7FC0).view(torch.uint8)
-        levels = self.codec.levels
-        peak = values.abs().amax(1, keepdim=True)
-        finite = peak.isfinite()
-        step = (peak * (1 / (levels - 1))).clamp_min(torch.finfo(torch.float32).tiny)
-        steps = (values * step.reciprocal()).clamp_max(levels - 1).where(finite, 0)
-        codes = (steps + levels).round().to(torch.uint8)
-        step = (step * factor).where(finite, torch.nan)
-        if self.codec.bits == 8:
-            fields = [codes, step, (step * -levels).where(finite, torch.nan)]
-        else:
-            one = torch.ones_like(step, dtype=torch.float16)
-            fields = [codes[:, ::2] | codes[:, 1::2] << 4, step, one, one * -levels]
-        return torch.cat([field.view(torch.uint8) for field in fields], dim=1)
-
-    def _values(self, rows: Tensor) -> Tensor:
-        if not self.codec.quantizes:
-            return rows.view(torch.bfloat16).float()
-        codes, words = rows[:, :-8], rows.view(torch.float32)
-        if self.codec.bits == 8:  # From the bias, so that where it overflows, this does too.
-            step = words[:, -1:] * (-1 / self.codec.levels)
-        else:
-            codes, step = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1), words[:, -2:-1]
-        return (codes.float() - self.codec.levels) * step
+        for slab, values, place in _pieces(tiling, outputs, parts):
+            bands = slab.sum_of([term[place] for term in terms]).narrow(2, 0, slab.width)
+            values.copy_(bands.reshape(-1)[: len(values)])

@@ -1,9 +1,11 @@
 """What `comms::check` does: announces the collectives that are about to run."""
 
+import itertools
 from collections.abc import Sequence
 
 from comms import compat
 from comms.agreement.plan import ABANDONED, GAPS, Entry, Plan
+from comms.codecs import widths_to_agree_on
 from comms.dispatch import conditional
 from comms.dispatch.communicator import Communicator, communicator_for
 from comms.job import state
@@ -27,7 +29,21 @@ def check(text: str, sizes: Sequence[int]) -> None:
             communicator.job.raise_verdict()
         if actual := conditional.current().selection.narrow(plan) if plan.has_slots else plan:
             communicator.pace.communicates(actual)
-            announce(actual, communicator, sizes if actual.entries[0].numel is None else ())
+            symbolic = actual.entries[0].numel is None
+            announce(actual, communicator, _with_widths(actual, sizes) if symbolic else ())
+
+
+def _with_widths(plan: Plan, sizes: Sequence[int]) -> Sequence[int]:
+    """Behind its element count, a graph gives an all-to-all's splits, or any shapes that count.
+
+    Each shape comes behind the number of its dimensions.
+    """
+    entry = plan.entries[0]
+    if len(sizes) == 1 or entry.kind == "all_to_all":
+        return sizes
+    rest, ranks = iter(sizes[1:]), compat.group_named(plan.group).size()
+    shapes = [tuple(itertools.islice(rest, dimensions)) for dimensions in rest]
+    return (sizes[0], *widths_to_agree_on(entry.kind, entry.codec, ranks, shapes))
 
 
 def announce(plan: Plan, communicator: Communicator, sizes: Sequence[int]) -> None:

@@ -44,7 +44,10 @@ class Selection:
             actual = replace(actual, slots=())
         elif entry.parts:
             parts = tuple(entry.parts[index] for index in live)
-            actual = replace(actual, numel=sum(parts), parts=parts if len(parts) > 1 else ())
+            widths = tuple(entry.widths[index] for index in live if entry.widths)
+            actual = replace(
+                actual, numel=sum(parts), parts=parts if len(parts) > 1 else (), widths=widths
+            )
         self._tags[entry.tag or 1, entry.slots] = actual.tag or 1
         return actual
 

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from comms import compat
 from comms.agreement.plan import Entry, Plan
-from comms.codecs import codec_named
+from comms.codecs import codec_named, widths_to_agree_on
 from comms.dispatch.bound import BoundSpec
 from comms.dispatch.check import announce
 from comms.dispatch.communicator import Pending
@@ -79,7 +79,7 @@ class Call:
         transport = bound.transports.get(x.dtype)
         if (
             isinstance(transport, SharedMemory)
-            and numel in self._plan.seen
+            and self._plan.entries[0].value(numel) in self._plan.seen
             and not communicator.meter
         ):
             entry = replace(self._plan.entries[0], numel=numel)
@@ -90,17 +90,17 @@ class Call:
     def pending(self, inputs: list[Tensor], overwrite: bool = False) -> Pending:
         if self._alone:
             return self.communicator.track([value.clone() for value in inputs])
-        self._announce(sum(value.numel() for value in inputs))
+        self._announce(inputs)
         donated = (1 << len(inputs)) - 1 if overwrite else 0
         return self.communicator.track(self.bound.start(inputs, (), donated))
 
     def gather_into(self, output: Tensor, value: Tensor) -> Pending:
         """For an exact all-gather. `value` may be this rank's own cut of `output`."""
-        self._announce(value.numel())
+        self._announce([value])
         return self.communicator.track(self.bound.gather_into(output, value))
 
     def gather_pieces(self, targets: list[Tensor], inputs: list[Tensor]) -> Pending:
-        self._announce(sum(value.numel() for value in inputs))
+        self._announce(inputs)
         return self.communicator.track(self.bound.gather_pieces(targets, inputs))
 
     def carry(self, inputs: list[Tensor], send: Callable[[], T]) -> T:
@@ -115,17 +115,18 @@ class Call:
                 own_calls.has_meter = False
 
         own_calls = self.communicator.own_calls
-        self._announce(sum(value.numel() for value in inputs))
+        self._announce(inputs)
         return self.bound.measured(inputs, begin)
 
-    def _announce(self, numel: int) -> None:
-        if not self.bound.spec.tag:
+    def _announce(self, inputs: list[Tensor]) -> None:
+        if not (spec := self.bound.spec).tag:
             return
         communicator, line = self.communicator, ""
         if communicator.meter and self._is_users:  # All their calls of one kind share this plan.
             self.bound.line = line = calling_line()
         communicator.pace.communicates(line or self._plan)
-        announce(self._plan, communicator, (numel,))
+        widths = widths_to_agree_on(spec.kind, spec.codec, spec.size, (x.shape for x in inputs))
+        announce(self._plan, communicator, (sum(value.numel() for value in inputs), *widths))
 
 
 def _require_reduction(example: Tensor, op: str, codec: str | None) -> None:

@@ -1,7 +1,5 @@
 """Brings a small tensor's values to the host without making it wait for a GPU."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -13,6 +11,6 @@ class Readback:
             device = torch.get_device_module(tensor.device)
             self._copied = device.current_stream(tensor.device).record_event()
 
-    def values(self) -> list[Any] | None:
-        """None until they are there."""
-        return self._copy.tolist() if self._copied is None or self._copied.query() else None
+    def tensor(self) -> Tensor | None:
+        """None until the values are there."""
+        return self._copy if self._copied is None or self._copied.query() else None

@@ -13,8 +13,6 @@ import tempfile
 from pathlib import Path
 from types import ModuleType
 
-import torch
-
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fwrapv", "-fno-trapping-math", "-shared", "-fPIC"]
 _FLAGS += ["-fopenmp-simd"]  # only the pragma that vectorizes a loop; no threads
 _FLAGS += ["-ffp-contract=off"]  # A fused multiply-add would give other bits on other processors.
@@ -25,7 +23,7 @@ def compiler() -> list[str]:
 
 
 @functools.cache
-def load(module: str, links_torch: bool = False) -> ModuleType:
+def load(module: str) -> ModuleType:
     """Raises OSError, with the reason, where the module cannot be had."""
     if sys.platform != "linux":
         raise OSError("it needs Linux")
@@ -46,8 +44,6 @@ def load(module: str, links_torch: bool = False) -> ModuleType:
     with scratch:
         built = Path(scratch.name, name)
         command = [*compiler(), *_FLAGS, f"-I{sysconfig.get_path('include')}", str(source)]
-        if links_torch:  # No path is recorded: the torch that is loaded already serves it.
-            command += [f"-L{Path(torch.__file__).with_name('lib')}", "-ltorch_cpu"]
         result = subprocess.run([*command, "-o", str(built)], capture_output=True, text=True)
         if result.returncode:
             raise OSError(f"{command[0]} could not build it: {result.stderr.strip()[:300]}")

@@ -15,6 +15,7 @@ from comms.dispatch.eager import Call, all_reduce, call_for
 from comms.dispatch.timing.own_calls import OwnCalls
 from comms.job import state
 from comms.shapes import as_bytes
+from comms.training.parameter import memory_order
 from comms.training.routing import Encoding, Piece, Routing, Share, divide
 from comms.transport.speeds import usual_bucket
 
@@ -49,7 +50,7 @@ class Averager:
         self.routing, self.group, self._names = routing, group, names or {}
         self.holds_back = False  # Nothing starts before the last bucket is ready.
         self.counts_joined = True  # Ranks that have run out of data count towards the divisor.
-        self._layouts: dict[tuple[int, ...], tuple[list[int], list[Share]]] = {}
+        self._layouts: dict[tuple[int, ...], tuple[list[Piece], list[Share]]] = {}
         self._open: list[_Bucket] = []
         self._scale: Tensor | None = None
         self._stream: Any = None
@@ -98,14 +99,12 @@ class Averager:
     def _calls_for(self, bucket: dist.GradBucket) -> list[tuple[Call, list[Tensor]]]:
         buffer, parameters = bucket.buffer(), bucket.parameters()
         if (key := tuple(map(id, parameters))) not in self._layouts:
-            # A complex value takes two places in the buffer.
-            places = len(buffer) // max(sum(each.numel() for each in parameters), 1)
-            pieces = [Piece(self._names.get(id(p), ()), p.numel() * places) for p in parameters]
+            pieces = [Piece(self._names.get(id(p), ()), _shape_in_bucket(p)) for p in parameters]
             # In smaller collectives, the codec works on one while the link carries another.
             most = usual_bucket(buffer.device)
             shares = divide(pieces, buffer.dtype, self.routing.gradients, most_bytes=most)
-            self._layouts[key] = [piece.numel for piece in pieces], shares
-        sizes, shares = self._layouts[key]
+            self._layouts[key] = pieces, shares
+        pieces, shares = self._layouts[key]
         way = self.routing.way("all_reduce", "in DDP")
         op = "avg"
         if buffer.dtype == torch.float16:  # As DDP does, since Gloo's sum could overflow.
@@ -114,7 +113,8 @@ class Averager:
         calls = [call_for(buffer, op, self.group, s.codec, s.names, way) for s in shares]
         if not shares[0].codec:
             return [(calls[0], [buffer])]
-        apart = buffer.split(sizes)  # so that a small gradient shares no row with a large one
+        flat = buffer.split([piece.numel for piece in pieces])
+        apart = [each.view(piece.shape) for each, piece in zip(flat, pieces, strict=True)]
         return [(call, share.of(apart)) for call, share in zip(calls, shares, strict=True)]
 
     def _average_sparse(self, gradient: Tensor) -> Future[Tensor]:
@@ -129,6 +129,12 @@ class Averager:
             trains = torch.tensor(float(compat.is_in_backward()), device=bucket.buffer().device)
             self._scale = 1 / all_reduce(trains, "avg", self.group)
         return self._scale
+
+
+def _shape_in_bucket(parameter: Tensor) -> tuple[int, ...]:
+    """DDP lays a gradient out like its parameter, and a complex value takes two places."""
+    *outer, last = parameter.permute(memory_order(parameter)).shape or (1,)
+    return (*outer, 2 * last if parameter.is_complex() else last)
 
 
 def broadcast_buffers(

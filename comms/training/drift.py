@@ -60,9 +60,9 @@ class WeightWatch:
         ledger, names = communicator.ledger, [name for name, _, _ in part]
         moment = f"{self._passes} {self._model} {ledger.cursor} {digest(part):x}"
         self._unread.append((ledger.name, moment, names, Readback(sums)))
-        while self._unread and (values := self._unread[0][3].values()) is not None:
+        while self._unread and (values := self._unread[0][3].tensor()) is not None:
             name, moment, names, _ = self._unread.popleft()
-            by_name = dict(zip(names, values, strict=True))
+            by_name = dict(zip(names, values.tolist(), strict=True))
             communicator.job.attachment(_Comparison).add(f"{name} {moment}", by_name)
 
     def _weights(self) -> dict[str, Tensor]:

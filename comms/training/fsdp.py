@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -57,8 +58,9 @@ class ShardCollectives:
         with compat.profiled("comms::all_gather", [value]):
             if shares[0].codec:
                 columns, mine = output.view(group.size(), -1).split(sizes, 1), value.split(sizes)
+                shards = [each.view(p.shape) for each, p in zip(mine, pieces, strict=True)]
                 started = [
-                    call.gather_pieces(share.of(columns), share.of(mine))
+                    call.gather_pieces(share.of(columns), share.of(shards))
                     for call, share in zip(calls, shares, strict=True)
                 ]
                 work = _Work(functools.partial(_finish, started, shares, columns))
@@ -87,8 +89,7 @@ class ShardCollectives:
             return
         with compat.profiled("comms::reduce_scatter", [value]):
             if shares[0].codec:
-                columns = value.view(group.size(), -1).split(sizes, 1)
-                compat.copy_each(apart := [value.new_empty(c.shape) for c in columns], columns)
+                apart = _apart(value, pieces, group.size())
                 started = [c.pending(s.of(apart)) for c, s in zip(calls, shares, strict=True)]
                 _finish(started, shares, output.split(sizes))
             else:
@@ -111,6 +112,14 @@ class ShardCollectives:
     ) -> list[Call]:
         way = self.routing.way(kind, "in FSDP2")
         return [call_for(value, op, group, share.codec, share.names, way) for share in shares]
+
+
+def _apart(value: Tensor, pieces: Sequence[Piece], ranks: int) -> list[Tensor]:
+    """Each parameter's whole gradient, in its shape. On a GPU, that is one launch for all."""
+    apart = [value.new_empty(ranks, piece.numel) for piece in pieces]
+    torch.split_with_sizes_copy(value.view(ranks, -1), [p.numel for p in pieces], 1, out=apart)
+    shapes = ((ranks * piece.shape[0], *piece.shape[1:]) for piece in pieces)
+    return [each.view(shape) for each, shape in zip(apart, shapes, strict=True)]
 
 
 def _finish(started: list[Pending], shares: list[Share], outputs: Sequence[Tensor]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from comms import compat
 from comms.agreement.plan import Entry, Plan
 from comms.agreement.proposal import LEFTOVERS
+from comms.codecs import widths_to_agree_on
 from comms.dispatch.bound import bind
 from comms.dispatch.check import announce
 from comms.dispatch.communicator import Communicator, communicator_for
@@ -95,10 +96,13 @@ class Leftovers:
 def _like(entry: Entry, gradients: list[Tensor]) -> Entry:
     """With this rank's own sizes and type, so that the vote still compares them."""
     numels = tuple(each.numel() for each in gradients)
+    shapes = (each.permute(memory_order(each)).shape for each in gradients)
+    size = compat.group_named(entry.group).size()
     return replace(
         entry,
         dtype=str(gradients[0].dtype).removeprefix("torch."),
         numel=sum(numels),
         parts=numels if len(numels) > 1 else (),
+        widths=widths_to_agree_on(entry.kind, entry.codec, size, shapes),
         slots=tuple(range(len(numels))),
     )

@@ -15,7 +15,11 @@ class Piece(NamedTuple):
     """One parameter's values in a flat buffer."""
 
     names: tuple[str, ...]  # A tied parameter has several.
-    numel: int  # of one rank's shard, under FSDP2
+    shape: tuple[int, ...]  # in the order of memory, and of one rank's shard under FSDP2
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
 
 class Encoding(NamedTuple):

@@ -1,15 +1,20 @@
 """The four collectives with encoded bytes on another transport. Sums are taken in fp32."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from comms.codecs import ROW, Codec, Kernels, kernels_for
+from comms.codecs import Codec, Kernels, Tiling, kernels_for, tiling_of
+from comms.codecs.tiling import Matrix, flat
 from comms.shapes import as_bytes, gathered_shape, row_numel, scattered_shape
 from comms.text import warn_once
 from comms.transport.base import Gatherer, Outcome, Wire, then
+
+Decode = Callable[[Sequence[Tensor]], list[Tensor]]  # from terms to a collective's results
 
 
 class Compressed:
@@ -35,32 +40,51 @@ class Compressed:
         self._wire, self._later, self.codec, self._min_bytes = wire, later, codec, min_bytes
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
-        """Every rank decodes the same bytes in the same way, and so ends with the same bits."""
-        kernels, wire = kernels_for(self.codec, inputs[0]), self._wire
+        kernels, shapes = kernels_for(self.codec, inputs[0]), [value.shape for value in inputs]
+        tiling = tiling_of(self.codec, shapes)
         if donated and inputs[0].is_cpu:  # Fresh memory costs more in page faults than decoding.
             outputs = [x if donated >> i & 1 else torch.empty_like(x) for i, x in enumerate(inputs)]
-            decode = functools.partial(_decode_over, kernels, outputs)
+            decode = functools.partial(_decode_over, kernels, tiling, outputs)
         else:
-            shapes = [value.shape for value in inputs]
-            decode = functools.partial(kernels.decode, shapes=shapes, dtype=inputs[0].dtype)
+            decode = functools.partial(kernels.decode, tiling, shapes=shapes, dtype=inputs[0].dtype)
+        return self._all_reduce(kernels, tiling, inputs, op, tag, decode)
 
+    def all_reduce_in_place(
+        self, tiling: Tiling, tensors: list[Tensor], op: str, tag: int
+    ) -> Outcome:
+        """For tensors whose shapes do not say which matrices they are."""
+        kernels = kernels_for(self.codec, tensors[0])
+        decode = functools.partial(_decode_over, kernels, tiling, tensors)
+        return self._all_reduce(kernels, tiling, tensors, op, tag, decode)
+
+    def _all_reduce(
+        self,
+        kernels: Kernels,
+        tiling: Tiling,
+        inputs: list[Tensor],
+        op: str,
+        tag: int,
+        decode: Decode,
+    ) -> Outcome:
+        """Every rank decodes the same bytes in the same way, and so ends with the same bits."""
+        mine, nbytes = kernels.encode(tiling, inputs, self._factor(op)), tiling.nbytes
         if self.size == 2:  # One swap moves as many bytes as the two hops below, and rounds once.
-            mine = kernels.encode(inputs, self._factor(op))
-            theirs = kernels.new_rows(count := mine.shape[0], mine)
+            theirs = kernels.new_packet(nbytes, mine)
             counts, terms = (
-                ([count, 0], [theirs, mine]) if self.rank else ([0, count], [mine, theirs])
+                ([nbytes, 0], [theirs, mine]) if self.rank else ([0, nbytes], [mine, theirs])
             )
-            swap = wire.all_to_all_into(theirs, mine, counts, counts, tag)
+            swap = self._wire.all_to_all_into(theirs, mine, counts, counts, tag)
             return then(swap, lambda _: decode(terms))
 
-        later, rows = self._later(), kernels.encode(inputs, self._factor(op), multiple=self.size)
+        later, spans = self._later(), tiling.spans(self.size)
+        own, sizes = spans[self.rank], [span.nbytes for span in spans]
 
-        def share(received: list[Tensor]) -> Outcome:
-            """The rows have been sent, so the sums can take their place."""
-            total = kernels.recode(self._cuts(received[0]), spare=self._cuts(rows)[self.rank])
-            return then(later.all_gather_into(rows, total, tag), decode)
+        def share(terms: list[Tensor]) -> Outcome:
+            """The packet has been sent, so the sums can take its place."""
+            kernels.recode(tiling, own, terms, total := mine[own.start : own.stop])
+            return then(later.gather_shares([mine], total, sizes, tag), decode)
 
-        return then(self._scatter(kernels, rows, tag), share, communicates_on=rows.device)
+        return then(self._scatter(kernels, mine, sizes, tag), share, communicates_on=mine.device)
 
     def all_gather(
         self, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor] = ()
@@ -70,22 +94,28 @@ class Compressed:
     def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
         kernels, dtype = kernels_for(self.codec, inputs[0]), inputs[0].dtype
         shapes = [scattered_shape(value, self.size) for value in inputs]
+        tiling = tiling_of(self.codec, shapes)
+        packet = kernels.encode(tiling, inputs, self._factor(op), parts=self.size)
         return then(
-            self._scatter(kernels, kernels.encode(inputs, self._factor(op), parts=self.size), tag),
-            lambda received: kernels.decode(self._cuts(received[0]), shapes, dtype),
+            self._scatter(kernels, packet, [tiling.nbytes] * self.size, tag),
+            lambda terms: kernels.decode(tiling, terms, shapes, dtype),
         )
 
-    def reduce_shares(
-        self, run: Sequence[Tensor], counts: Sequence[int], op: str, tag: int
+    def reduce_parts(
+        self,
+        tiling: Tiling,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        counts: Sequence[int],
+        op: str,
+        tag: int,
     ) -> Outcome:
-        """As a `Wire` does, for tensors and shares that are whole rows."""
-        kernels, dtype = kernels_for(self.codec, run[0]), run[0].dtype
-        rows, sent = kernels.encode(run, self._factor(op)), [count // ROW for count in counts]
-        received = [sent[self.rank]] * self.size
-        terms = kernels.new_rows(sum(received), rows)
+        """A reduce-scatter in which each rank gets its `count` of the inputs' parts."""
+        kernels = kernels_for(self.codec, inputs[0])
+        packet = kernels.encode(tiling, inputs, self._factor(op), parts=sum(counts))
         return then(
-            self._wire.all_to_all_into(terms, rows, received, sent, tag),
-            lambda _: kernels.decode(self._cuts(terms), [(counts[self.rank],)], dtype),
+            self._scatter(kernels, packet, [count * tiling.nbytes for count in counts], tag),
+            lambda terms: _decode_over(kernels, tiling, outputs, terms, counts[self.rank]),
         )
 
     def all_to_all(
@@ -94,57 +124,74 @@ class Compressed:
         """Both ends of a message know its length, so they agree on whether it is encoded."""
         kernels, width = kernels_for(self.codec, value), row_numel(value)
         result = value.new_empty(sum(received), *value.shape[1:])
-        outgoing = list(value.view(-1).split([count * width for count in sent]))
-        incoming = list(result.view(-1).split([count * width for count in received]))
+        outgoing = list(value.view(len(value), width).split([*sent]))
+        incoming = list(result.view(len(result), width).split([*received]))
         incoming[self.rank].copy_(outgoing[self.rank])
-        outgoing[self.rank] = incoming[self.rank] = value.new_empty(0)
-        out_bytes, in_bytes = (list(map(self._wire_bytes, each)) for each in (outgoing, incoming))
-        packet = self._pack(kernels, outgoing)
-        rows = kernels.new_rows(-(-sum(in_bytes) // self.codec.row_bytes), value)
-        arriving = rows.view(-1)[: sum(in_bytes)]
+        outgoing[self.rank] = incoming[self.rank] = value.new_empty(0, width)
+        leaving, arriving = (
+            _Messages(kernels, each, self._min_bytes) for each in (outgoing, incoming)
+        )
+        packet, room = leaving.pack(), kernels.new_packet(sum(arriving.sizes), value)
 
         def unpack(_: list[Tensor]) -> Outcome:
-            self._unpack(kernels, arriving, incoming)
+            arriving.unpack(room)
             return [result]
 
-        return then(self._wire.all_to_all_into(arriving, packet, in_bytes, out_bytes, tag), unpack)
-
-    def _is_raw(self, message: Tensor) -> bool:
-        return 0 < message.nbytes * self.size < self._min_bytes
-
-    def _wire_bytes(self, message: Tensor) -> int:
-        return message.nbytes if self._is_raw(message) else self.codec.encoded_bytes([len(message)])
-
-    def _pack(self, kernels: Kernels, messages: list[Tensor]) -> Tensor:
-        coded = [message for message in messages if not self._is_raw(message)]
-        packet = kernels.encode(coded).view(-1)
-        if len(coded) == len(messages):
-            return packet
-        encoded = iter(packet.split(list(map(self._wire_bytes, coded))))
-        return torch.cat([as_bytes(m) if self._is_raw(m) else next(encoded) for m in messages])
-
-    def _unpack(self, kernels: Kernels, packet: Tensor, messages: list[Tensor]) -> None:
-        coded = [message for message in messages if not self._is_raw(message)]
-        if len(coded) < len(messages):
-            encoded = []
-            pieces = packet.split(list(map(self._wire_bytes, messages)))
-            for message, piece in zip(messages, pieces, strict=True):
-                if self._is_raw(message):
-                    as_bytes(message).copy_(piece)
-                else:
-                    encoded.append(piece)
-            packet = torch.cat(encoded)
-        kernels.decode_into(coded, [packet.view(-1, self.codec.row_bytes)])
+        moved = self._wire.all_to_all_into(room, packet, arriving.sizes, leaving.sizes, tag)
+        return then(moved, unpack)
 
     def _factor(self, op: str) -> float:
         return self._weight if op == "avg" else 1.0
 
-    def _cuts(self, rows: Tensor) -> Sequence[Tensor]:
-        return rows.view(self.size, len(rows) // self.size, rows.shape[1]).unbind()
+    def _scatter(self, kernels: Kernels, packet: Tensor, sizes: list[int], tag: int) -> Outcome:
+        """Sends each rank its bytes of the packet. The results are the terms that this one gets."""
+        own = sizes[self.rank]
+        received = kernels.new_packet(own * self.size, packet)
+        moved = self._wire.all_to_all_into(received, packet, [own] * self.size, sizes, tag)
+        return then(moved, lambda _: list(received.view(self.size, own).unbind()))
 
-    def _scatter(self, kernels: Kernels, rows: Tensor, tag: int) -> Outcome:
-        counts, received = [len(rows) // self.size] * self.size, kernels.new_rows(len(rows), rows)
-        return self._wire.all_to_all_into(received, rows, counts, counts, tag)
+
+class _Messages:
+    """One direction of an all-to-all: a matrix for each rank. The small ones travel exactly."""
+
+    def __init__(self, kernels: Kernels, messages: list[Tensor], min_bytes: int) -> None:
+        self._kernels, self._messages = kernels, messages
+        self._exact = [0 < each.nbytes * len(messages) < min_bytes for each in messages]
+        self._coded = [m for m, exact in zip(messages, self._exact, strict=True) if not exact]
+        self._tiling = Tiling(kernels.codec, (self._matrix(each.shape) for each in self._coded))
+        starts = self._tiling.first_bytes
+        self._coded_sizes = [stop - start for start, stop in itertools.pairwise(starts)]
+        coded_sizes = iter(self._coded_sizes)
+        self.sizes = [
+            each.nbytes if exact else next(coded_sizes)
+            for each, exact in zip(messages, self._exact, strict=True)
+        ]
+
+    @staticmethod
+    def _matrix(shape: Sequence[int]) -> Matrix:
+        """A message of few or short rows would spend too much on scales."""
+        length = math.prod(shape)
+        return Matrix(length, shape[1]) if min(shape) >= 64 else flat(length)
+
+    def pack(self) -> Tensor:
+        packet = self._kernels.encode(self._tiling, self._coded)
+        if not any(self._exact):
+            return packet
+        encoded = iter(packet.split(self._coded_sizes))
+        pairs = zip(self._messages, self._exact, strict=True)
+        return torch.cat([as_bytes(each) if exact else next(encoded) for each, exact in pairs])
+
+    def unpack(self, packet: Tensor) -> None:
+        if any(self._exact):
+            encoded = []
+            pieces = packet.split(self.sizes)
+            for message, exact, piece in zip(self._messages, self._exact, pieces, strict=True):
+                if exact:
+                    as_bytes(message).copy_(piece)
+                else:
+                    encoded.append(piece)
+            packet = torch.cat(encoded)
+        self._kernels.decode_into(self._tiling, self._coded, [packet])
 
 
 def all_gather_encoded(
@@ -158,21 +205,19 @@ def all_gather_encoded(
         )
     kernels, dtype = kernels_for(codec, inputs[0]), inputs[0].dtype
     shapes = [gathered_shape(value, wire.size) for value in inputs]
-    mine = kernels.encode(inputs)
+    tiling = tiling_of(codec, [value.shape for value in inputs])
+    mine = kernels.encode(tiling, inputs)
 
-    def decode(rows: list[Tensor]) -> Outcome:
-        if into and mine.is_cpu:  # On a GPU, so many pieces would take more launches than a copy.
-            kernels.decode_into([each[rank] for rank in range(wire.size) for each in into], rows)
-            return list(into)
-        outputs = [rows[0].new_empty(shape, dtype=dtype) for shape in shapes]
-        return _decode_over(kernels, outputs, rows, parts=wire.size)
+    def decode(terms: list[Tensor]) -> Outcome:
+        outputs = list(into) or [terms[0].new_empty(shape, dtype=dtype) for shape in shapes]
+        return _decode_over(kernels, tiling, outputs, terms, parts=wire.size)
 
-    everyone = kernels.new_rows(wire.size * len(mine), mine)
+    everyone = kernels.new_packet(wire.size * tiling.nbytes, mine)
     return then(wire.all_gather_into(everyone, mine, tag), decode)
 
 
 def _decode_over(
-    kernels: Kernels, outputs: list[Tensor], terms: Sequence[Tensor], parts: int = 1
+    kernels: Kernels, tiling: Tiling, outputs: list[Tensor], terms: Sequence[Tensor], parts: int = 1
 ) -> list[Tensor]:
-    kernels.decode_into(outputs, terms, parts)
+    kernels.decode_into(tiling, outputs, terms, parts)
     return outputs

@@ -1,12 +1,15 @@
 """Collectives of a group that spans hosts, in which each byte leaves a host only once."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from comms.codecs import ROW, Codec
+from comms.codecs import Codec, Tiling, tiling_of
+from comms.codecs.tiling import portions
 from comms.shapes import as_bytes, carve, scattered_shape
 from comms.transport.backend import Backend
 from comms.transport.base import Outcome, Wire, sit_out, then
@@ -36,29 +39,36 @@ class Hierarchical:
     def __init__(self, links: Hierarchy, codec: Codec | None) -> None:
         self.rank, self.size = links.lanes.rank, links.lanes.size
         self._links, self._lanes, self.codec = links, links.lanes, codec
-        self._multiple = ROW if codec else ALIGN  # No row of a codec may span two tensors.
         self._weight = len(links.lanes.near) / self.size  # of this host's average
-        self._far: Wire | Compressed | None = links.far
+        self._encoding: Compressed | None = None
         if links.far and codec:
-            self._far = Compressed(links.far, links.later_far, codec, weight=self._weight)
+            self._encoding = Compressed(links.far, links.later_far, codec, weight=self._weight)
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         """A lane's ranks end with the same bits, and the others get copies of those."""
-        lanes, first = self._lanes, inputs[0]
-        run = self._padded(inputs)
+        lanes, far, first = self._lanes, self._links.far, inputs[0]
+        run, shapes = self._padded(inputs), [value.shape for value in inputs]
         length = sum(each.numel() for each in run)
-        counts = lanes.near_shares([length // lanes.count] * lanes.count)
+        lengths = [length // lanes.count] * lanes.count
+        if self.codec:  # The lanes get whole rows, so that each column keeps its own scale.
+            cut = portions(tiling_of(self.codec, shapes), _offsets(shapes), length, lanes.count)
+            lengths, portion = [each.length for each in cut], cut[lanes.number]
+        counts = lanes.near_shares(lengths)
         if first.is_cpu:  # Shared memory writes to many tensors as quickly as to one.
             outputs = [x if donated >> i & 1 else torch.empty_like(x) for i, x in enumerate(inputs)]
             targets = self._padded(outputs)
         else:
             targets = [first.new_empty(length)]
-            outputs = carve(targets[0], [value.shape for value in inputs], self._multiple)
+            outputs = carve(targets[0], shapes, ALIGN)
 
         def exchange(mine: list[Tensor]) -> Outcome:
-            if not self._far:
+            if far and not self._encoding:
+                return far.all_reduce(mine, self._weigh(mine[0], op), tag, 1)
+            if not self._encoding or not portion.offsets:
                 return sit_out(mine)
-            return self._far.all_reduce(mine, self._weigh(mine[0], op), tag, 1)
+            matrices = _matrices_in(mine[0], portion.tiling, portion.offsets)
+            summed = self._encoding.all_reduce_in_place(portion.tiling, matrices, op, tag)
+            return then(summed, lambda _: mine)
 
         def share(mine: list[Tensor]) -> Outcome:
             shared = self._links.later_near.gather_shares(targets, mine[0], counts, tag)
@@ -100,17 +110,26 @@ class Hierarchical:
     def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
         lanes, links, first = self._lanes, self._links, inputs[0]
         shapes = [scattered_shape(value, self.size) for value in inputs]
-        if len(inputs) == 1 and first.numel() % (self.size * self._multiple) == 0:
+        if len(inputs) == 1 and first.numel() % (self.size * ALIGN) == 0:
             rows = first.view(self.size, first.numel() // self.size).unbind()
         else:
-            rows = side_by_side(inputs, self.size, self._multiple).unbind()
+            rows = side_by_side(inputs, self.size).unbind()
         width = len(rows[0])
 
         def exchange(mine: list[Tensor]) -> Outcome:
-            if not self._far:
+            if not links.far:
                 return sit_out(mine)
-            counts = lanes.host_shares(width)
-            return self._far.reduce_shares(mine, counts, self._weigh(mine[0], op), tag)
+            if not self._encoding:
+                counts = lanes.host_shares(width)
+                return links.far.reduce_shares(mine, counts, self._weigh(mine[0], op), tag)
+            tiling, counts = tiling_of(self._encoding.codec, shapes), lanes.host_shares(1)
+            total = mine[0].new_empty(counts[links.far.rank], width)
+            parts, sums = (
+                _matrices_in(each, tiling, _offsets(shapes))
+                for each in (mine[0].view(sum(counts), width), total)
+            )
+            summed = self._encoding.reduce_parts(tiling, parts, sums, counts, op, tag)
+            return then(summed, lambda _: [total.view(-1)])
 
         def hand_over(mine: list[Tensor]) -> Outcome:
             result = mine[0].new_empty(width)
@@ -124,27 +143,38 @@ class Hierarchical:
         outcome = then(reduced, exchange, first.device)
         if len(lanes.near) > lanes.count:
             outcome = then(outcome, hand_over, first.device)
-        return then(outcome, lambda mine: carve(mine[0], shapes, self._multiple))
+        return then(outcome, lambda mine: carve(mine[0], shapes, ALIGN))
 
     def _padded(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """With zeros behind each, and then as many as it takes for the lanes to divide them."""
-        whole = self._multiple * self._lanes.count
+        whole = ALIGN * self._lanes.count
         zeros, run, length = None, [], 0
         for index, tensor in enumerate(tensors, 1):
             length += tensor.numel()
             run.append(tensor)
-            if missing := -length % (whole if index == len(tensors) else self._multiple):
+            if missing := -length % (whole if index == len(tensors) else ALIGN):
                 zeros = tensor.new_zeros(whole * len(tensors)) if zeros is None else zeros
                 run.append(zeros[whole * (index - 1) :][:missing])
                 length += missing
         return run
 
     def _weigh(self, reduced: Tensor, op: str) -> str:
-        """Gives the op between hosts. A codec applies the weight as it encodes, at no cost."""
-        if op != "avg" or self.codec:
+        """Gives the exact op between hosts. A codec applies the weight as it encodes."""
+        if op != "avg":
             return op
         reduced.mul_(self._weight)
         return "sum"
+
+
+def _offsets(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """Where each tensor starts in a buffer that pads them to `ALIGN`."""
+    lengths = (math.prod(shape) for shape in shapes[:-1])
+    return (0, *itertools.accumulate(length + -length % ALIGN for length in lengths))
+
+
+def _matrices_in(buffer: Tensor, tiling: Tiling, offsets: Sequence[int]) -> list[Tensor]:
+    pairs = zip(offsets, tiling.matrices, strict=True)
+    return [buffer.narrow(-1, offset, matrix.length) for offset, matrix in pairs]
 
 
 def passes_trial(links: Hierarchy, finish: Callable[[Outcome], list[Tensor]], device: str) -> bool:

@@ -11,15 +11,15 @@ from comms.transport.base import Gatherer, Outcome, then
 ALIGN = 16  # values, so that each result starts on the 16 bytes that Inductor assumes
 
 
-def side_by_side(inputs: Sequence[Tensor], rows: int, multiple: int = ALIGN) -> Tensor:
-    """A copy of the inputs, each cut into `rows` rows and padded to a `multiple` of columns."""
+def side_by_side(inputs: Sequence[Tensor], rows: int) -> Tensor:
+    """A copy of the inputs, each cut into `rows` rows and padded to `ALIGN` columns."""
     pieces = []
-    padding = inputs[0].new_zeros(rows, multiple)
+    padding = inputs[0].new_zeros(rows, ALIGN)
     for value in inputs:
         width = value.numel() // rows
         pieces.append(value.view(rows, width))
-        if width % multiple:
-            pieces.append(padding[:, : -width % multiple])
+        if width % ALIGN:
+            pieces.append(padding[:, : -width % ALIGN])
     return torch.cat(pieces, dim=1)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from comms.codecs import AUTO_CODEC, ROW, kernels_for
+from comms.codecs import AUTO_CODEC, kernels_for, tiling_of
 from comms.transport.base import Outcome, Transport
 
 _LONG_ENOUGH = 0.04  # seconds. A larger message then has four times the bytes.
@@ -24,7 +24,7 @@ class Speeds(NamedTuple):
     codec: float  # to encode, and to add up and decode; 0 without FBGEMM
 
     def favour_encoding(self, dtype: torch.dtype) -> bool:
-        saved = dtype.itemsize - AUTO_CODEC.row_bytes / ROW
+        saved = dtype.itemsize - AUTO_CODEC.bytes_a_value
         return saved * self.codec > _MARGIN * 4 * self.link
 
     def __str__(self) -> str:
@@ -79,9 +79,11 @@ def time_codec(device: torch.device, nbytes: int) -> float:
     except ImportError:
         return 0.0
 
+    tiling = tiling_of(AUTO_CODEC, [values.shape])
+
     def round_trip() -> None:
-        rows = kernels.encode([values], 0.5)
-        kernels.decode_into([values], [rows, rows])
+        packet = kernels.encode(tiling, [values], 0.5)
+        kernels.decode_into(tiling, [values], [packet, packet])
 
     return values.nbytes / min(_timed(round_trip, device) for _ in range(5))
 

@@ -120,8 +120,8 @@ class ShardSet:
             shared = zip(info.shared_modules, info.shared_param_names, strict=True)
             yield [(info.module, info.param_name), *shared]
 
-    def shard_sizes(self) -> list[int]:
-        return [each.padded_sharded_param_size.numel() for each in self.parameters]
+    def shard_shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(each.padded_sharded_param_size) for each in self.parameters]
 
     def before_reducing(self, listener: Callable[[list[bool]], None]) -> None:
         """Tells which parameters have a piece in the next reduce-scatter."""

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 import comms
 from comms import compat
 from comms.agreement.ledger import rank_set_of
-from comms.codecs import CODECS
+from comms.codecs import CODECS, payload_bytes
 from comms.dispatch import ops
 from comms.job import state
 from comms.spec import Spec, parse_spec
@@ -179,10 +179,16 @@ class Collective:
         return None if None in numels else numels
 
     @property
+    def _shapes(self) -> list[tuple[int, ...]] | None:
+        """Of the inputs, or None if any size is symbolic."""
+        shapes: Any = [tuple(map(tracing.constant, value(each).shape)) for each in self.inputs]
+        return None if any(None in shape for shape in shapes) else shapes
+
+    @property
     def _wire_bytes(self) -> int | None:
-        if self.codec in CODECS and (numels := self._numels) is not None:
-            return CODECS[self.codec].encoded_bytes(numels)
-        return self.nbytes
+        if self.codec not in CODECS or not (shapes := self._shapes):
+            return self.nbytes
+        return payload_bytes(self.kind, CODECS[self.codec], self.group_size, shapes)
 
     @property
     def _splits_by_rank(self) -> tuple[Size, ...]:

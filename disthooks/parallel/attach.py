@@ -241,6 +241,6 @@ def _attach_fsdp(
 
 def _carry_shards(shards: ShardSet, routing: Routing, paths: dict[nn.Module, str]) -> None:
     names = (tuple(paths.get(m, "") + name for m, name in each) for each in shards.places())
-    pieces, ours = tuple(map(Piece, names, shards.shard_sizes())), ShardCollectives(routing)
+    pieces, ours = tuple(map(Piece, names, shards.shard_shapes())), ShardCollectives(routing)
     shards.collectives = _AllGather(ours, pieces), (scatter := _ReduceScatter(ours, pieces))
     shards.before_reducing(scatter.expect)

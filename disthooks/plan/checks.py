@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from comms.agreement.plan import Pipeline, Plan
+from comms.codecs import depends_on_shapes
 from comms.dispatch import ops
 from disthooks.graph import order, values
 from disthooks.graph.collectives import Collective, find_collectives
@@ -63,4 +64,8 @@ def _run_time_sizes(collective: Collective) -> list[values.Size]:
     add = functools.partial(values.arithmetic, operator.add)
     skip = collective.kind == "all_to_all"
     numels = [functools.reduce(multiply, values.sizes(x)[skip:] or [1]) for x in collective.inputs]
-    return [functools.reduce(add, numels), *collective._splits_by_rank]
+    sizes = [functools.reduce(add, numels), *collective._splits_by_rank]
+    if depends_on_shapes(collective.kind, collective._spec.codec):
+        for shape in map(values.sizes, collective.inputs):
+            sizes += [len(shape), *shape]
+    return sizes

@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from comms.agreement.plan import DROPPED, Entry
+from comms.codecs import widths_to_agree_on
 from disthooks.compat import tracing
 from disthooks.graph.collectives import Collective, source_of
 from disthooks.graph.origin import ORIGINS, Origin
@@ -165,6 +166,7 @@ def _entry(collective: Collective, origins: tuple[int, ...]) -> Entry:
         numel,
         parts=numels if numels and len(numels) > 1 else (),
         codec=spec.codec,
+        widths=widths_to_agree_on(spec.kind, spec.codec, spec.size, collective._shapes or ()),
         min_numel=-(-spec.min_bytes // collective.dtype.itemsize),
         route=spec.route,
         origins=origins,

@@ -1,3 +1,4 @@
+import ctypes
 import itertools
 import resource
 import sys
@@ -8,10 +9,17 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from comms import codecs, fbgemm, native
-from comms.codecs import CODECS, buffers, choice, kernels_for
+from comms.codecs import CODECS, buffers, choice, kernels_for, tiling_of
 from comms.codecs.cpu import CpuKernels
 from comms.codecs.plain import PlainKernels
-from tests.codec_cases import WithoutDeviceGuards, assert_same_bits, compressed_among
+from tests import codec_cases
+from tests.codec_cases import (
+    WithoutDeviceGuards,
+    adam_error_and_bias,
+    assert_same_bits,
+    compressed_among,
+    lopsided,
+)
 from tests.helpers import cpu_only, device, needs_fbgemm, relative_error
 
 pytestmark = needs_fbgemm
@@ -21,83 +29,126 @@ BOUNDS = {"int8": 0.0075, "int4": 0.135, "bf16": 0.002}
 def round_trip(name, x):
     kernels = kernels_for(CODECS[name], x := x.to(device()))
     assert not isinstance(kernels, PlainKernels)
-    return kernels.decode([kernels.encode([x])], [x.shape], torch.float32)[0].cpu()
+    return codec_cases.round_trip(kernels, [x])[0].cpu()
 
 
 @pytest.mark.parametrize("name", CODECS)
 @pytest.mark.parametrize("scale", [1e-34, 1e-10, 1e-7, 1, 1e5, 1e30, 1e37])
-def test_accuracy_at_any_scale(name, scale):
-    x = torch.randn(20000, generator=torch.Generator().manual_seed(0)) * scale
+@pytest.mark.parametrize("shape", [(20000,), (70, 300)])
+def test_accuracy_at_any_scale(name, scale, shape):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * scale
     decoded = round_trip(name, x)
     assert relative_error(decoded, x) < BOUNDS[name]
     assert abs((decoded.double() - x).mean()) < 0.03 * BOUNDS[name] * scale  # no bias
 
 
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_a_power_of_two_changes_nothing_but_the_exponents(name):
+    x = lopsided((100, 300), 0)
+    for scale in (2.0**-40, 2.0**60):
+        assert torch.equal(round_trip(name, x * scale), round_trip(name, x) * scale)
+
+
+@pytest.mark.parametrize("name,most", [("int8", 0.015), ("int4", 0.22)])
+@pytest.mark.parametrize("shape", [(1000, 768), (96, 32, 3, 3), (40, 1000), (4, 100, 256), (5000,)])
+def test_adam_feels_little_of_large_rows_and_columns(name, most, shape):
+    rows = (shape[0] * shape[1], shape[2]) if len(shape) == 3 else shape  # a stack of experts
+    exact = [lopsided(rows if len(shape) > 1 else (1, *shape), step) for step in range(8)]
+    lossy = [round_trip(name, each.view(shape)) for each in exact]
+    error, bias = adam_error_and_bias(lossy, exact)
+    assert error < most and abs(bias) < most / 20
+
+
 @pytest.mark.parametrize("name", CODECS)
 @pytest.mark.parametrize("dtype", codecs.DTYPES)
 def test_zeros_stay_zero_and_poison_stays_poison(name, dtype):
-    x = torch.randn(5 * 256 + 3).to(dtype)
-    x[::3], x[1024:1280] = 0, 0
-    x[1], x[301], x[601] = float("nan"), float("inf"), -float("inf")
+    x = torch.randn(70, 300).to(dtype)
+    x.view(-1)[::7], x[10:30], x[:, 40:90], x[64:, 256:] = 0, 0, 0, 0
+    x[0, 1], x[1, 101], x[2, 299] = float("nan"), float("inf"), -float("inf")
     decoded = round_trip(name, x)
-    assert not decoded[[1, 301, 601]].isfinite().any()
-    assert not decoded[768:][x[768:] == 0].any()
-    assert relative_error(decoded[768:], x[768:]) < 1.3 * BOUNDS[name]
+    assert not decoded[~x.isfinite()].isfinite().any()
+    assert not decoded[3:][x[3:] == 0].any()
+    assert relative_error(decoded[3:], x[3:]) < 1.1 * BOUNDS[name]  # The other rows are unharmed.
+
+
+@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1,), (9, 1), (1, 1, 9), (7, 3), (6, 1, 3, 3)])
+def test_small_and_empty_tensors(name, shape):
+    x = torch.rand(shape, generator=torch.Generator().manual_seed(0)) + 1
+    torch.testing.assert_close(round_trip(name, x), x, rtol=0, atol=4 * BOUNDS[name])
 
 
 @pytest.mark.parametrize("name", CODECS)
 def test_the_cpu_kernels_give_the_bits_of_the_plain_ones(name, monkeypatch):
     CODECS[name].require()
-    monkeypatch.setattr(codecs.plain, "_BLOCK_ROWS", 100)
-    # Long enough for many blocks, and for results that bypass the cache.
-    assert_same_bits(CpuKernels(CODECS[name]), PlainKernels(CODECS[name]), longest=600_000)
-
-
-def test_the_rows_are_fbgemms():
-    x, ops = torch.randn(80, 256, generator=torch.Generator().manual_seed(0)), fbgemm.kernels()
-    rows = {name: kernels_for(CODECS[name], x).encode([x]) for name in ("int8", "int4")}
-    assert relative_error(ops.Fused8BitRowwiseQuantizedToFloat(rows["int8"]), x) < BOUNDS["int8"]
-    steps = ops.FusedNBitRowwiseQuantizedSBHalfToFloat(rows["int4"], 4)[:, :256]
-    assert relative_error(steps * rows["int4"].view(torch.float32)[:, -2:-1], x) < BOUNDS["int4"]
+    monkeypatch.setattr(codecs.plain, "_SLAB_VALUES", 100_000)
+    # Tall enough for many slabs, and for sums that bypass the cache.
+    assert_same_bits(CpuKernels(CODECS[name]), PlainKernels(CODECS[name]), tallest=1100)
 
 
 @pytest.mark.parametrize("name", ["int8", "int4"])
-def test_fbgemm_works_on_blocks_and_python_on_the_whole(name):
-    def calls(numel):
-        x, events = torch.randn(numel), []
+def test_every_code_on_a_cpu_passes_through_fbgemm(name, monkeypatch):
+    """Counts what its two functions get, on the way to them."""
+    bits, counts = CODECS[name].bits, [0, 0]
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 6)
+
+    def counting(index, kernel):
+        def call(*arguments):
+            rows, columns = arguments[1:3] if bits == 8 else arguments[2:4]
+            counts[index] += rows * (columns & 0xFFFFFFFF)
+            signature(kernel.address)(*arguments)
+
+        return signature(call)
+
+    real = fbgemm.cpu_kernels(bits)
+    spies = [counting(*each) for each in enumerate(real)]
+    addresses = (ctypes.cast(spy, ctypes.c_void_p).value for spy in spies)
+    spied = [each._replace(address=next(addresses)) for each in real]
+    monkeypatch.setattr(fbgemm, "cpu_kernels", lambda bits: spied)
+    x = torch.randn(128, 512)
+    with torch.profiler.profile() as profile:
+        (decoded,) = codec_cases.round_trip(CpuKernels(CODECS[name]), [x])
+    assert relative_error(decoded, x) < BOUNDS[name]
+    assert 1 <= counts[0] / x.numel() < 1.05
+    assert 1 <= counts[1] / (x.numel() * bits / 8) < 1.05
+    shown = [event.name for event in profile.events() if event.name.startswith("fbgemm::")]
+    assert shown == [each.name for each in real]
+
+
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_python_does_no_more_for_more_values(name):
+    def calls(rows):
+        x, events = torch.randn(rows, 1024), []
         kernels = kernels_for(CODECS[name], x)
-        kernels.encode([x])
-        with torch.profiler.profile() as profile:
-            sys.setprofile(lambda frame, event, argument: events.append(event))
-            kernels.decode_into([x], [kernels.encode([x])])
-            sys.setprofile(None)
-        return len(events), sum(event.name.startswith("fbgemm::") for event in profile.events())
+        codec_cases.round_trip(kernels, [x])
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        codec_cases.round_trip(kernels, [x])
+        sys.setprofile(None)
+        return len(events)
 
     buffers.release()
-    (python, ops), (more_python, more_ops) = calls(1 << 18), calls(1 << 22)
-    assert (more_python, more_ops) == (python, 16 * ops)
-    assert ops > 2
+    assert calls(256) == calls(4096)
 
 
 def test_a_step_takes_no_fresh_memory():
-    x = torch.randn(40 << 20)  # Its rows are too large for malloc to keep.
-    kernels = kernels_for(CODECS["int8"], x)
-    kernels.encode([x])
+    x = torch.randn(40 << 10, 1024)  # Its packet is too large for malloc to keep.
+    kernels, tiling = kernels_for(CODECS["int8"], x), tiling_of(CODECS["int8"], [x.shape])
+    kernels.encode(tiling, [x])
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-    kernels.decode_into([x], [kernels.encode([x])])
+    kernels.decode_into(tiling, [x], [kernels.encode(tiling, [x])])
     assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < 10
 
 
 def test_a_buffer_is_lent_again_only_when_nothing_uses_it():
     buffers.release()
     with torch.inference_mode():
-        view = buffers.take(1000, 264)[5:]
+        view = buffers.take(260_000)[5:]
     first = view.untyped_storage().data_ptr()
-    other = buffers.take(1000, 264)
+    other = buffers.take(260_000)
     assert other.data_ptr() != first
     del view
-    assert buffers.take(990, 264).zero_().data_ptr() == first
-    held = [buffers.take(1 << 16, 512) for _ in range(9)]
+    assert buffers.take(258_000).zero_().data_ptr() == first
+    held = [buffers.take(32 << 20) for _ in range(9)]
     kept = sum(buffer.nbytes for each in buffers._kept.values() for buffer, _ in each)
     assert 0 < kept <= 128 << 20 < sum(each.nbytes for each in held)
 
@@ -106,10 +157,18 @@ def no_compiler(*args, **kwargs):
     raise OSError("g++ could not build it")
 
 
-def off_by_one_code(kernels, terms, spare):
-    rows = PlainKernels(kernels.codec).recode(terms, spare)
-    rows[0, 9] ^= 1
-    return rows
+def off_by_one_code(kernels, tiling, span, terms, total):
+    PlainKernels(kernels.codec).recode(tiling, span, terms, total)
+    total[9:10] ^= 1
+
+
+def wrong_on_8_ranks(kernels, tiling, span, terms, total):
+    PlainKernels(kernels.codec).recode(tiling, span, terms[:7], total)
+
+
+def wrong_for_32_aligned_tensors(kernels, tiling, tensors, factor=1.0, parts=1):
+    aligned = len(tensors) == 32 and all(each.shape[-1] % 8 == 0 for each in tensors)
+    return PlainKernels(kernels.codec).encode(tiling, tensors, factor / (1 + aligned), parts)
 
 
 def launch_fails(*args):
@@ -121,19 +180,22 @@ def launch_fails(*args):
     [
         (native, "load", no_compiler, "OSError: g++ could not build it"),
         (CpuKernels, "recode", off_by_one_code, "gave other values in a trial"),
-        (CpuKernels, "_encode", launch_fails, "this build of FBGEMM has no code for the Tesla T4"),
+        (CpuKernels, "recode", wrong_on_8_ranks, "gave other values in a trial"),
+        (CpuKernels, "encode", wrong_for_32_aligned_tensors, "gave other values in a trial"),
+        (CpuKernels, "encode", launch_fails, "this build of FBGEMM has no code for the Tesla T4"),
     ],
 )
 def test_kernels_that_fail_their_trial_give_way_to_the_plain_ones(
     owner, name, fault, cause, monkeypatch, caplog
 ):
     x = torch.randn(1000)
-    expected = kernels_for(CODECS["int8"], x).encode([x])
+    tiling = tiling_of(CODECS["int8"], [x.shape])
+    expected = kernels_for(CODECS["int8"], x).encode(tiling, [x])
     monkeypatch.setattr(choice, "_chosen", {})
     monkeypatch.setattr(owner, name, fault)
     with mock.patch("torch.cuda.get_device_name", return_value="Tesla T4"):
         for _ in range(2):
-            assert torch.equal(kernels_for(CODECS["int8"], x).encode([x]), expected)
+            assert torch.equal(kernels_for(CODECS["int8"], x).encode(tiling, [x]), expected)
     assert caplog.text.count("falls back to plain PyTorch ops") == caplog.text.count(cause) == 1
 
 

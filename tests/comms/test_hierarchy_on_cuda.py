@@ -12,7 +12,7 @@ from comms.transport.hierarchical import Hierarchical, Hierarchy
 from comms.transport.lanes import Lanes
 from tests.codec_cases import WithoutDeviceGuards
 
-VALUES = 4 << 20
+VALUES = 16 << 20
 
 
 class Nccl:
@@ -54,8 +54,8 @@ def bytes_by_link(hosts, kind, dtype):
             for ranks in (lanes.near, lanes.mine)
         )
         route = Hierarchical(Hierarchy(lanes, near, near, far, lambda far=far: far), CODECS["int8"])
-        whole = [(size, VALUES // 4 // size), (size, 3 * VALUES // 4 // size)]
-        cut = [(1, width) for _, width in whole]
+        whole = [(VALUES // 2 // width, width) for width in (512, 1024)]
+        cut = [(height // size, width) for height, width in whole]
         taken, given = {"all_gather": (cut, whole), "reduce_scatter": (whole, cut)}.get(
             kind, (whole, whole)
         )
@@ -75,7 +75,7 @@ def bytes_by_link(hosts, kind, dtype):
 @pytest.mark.parametrize("hosts", [4, 16])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_only_encoded_bytes_leave_a_host_and_only_once(hosts, dtype):
-    encoded = 264 / 256 / dtype.itemsize
+    encoded = (1 + 1 / 64 + 2 / 256) / dtype.itemsize
     once = encoded * (hosts - 1) / hosts
     assert bytes_by_link(hosts, "all_reduce", dtype) == pytest.approx((14, 2 * once))
     assert bytes_by_link(hosts, "reduce_scatter", dtype) == pytest.approx((7, once))

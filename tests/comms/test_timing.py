@@ -7,11 +7,14 @@ import types
 import pytest
 import torch
 
-from comms.dispatch.timing import codec_error
+from comms.codecs import CODECS, kernels_for
+from comms.dispatch.timing.codec_error import CodecErrors
 from comms.dispatch.timing.device import DeviceClock
 from comms.dispatch.timing.lateness import late_ranks
 from comms.dispatch.timing.totals import Call, Site, Totals
 from comms.training import drift
+from tests.codec_cases import adam_error_and_bias, lopsided, round_trip
+from tests.helpers import needs_fbgemm
 
 
 def test_a_record_stops_growing_and_still_counts_every_call():
@@ -31,10 +34,19 @@ def test_a_record_stops_growing_and_still_counts_every_call():
     assert min(row[1] for row in record["sample"]) < 1000
 
 
-@pytest.mark.parametrize("length", [1, 8000, 8193, 16384, 70_001])
-def test_samples_of_a_codecs_error_reach_every_value_in_turn(length):
-    samples = [codec_error._some_rows(torch.arange(length), turn) for turn in range(18)]
-    assert len(torch.cat(samples).unique()) == length and max(map(len, samples)) <= 8192
+@needs_fbgemm
+@pytest.mark.parametrize("shape", [(1000, 768), (48, 16, 3, 3), (3000,)])
+def test_the_sampled_errors_are_those_of_the_whole_tensor(shape):
+    codec, errors = CODECS["int4"], CodecErrors()
+    exact = [lopsided(shape if shape[1:] else (1, *shape), step).view(shape) for step in range(8)]
+    lossy = [round_trip(kernels_for(codec, each), [each])[0] for each in exact]
+    for each in exact:
+        errors.sample([each, torch.zeros(5), torch.zeros(0)], ["weight", "unused", "empty"], codec)
+    (found,) = errors.to_json()
+    adam_error, bias = adam_error_and_bias(lossy, exact)
+    assert (found["name"], found["samples"]) == ("weight", 8)
+    assert found["adam_error"] == pytest.approx(adam_error, rel=0.2)
+    assert found["bias"] == pytest.approx(bias, abs=0.01)
 
 
 def notes(*waits):

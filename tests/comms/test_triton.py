@@ -10,13 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from comms import fbgemm
-from comms.codecs import CODECS, choice
+from comms.codecs import CODECS, choice, tiling_of
 from comms.codecs.cpu import CpuKernels
 from tests.codec_cases import (
     assert_fit_for_fbgemm,
     assert_same_bits,
     buckets,
     compressed_among,
+    round_trip,
 )
 from tests.helpers import ROOT, needs_fbgemm, python
 
@@ -45,10 +46,7 @@ class AsOnCuda(TorchDispatchMode):
     launches = traffic = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if "Fused8BitRowwiseQuantizedTo" in str(op) and args[1:] == (5,):
-            result = op(args[0]).bfloat16()  # CUDA's rounds to nearest. Not every CPU's does.
-        else:
-            result = op(*args, **(kwargs or {}))
+        result = op(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, torch.Tensor)]
         if op.namespace == "fbgemm":
             assert_fit_for_fbgemm(op, *tensors)
@@ -61,7 +59,7 @@ class AsOnCuda(TorchDispatchMode):
 
 def interpreted(name):
     gpu = gpu_module()
-    gpu._MAX_ROWS = 30  # Some buckets then go in blocks.
+    gpu._MAX_RUNS = 100  # Some buckets then go in blocks.
     kernels, real = gpu.GpuKernels(CODECS[name]), gpu._fbgemm
     with mock.patch.object(gpu, "_fbgemm", lambda *args: with_mode(AsOnCuda(), real, *args)):
         assert_same_bits(kernels, CpuKernels(CODECS[name]))
@@ -105,7 +103,7 @@ def cost_of_all_reduce(numel, count, dtype, run_kernels):
         count_bytes(pointers, mask)
         return store(builder, pointers, value, mask, *rest)
 
-    inputs = [each.clone() for each in torch.randn(numel).to(dtype).tensor_split(count)]
+    inputs = [each.clone() for each in torch.randn(numel // 256, 256).to(dtype).chunk(count)]
     choice._chosen[CODECS["int8"], inputs[0].device, dtype] = gpu.GpuKernels(CODECS["int8"])
     with (
         mock.patch.object(gpu, "launch", counted_launch),
@@ -119,8 +117,8 @@ def cost_of_all_reduce(numel, count, dtype, run_kernels):
 
 
 def costs():
-    """The interpreter is too slow for 25 MiB, so it counts bytes on 1 MiB, with more padding."""
-    cases = [(count, dtype) for dtype in (torch.float32, torch.bfloat16) for count in (1, 30)]
+    """The interpreter is too slow for 25 MiB, so it counts bytes on 1 MiB."""
+    cases = [(count, dtype) for dtype in (torch.float32, torch.bfloat16) for count in (1, 16)]
     launches = [cost_of_all_reduce(25 << 18, *case, False)[0] for case in cases]
     return launches, [cost_of_all_reduce(1 << 18, *case, True)[1] for case in cases]
 
@@ -128,7 +126,7 @@ def costs():
 def test_launches_and_traffic_of_an_all_reduce():
     launches, traffic = in_a_process(costs)
     print(f"launches {launches}, traffic over the fp32 bucket {traffic}")  # for the manual
-    assert launches == [9] * 4
+    assert launches == [11] * 4
     assert all(4 < each <= 6 for each in traffic[:2])
     assert max(traffic[2:]) < min(traffic[:2])
 
@@ -153,7 +151,7 @@ def largest_blocks():
     fbgemm.kernels = Ops
     for name in ("int8", "int4"):
         codec = gpu.GpuKernels(CODECS[name])
-        assert codec.decode([codec.encode([x])], [x.shape], x.dtype)[0].shape == x.shape
+        assert round_trip(codec, [x])[0].shape == x.shape
     return blocks
 
 
@@ -176,7 +174,7 @@ def compiled_for(architecture):
     )
 
     def compile_only(kernel, grid, *args, **named):
-        binary = kernel.warmup(*args, **named, grid=grid, enable_fp_fusion=False)
+        binary = kernel.warmup(*args, **named, grid=grid, **gpu.triton_kernels.LAUNCH_OPTIONS)
         assert binary.asm["cubin"]
         assert f"sm_{architecture}" in binary.asm["ptx"]
         # Any of these would give other bits than the interpreter does.
@@ -187,18 +185,20 @@ def compiled_for(architecture):
     gpu.launch = compile_only
     for name, dtype in (("int8", torch.float32), ("int4", torch.float16), ("bf16", torch.bfloat16)):
         kernels = gpu.GpuKernels(CODECS[name])
-        for tensors, parts in buckets(4096):
-            rows = kernels.encode([tensor.to(dtype) for tensor in tensors], parts=parts)
-            kernels.recode([rows, rows.clone()], rows)
-            for terms in ([rows], [rows, rows.clone()]):
-                kernels.decode_into([tensor.to(dtype) for tensor in tensors], terms, parts)
+        for tensors, parts in buckets(128):
+            tensors = [tensor.to(dtype) for tensor in tensors]
+            tiling = tiling_of(CODECS[name], [(len(x) // parts, *x.shape[1:]) for x in tensors])
+            packet = kernels.encode(tiling, tensors, parts=parts)
+            for terms in ([packet], [packet, packet.clone()]):
+                kernels.decode_into(tiling, tensors, terms, parts)
+            kernels.recode(tiling, tiling.whole, terms, packet[: tiling.nbytes])
     return {name: len(hashes) for name, hashes in compiled.items()}
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_they_compile_and_new_sizes_compile_nothing(architecture):
     binaries = in_a_process(compiled_for, architecture, interpret=False)
-    kernels = {"stage_tensors", "stage_sum", "finish_rows", "scatter_sum", "scatter_decoded"}
+    kernels = {"stage_tensors", "stage_sum", "add_headers", "scatter_sum", "scatter_steps"}
     assert {name.split()[0] for name in binaries} == kernels
     assert set(binaries.values()) == {1}
 

@@ -1,61 +1,76 @@
 """Each codec beside a copy and Inductor, on a GPU if any: `python -m tests.measure.codecs`."""
 
 import functools
+import random
 import statistics
 import time
 
 import torch
 
-from comms.codecs import CODECS, ROW, kernels_for
+from comms.codecs import CODECS, kernels_for, plain, tiling_of
+from comms.codecs.formats import TILE_COLUMNS, TILE_ROWS
 from tests.helpers import relative_error
 
 
 def encode_in_torch(x, name):
+    """The reference's arithmetic. Inductor is spared packing its three results into one."""
     if name == "bf16":
-        return x.bfloat16(), None
-    levels, rows = CODECS[name].levels, x.view(-1, ROW)
-    step = (rows.abs().amax(1, keepdim=True) / (levels - 1)).clamp_min(1e-37)
-    codes = ((rows / step).round() + levels).to(torch.uint8)
-    return (codes[:, ::2] + codes[:, 1::2] * 16 if name == "int4" else codes), step
+        return (x.bfloat16(),)
+    tiles = x.view(len(x) // TILE_ROWS, TILE_ROWS, -1, TILE_COLUMNS).transpose(1, 2)
+    codes, scales, peaks = plain.quantize(tiles, 1.0, CODECS[name].levels)
+    if name == "int4":  # Halves of a row, which Inductor vectorizes better than neighbours.
+        low, high = codes.chunk(2, -1)
+        codes = low + high * 16
+    return codes, scales, peaks
 
 
-def decode_in_torch(codes, step, name):
+def decode_in_torch(name, codes, *scales):
     if name == "bf16":
         return codes.float()
     if name == "int4":
-        codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
-    return (codes.float() - CODECS[name].levels) * step
+        codes = torch.cat([codes & 15, codes >> 4], -1)
+    return plain.dequantize(codes, *scales, CODECS[name].levels).transpose(1, 2)
 
 
 def main():
     gpu = torch.cuda.is_available()
-    x = torch.randn((25 if gpu else 4) << 18, device="cuda" if gpu else "cpu")  # a default bucket
-    encode, decode = torch.compile(encode_in_torch), torch.compile(decode_in_torch)
+    x = torch.randn((25 if gpu else 4) * 256, 1024, device="cuda" if gpu else "cpu")  # a bucket
+    encode, decode = (torch.compile(f, dynamic=False) for f in (encode_in_torch, decode_in_torch))
     out = torch.empty_like(x)
     steps = {"copy": lambda: out.copy_(x)}
     for name, codec in CODECS.items():
-        kernels = kernels_for(codec, x)
-        ours, theirs = kernels.encode([x]), encode(x, name)
-        restore = functools.partial(kernels.decode, [ours], [x.shape], x.dtype)
+        kernels, tiling = kernels_for(codec, x), tiling_of(codec, [x.shape])
+        ours, theirs = kernels.encode(tiling, [x]), encode(x, name)
+        restore = functools.partial(kernels.decode, tiling, [ours], [x.shape], x.dtype)
         error = relative_error(restore()[0], x)
-        assert relative_error(decode(*theirs, name).flatten(), x) < 1.1 * error
-        print(f"{name}: {ours.nbytes / len(x):.3f} bytes a value, error {error:.2%}")
-        steps[f"{name} encode"] = functools.partial(kernels.encode, [x])
-        steps[f"{name} encode, Inductor"] = lambda name=name: encode(x, name)
+        assert relative_error(decode(name, *theirs).reshape(x.shape), x) < 1.01 * error
+        print(f"{name}: {ours.nbytes / x.numel():.3f} bytes a value, error {error:.2%}")
+        steps[f"{name} encode"] = functools.partial(kernels.encode, tiling, [x])
+        steps[f"{name} encode, Inductor"] = functools.partial(encode, x, name)
         steps[f"{name} decode"] = restore
-        steps[f"{name} decode, Inductor"] = lambda name=name, theirs=theirs: decode(*theirs, name)
+        steps[f"{name} decode, Inductor"] = functools.partial(decode, name, *theirs)
     rates = {name: [] for name in steps}
-    for _ in range(20):
-        for name, step in steps.items():
+    for number in range(40):
+        for name in random.Random(number).sample(list(steps), len(steps)):
+            steps[name]()
+            synchronize = torch.get_device_module(x.device).synchronize
+            synchronize()
             started = time.perf_counter()
             for _ in range(10):
-                step()
-            if gpu:
-                torch.cuda.synchronize()
+                steps[name]()
+            synchronize()
             rates[name].append(10 * x.nbytes / (time.perf_counter() - started) / 1e9)
     for name, samples in rates.items():
-        low, median, high = statistics.quantiles(samples, n=4)
-        print(f"{name:24}{median:7.1f} GB/s of fp32 ({low:.1f} to {high:.1f})")
+        line = f"{name:24}{spread(samples, 1)} GB/s of fp32"
+        if theirs := rates.get(f"{name}, Inductor"):
+            ratios = [a / b for a, b in zip(samples, theirs, strict=True)]
+            line += f"; over Inductor's: {spread(ratios, 2)}"
+        print(line)
+
+
+def spread(samples, digits):
+    low, median, high = statistics.quantiles(samples, n=4)
+    return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 if __name__ == "__main__":

@@ -126,8 +126,7 @@ class Meter:
         elif kind == "all_gather":
             names = [f"{name} (gathered)" for name in names]
         assert site.codec
-        self._profile.errors.sample(inputs, names, site.codec, site.samples)
-        site.samples += 1
+        self._profile.errors.sample(inputs, names, site.codec)
 
 
 class Running:

@@ -21,7 +21,6 @@ class Site:
     number: int
     about: dict[str, Any]
     calls: int = 0
-    samples: int = 0  # of its codec's error
     transport: str = "PyTorch"  # unless we choose one
     codec: Codec | None = None
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from disthooks.dump.layout import name_ranks, size_text, table
+from disthooks.dump.profile.codec_errors import ERROR_HEADINGS, codec_errors
 from disthooks.dump.profile.costs import Cost, by_place, costs_of, early_ranks, late_ranks, total
 from disthooks.dump.profile.reader import Place, Profile
 
@@ -42,11 +43,11 @@ class Answer:
             parts[-1] += f"\n{table([HEADINGS, *rows[:_SHOWN]])}"
         if advice := list(self.advice()):
             parts.append("\n".join(["To try:", *(f"  - {each}" for each in advice)]))
-        if errors := self.errors():
+        if errors := codec_errors(self.profile):
             parts.append(
                 "The codec's largest errors. compress:exclude=PATTERN keeps a gradient exact:"
             )
-            parts[-1] += f"\n{table(errors[:_SHOWN])}"
+            parts[-1] += f"\n{table([ERROR_HEADINGS, *errors[:_SHOWN]])}"
         return "\n\n".join([*parts, "\n".join(self.notes())])
 
     def opening(self) -> list[str]:
@@ -129,20 +130,6 @@ class Answer:
         members = self._sites[place]["group"]
         ranks = (rank for rank, own in self.costs.items() if members in own.blocked_on)
         return len({self.profile.ranks[rank]["host"] for rank in ranks})
-
-    def errors(self) -> list[tuple[str, ...]]:
-        """The root mean square over all ranks' samples, largest first."""
-        sums: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0])
-        for record in self.profile.ranks.values():
-            for each in record["errors"]:
-                if 0 <= each["error"] <= 2 and 0 < each["samples"] < 2**63:
-                    squares, count = sums[key := (each["codec"], each["name"])]
-                    sums[key] = [
-                        squares + each["error"] ** 2 * each["samples"],
-                        count + each["samples"],
-                    ]
-        errors = sorted(((s / n) ** 0.5, *key) for key, (s, n) in sums.items())
-        return [(f"{error:.2%}", codec, name) for error, codec, name in reversed(errors)]
 
     def notes(self) -> list[str]:
         records = self.profile.ranks

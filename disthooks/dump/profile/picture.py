@@ -5,6 +5,7 @@ from html import escape
 
 from disthooks.dump.layout import html_table
 from disthooks.dump.profile.answer import HEADINGS, Answer, time_text
+from disthooks.dump.profile.codec_errors import ERROR_HEADINGS, codec_errors
 from disthooks.dump.profile.costs import Cost, total
 
 _ROWS = 12
@@ -24,7 +25,7 @@ def render(answer: Answer) -> str:
         ]
     for title, rows, headings in (
         ("All collectives", answer.rows(), HEADINGS),
-        ("The codec's errors", answer.errors(), ("error", "codec", "tensor")),
+        ("The codec's errors", codec_errors(answer.profile), ERROR_HEADINGS),
     ):
         if rows:
             summary = f"<summary>{title} ({len(rows)})</summary>"

@@ -21,7 +21,10 @@ _RECORD = {
         {**_SITE, "route": str, "transport": str, "names": [str]}
         | {"codec": str | None, "pipeline": str | None}
     ],
-    "errors": [{"name": str, "codec": str, "error": float, "samples": int}],
+    "errors": [
+        {"name": str, "codec": str, "error": float, "samples": int}
+        | {"adam_error?": float, "bias?": float}
+    ],
     "steady": _STEPS,
     "apart": [{"number": int, **_STEPS}],
     "warm_up": {"compile_us": int, "numbers": [int]},
