@@ -15,7 +15,7 @@ FBGEMM_PACKAGE ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),fbgemm-g
 # torchvision, which timm needs, loads only beside PyPI's own build of one torch release.
 VISION_2.14.1 := torchvision==0.29.1 timm
 
-.PHONY: demo quick test test-gpu lint compat bench bench-gpu measure
+.PHONY: demo quick test test-gpu lint compat bench bench-gpu measure convergence
 
 demo: $(VENV)/.base
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(RANKS) launch/train.py $(ARGS)
@@ -46,8 +46,11 @@ bench-gpu: $(VENV)/.bench $(VENV)/.test
 	PYTHONPATH=launch $(BIN)/python -m bench --cuda $(ARGS)
 
 measure: $(VENV)/.test
-	for name in agreement codecs compile_time endurance programs store_load; do \
+	for name in adam agreement codecs compile_time endurance programs store_load; do \
 		OMP_NUM_THREADS=1 $(BIN)/python -m tests.measure.$$name || exit; done
+
+convergence: $(VENV)/.bench
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 3 launch/convergence.py $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -17,7 +17,7 @@ _chosen: dict[tuple[Codec, torch.device, torch.dtype], Kernels] = {}
 # The shapes of each trial's tensors, and the terms that it adds up. A GPU's kernels differ by the
 # number of tensors, by whether those are aligned, and by the number of terms. FBGEMM's encoder has
 # one kernel for up to 20 of its rows, and another for more.
-_TRIALS = [
+_TRIALS: list[tuple[list[tuple[int, ...]], int]] = [
     ([(130, 264)], 2),
     ([(2, 19), (6,)], 3),
     ([(2 + 2 * (n % 3), 16 + 8 * n) for n in range(32)], 8),

@@ -40,6 +40,7 @@ ROWS = {
     "dp": Row("Data parallel", "data_parallel"),
     "dp-wide": Row("Data parallel, width 640", "data_parallel", width=640),
     "dp-slow": Row("Data parallel, 1 Gbit/s", "data_parallel", mbits=1000, codec="int8"),
+    "dp-slow-int4": Row("Data parallel, 1 Gbit/s, int4", "data_parallel", mbits=1000, codec="int4"),
     "llama": Row("Llama, data parallel", "llama"),
     "sharded": Row("Sharded data parallel", "sharded"),
     "sharded-slow": Row("Sharded data parallel, 1 Gbit/s", "sharded", mbits=1000, codec="int8"),

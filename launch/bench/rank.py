@@ -70,7 +70,8 @@ def time_workload(name: str, codec: str | None, width: int | None, rounds: int) 
     }
     for variant, error in errors.items():
         lossy = re.search("fp16|int8|auto", variant) or (codec and "disthooks" in variant)
-        if not error <= (1 if "PowerSGD" in variant else 0.03 if lossy else 1e-4):
+        most = 1e-4 if not lossy else 0.15 if codec == "int4" else 0.03
+        if not error <= (1 if "PowerSGD" in variant else most):
             raise SystemExit(f"{variant} computes other values: relative error {error:.2g}")
     del results, exact
     return {"samples": interleaved(world, steps, rounds), "errors": errors}

@@ -56,7 +56,8 @@ def test_adam_feels_little_of_large_rows_and_columns(name, most, shape):
     exact = [lopsided(rows if len(shape) > 1 else (1, *shape), step) for step in range(8)]
     lossy = [round_trip(name, each.view(shape)) for each in exact]
     error, bias = adam_error_and_bias(lossy, exact)
-    assert error < most and abs(bias) < most / 20
+    # Each value of a vector is its column's largest, so it lies near the last code, and below it.
+    assert error < most and abs(bias) < most / (20 if len(shape) > 1 else 10)
 
 
 @pytest.mark.parametrize("name", CODECS)

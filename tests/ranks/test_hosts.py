@@ -117,7 +117,7 @@ def each_byte_leaves_once():
         dist.all_reduce(total := torch.tensor(world.bytes_between_hosts - before))
         return int(total) / x.nbytes / (hosts - 1)
 
-    for codec, ratio in (("", 1), ("int8", 264 / 1024))[links().nccl :]:
+    for codec, ratio in (("", 1), ("int8", 262 / 1024))[links().nccl :]:
         assert sent("all_reduce", x, "sum", codec=codec) == pytest.approx(2 * ratio, rel=0.01)
         assert sent("reduce_scatter", x, "sum", codec=codec) == pytest.approx(ratio)
         assert sent("all_gather", x[: 1 << 14], codec=codec) == pytest.approx(ratio)

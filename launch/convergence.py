@@ -1,0 +1,157 @@
+"""Trains two models with each codec, and compares their losses on text that they have not seen.
+
+torchrun --nproc-per-node 3 launch/convergence.py
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections.abc import Callable
+from pydoc_data.topics import topics
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers.utils import logging
+
+import comms
+
+PRETRAINED = "distilbert/distilgpt2"
+CONTEXT = 64
+VARIANTS = ("exact", "int8", "int4", "crude")
+
+
+class Task(NamedTuple):
+    title: str
+    build: Callable[[], nn.Module]
+    training: Tensor  # tokens
+    held_out: Tensor
+    steps: int
+    batch: int  # sequences on each rank
+    rate: float
+
+
+def tasks() -> dict[str, Task]:
+    """The text is Python's language reference. Its topics repeat paragraphs, which count once."""
+    paragraphs = sorted({each for topic in topics.values() for each in topic.split("\n\n")})
+    random.Random(0).shuffle(paragraphs)
+    text = "\n".join(" ".join(each.split()) for each in paragraphs)
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(PRETRAINED)(text, verbose=False).input_ids)
+    vocabulary, renumbered = tokens.unique(return_inverse=True)
+    cut = 96 * CONTEXT
+    small = LlamaConfig(
+        vocab_size=len(vocabulary),
+        hidden_size=128,
+        intermediate_size=384,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        tie_word_embeddings=True,
+    )
+
+    def pretrained() -> nn.Module:
+        return AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
+
+    def fresh() -> nn.Module:
+        return AutoModelForCausalLM.from_config(small)
+
+    return {
+        "fine-tune": Task(
+            "distilgpt2, fine-tuned", pretrained, tokens[cut:], tokens[:cut], 60, 1, 1e-4
+        ),
+        "scratch": Task(
+            "Llama from scratch", fresh, renumbered[cut:], renumbered[:cut], 400, 4, 2e-3
+        ),
+    }
+
+
+def crude(gradient: Tensor) -> Tensor:
+    """The control: 4 bits, with one scale for the whole tensor."""
+    step = gradient.abs().amax().clamp_min(1e-30) / 7
+    return (gradient / step).round_().mul_(step)
+
+
+def loss_on(model: nn.Module, tokens: Tensor) -> Tensor:
+    logits = model(input_ids=tokens[:, :-1], use_cache=False).logits
+    return nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def held_out_loss(world: comms.World, task: Task, variant: str, seed: int) -> float:
+    """The seed sets the first weights and the batches, alike for all variants."""
+    torch.manual_seed(seed)
+    model = task.build().to(world.device).eval()  # There is no dropout.
+    replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    replica.register_comm_hook(*comms.ddp_hook(variant if variant in ("int8", "int4") else None))
+    if variant == "crude":
+        for parameter in model.parameters():
+            parameter.register_hook(crude)
+    optimizer = torch.optim.AdamW(model.parameters(), task.rate, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min(10 * (step + 1) / task.steps, 1 - step / task.steps)
+    )
+    sampler = torch.Generator().manual_seed(seed * world.size + world.rank)
+    windows = task.training.unfold(0, CONTEXT + 1, 1)
+    for _ in range(task.steps):
+        batch = windows[torch.randint(len(windows), (task.batch,), generator=sampler)]
+        loss_on(replica, batch.to(world.device)).backward()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    unseen = task.held_out.unfold(0, CONTEXT + 1, CONTEXT).to(world.device)
+    with torch.no_grad():
+        batches = unseen[world.rank :: world.size].split(4)
+        total = torch.stack([loss_on(model, each) * len(each) for each in batches]).sum()
+    return float(comms.all_reduce(total)) / len(unseen)
+
+
+def table(losses: dict[str, list[float]]) -> str:
+    """Each run is set against the exact one with its seed."""
+    exact, mean = losses["exact"], statistics.fmean
+    spread = (max(exact) - min(exact)) / mean(exact)
+    lines = [f"  exact  {mean(exact):.4f}  the seeds are up to {spread:.2%} apart"]
+    for variant in VARIANTS[1:]:
+        over = [ours / theirs - 1 for ours, theirs in zip(losses[variant], exact, strict=True)]
+        lines.append(
+            f"  {variant:6} {mean(losses[variant]):.4f}  "
+            f"{mean(over):+.3%} over exact ({min(over):+.3%} to {max(over):+.3%})"
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--only", choices=["fine-tune", "scratch"])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="in place of each model's own")
+    args = parser.parse_args()
+    if args.seeds < 1 or (args.steps is not None and args.steps < 1):
+        parser.error("--seeds and --steps must be at least 1")
+    logging.disable_progress_bar()
+
+    with comms.init_comms() as world:
+        say = print if world.rank == 0 else lambda *args, **kwargs: None
+        started, tables = time.monotonic(), []
+        for name, task in tasks().items():
+            if args.only not in (None, name):
+                continue
+            task = task._replace(steps=args.steps or task.steps)
+            losses: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
+            for seed in range(args.seeds):
+                for variant in VARIANTS:
+                    losses[variant].append(loss := held_out_loss(world, task, variant, seed))
+                    minutes = (time.monotonic() - started) / 60
+                    say(
+                        f"{minutes:4.1f} min  {name}, seed {seed}, {variant}: {loss:.4f}",
+                        flush=True,
+                    )
+            heading = f"{task.title}: held-out loss after {task.steps} steps on {world.size} ranks"
+            tables.append(f"\n{heading}\n{table(losses)}")
+        say("\n".join(tables))
+
+
+if __name__ == "__main__":
+    main()
