@@ -28,6 +28,7 @@ _ROWS, _COLUMNS = tl.constexpr(formats.TILE_ROWS), tl.constexpr(formats.TILE_COL
 _GROUPS, _GROUP_RANGE = tl.constexpr(formats.GROUPS), tl.constexpr(formats.GROUP_RANGE_BITS)
 _LEAST_TYPICAL = tl.constexpr(formats.LEAST_TYPICAL_BITS)
 _SCALE_SHIFT, _LEAST_SCALE = tl.constexpr(formats.SCALE_SHIFT), tl.constexpr(formats.LEAST_SCALE)
+_BELOW_SCALE = tl.constexpr((1 << formats.SCALE_SHIFT) - 1)
 _LEAST_PEAK, _LARGEST_PEAK = tl.constexpr(formats.LEAST_PEAK), tl.constexpr(formats.LARGEST_PEAK)
 _NAN, _INFINITY = tl.constexpr(formats.NAN_PEAK << 16), tl.constexpr(formats.INFINITY_BITS)
 # Triton compiles a kernel again when an integer becomes 1 or a multiple of 16, unless told not to.
@@ -228,7 +229,7 @@ def _quantized(values: tl.tensor, factor: tl.tensor, BITS: tl.constexpr) -> tl.t
     values = tl.where(finite[:, None], values, 0.0)
     units = tl.where(finite, _reciprocal(typical.to(tl.float32, bitcast=True)), 0.0)
     largest = tl.max(_magnitudes(values * units[:, None]), axis=0)
-    scales = ((largest + ((1 << _SCALE_SHIFT) - 1)) >> _SCALE_SHIFT) - _LEAST_SCALE
+    scales = ((largest + _BELOW_SCALE) >> _SCALE_SHIFT) - _LEAST_SCALE
     scales = tl.minimum(tl.maximum(scales, 0), 255)
 
     values *= _reciprocal(_scale_values(scales))[None, :]

@@ -19,6 +19,7 @@ import disthooks
 from comms.job import state
 from disthooks.cli import main
 from disthooks.dump.profile.answer import Answer
+from disthooks.dump.profile.codec_errors import codec_errors
 from disthooks.dump.profile.reader import FILE, open_profile
 from disthooks.dump.records import find_runs
 from tests.attached import Net, attach, batch
@@ -269,13 +270,13 @@ def test_profiling_uses_the_compile_cache_and_changes_no_value(tmp_path):
 
 
 def _spiky_gradient(style):
-    """One value in each row dwarfs the others, which int4 then rounds to zero."""
+    """Large values that are in no one row or column dwarf the others, which int4 rounds to zero."""
     model = model_in(style, "default,compress:codec=int4:min_kb=0:exclude=norm")
     weight = next(p for name, p in model.named_parameters() if name.endswith("1.up.weight"))
-    spiky = torch.ones(weight.numel())
-    spiky[::64] = 16
+    rows, columns = (torch.arange(size) for size in weight.shape)
+    spiky = 1 + 15 * ((rows[:, None] + columns) % 16 == 0).float()
     if style != "fsdp":
-        weight.register_hook(lambda gradient: spiky.view_as(gradient) * 1e-3)
+        weight.register_hook(lambda gradient: spiky * 1e-3)
     train(model, 6)
 
 
@@ -283,12 +284,16 @@ def _spiky_gradient(style):
 @pytest.mark.parametrize("style", ["graph", "ddp", "fsdp"])
 def test_a_codec_reports_its_error_by_parameter(tmp_path, style):
     answer, _ = profiled(tmp_path, "ab", _spiky_gradient, style)
-    errors = {name: float(text[:-1]) for text, _, name in answer.errors()}
+    rows = codec_errors(answer.profile)
+    errors = {name: [float(text[:-1]) for text in figures] for *figures, _, name in rows}
     assert errors.keys() == {n for n, _ in Net().named_parameters() if "norm" not in n}
     assert "int8" not in "".join(each for each in answer.advice() if "all_gather" not in each)
-    assert 5 < errors["blocks.0.up.weight"] < 30
-    if style != "fsdp":  # 63 ones are lost beside each 16
-        assert errors["blocks.1.up.weight"] == pytest.approx(100 * (63 / 319) ** 0.5, abs=1)
+    adam_error, bias, l2_error = errors["blocks.0.up.weight"]
+    assert 5 < adam_error < 30 and abs(bias) < 2 and 5 < l2_error < 30
+    if style != "fsdp":  # 15 ones are lost beside each 16
+        lost = [100 * (15 / 16) ** 0.5, -100 * 15 / 16, 100 * (15 / 271) ** 0.5]
+        assert errors["blocks.1.up.weight"] == pytest.approx(lost, abs=1)
+        assert re.search(r"Adam error +bias.*\n.*blocks.1.up.weight", answer.text())
 
 
 def _killed(folder):
