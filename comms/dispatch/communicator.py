@@ -13,8 +13,8 @@ from comms import compat
 from comms.agreement.diagnosis import Verdict
 from comms.agreement.proposal import Proposal
 from comms.agreement.reporter import Wait
+from comms.dispatch import streams
 from comms.dispatch.links import Links
-from comms.dispatch.streams import SideStreams
 from comms.dispatch.timing import profile
 from comms.dispatch.timing.device import DeviceClock
 from comms.dispatch.timing.lateness import Lateness
@@ -68,14 +68,14 @@ class Communicator:
         self.orphans: list[Pending] = []  # An exception left nothing to wait for these.
         self.carried = 0  # bytes of whole tensors, but for those that shared memory carried alone
         self.worker = Worker(lambda: not job.verdict)
-        self._later = self.worker if self.links.gloo else SideStreams()
+        self._later = self.worker if self.links.gloo else streams.SideStreams()
         self._name, self._size = group.group_name, group.size()
         self._timeout = None if group is dist.group.WORLD else compat.chosen_timeout(group)
         self._stall: Wait | None = None
         self._in_flight = 0
         self.pace, self._lateness = job.attachment(Pace), job.attachment(Lateness)
         self.own_calls = job.attachment(OwnCalls)
-        on_host = self.links.gloo or self.links.fake or device in ("", "cpu")
+        on_host = self.links.gloo or self.links.fake or not streams.has_streams(device)
         self._device_clock = None if on_host else DeviceClock(device)
         self.meter: Meter | None = None
         if device and self._size > 1 and profile.is_wanted():

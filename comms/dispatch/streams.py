@@ -8,6 +8,10 @@ import torch
 from comms.transport.base import Outcome, Transfer
 
 
+def has_streams(device_type: str) -> bool:
+    return device_type != "cpu" and hasattr(getattr(torch, device_type, None), "current_stream")
+
+
 @dataclass(slots=True)
 class _Queued:
     """Work on another stream, which ends with `event`."""

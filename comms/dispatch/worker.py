@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from comms.dispatch import streams
 from comms.transport.base import Outcome, Transfer
 
 _SLICE = timedelta(milliseconds=20)
@@ -42,9 +43,9 @@ class _Handed:
         # The steps are to run as they would on the caller's thread.
         self.inference = torch.is_inference_mode_enabled()
         self.stream: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        if device.type != "cpu":
-            streams = torch.get_device_module(device)
-            self.stream = streams.stream(streams.current_stream(device))
+        if streams.has_streams(device.type):
+            module = torch.get_device_module(device)
+            self.stream = module.stream(module.current_stream(device))
 
     def is_completed(self) -> bool:
         return self.done.is_set()
