@@ -36,7 +36,7 @@ class SideStreams:
 
     def queue(self, first: Transfer, device: torch.device) -> Transfer:
         """What is left for the caller is one event, and the local work behind the last step."""
-        streams, steps = torch.get_device_module(device), []
+        streams = torch.get_device_module(device)
         with torch.accelerator.device_index(device.index):
             # It has priority, or the link would idle while its kernels wait behind the model's.
             stream = self._streams.pop(0) or streams.Stream(priority=-1)
@@ -48,8 +48,8 @@ class SideStreams:
                     outcome.work.wait()
                     if not outcome.continues_on:
                         break
-                    steps.append(outcome)
                     outcome = outcome.finish()
                 (done := streams.Event()).record()
         finish = outcome.finish if isinstance(outcome, Transfer) else outcome.copy
-        return Transfer(_Queued(done, device, buffers=steps), finish)
+        # The first step refers to all memory of the caller's stream that any step uses.
+        return Transfer(_Queued(done, device, buffers=first), finish)

@@ -82,7 +82,7 @@ class Backend:
         output, value = _real(flat, op).view(-1), _real(rows, op).view(-1)
         work = compat.reduce_scatter_into(self.backend, output, value, _reduce_op(op))
         self._count_ring(rows.nbytes)
-        return Transfer(work, lambda: carve(flat, shapes, ALIGN))
+        return _sending(rows, work, lambda: carve(flat, shapes, ALIGN))
 
     def all_to_all(
         self, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int, donated: int
@@ -102,7 +102,7 @@ class Backend:
         else:
             work = compat.all_gather_into(self.backend, rows, mine)
         self._count_ring(output.nbytes)
-        return Transfer(work, lambda: [output])
+        return _sending(value, work, lambda: [output])
 
     def all_to_all_into(
         self, output: Tensor, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
@@ -114,7 +114,7 @@ class Backend:
         row = row_numel(value)
         for peer, count in enumerate(sent):
             self._count(peer, count * row)
-        return Transfer(work, lambda: [output])
+        return _sending(value, work, lambda: [output])
 
     def reduce_shares(
         self, run: Sequence[Tensor], counts: Sequence[int], op: str, tag: int
@@ -177,6 +177,19 @@ def objects_from_all(item: Any, group: dist.ProcessGroup | None = None) -> list[
     items = [None] * dist.get_world_size(group)
     dist.all_gather_object(items, item, group=group)
     return items
+
+
+def _sending(value: Tensor, work: Any, results: Callable[[], list[Tensor]]) -> Transfer:
+    """A step that keeps its input alive for as long as the step, or one built on it, is kept.
+
+    NCCL releases an input at the first wait. If a side stream does that wait, the stream that
+    allocated the input could otherwise reuse its memory while NCCL still reads it.
+    """
+
+    def finish(kept: Tensor = value) -> list[Tensor]:
+        return results()
+
+    return Transfer(work, finish)
 
 
 def _reduce_op(op: str) -> Any:

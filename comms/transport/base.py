@@ -15,6 +15,7 @@ class Transfer:
     """One step of a collective, in flight.
 
     Once `work` is done, `finish` gives the results, or starts the next step and gives that.
+    `finish` must refer to every tensor that `work` uses, since that keeps their memory allocated.
     """
 
     work: Any  # a `dist.Work`, or anything with its `wait`
