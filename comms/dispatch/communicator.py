@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Container
 from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -32,18 +33,23 @@ _LOST_PEER = re.compile("connect|closed|reset|broken pipe|read error|timed out",
 class Pending:
     """A started collective."""
 
-    __slots__ = ("communicator", "outcome", "position", "running")
+    __slots__ = ("communicator", "outcome", "position", "running", "stream")
 
     def __init__(
         self, communicator: "Communicator", outcome: Outcome, position: int | None
     ) -> None:
         self.communicator, self.outcome, self.position = communicator, outcome, position
         self.running: Running | None = None  # while it is measured
+        self.stream: Any = None  # on a GPU, the stream that started it
 
     def result(self) -> list[Tensor]:
         if running := self.running:
             self.running = None
             return running.finish(self.result)
+        if (starter := self.stream) is not None:
+            self.stream, current = None, self.communicator.device_module.current_stream()
+            if current != starter:
+                return streams.finish_across(starter, current, self.outcome, self.result)
         while not isinstance(self.outcome, list):
             self.communicator.advance(self)
         return self.outcome
@@ -75,8 +81,9 @@ class Communicator:
         self._in_flight = 0
         self.pace, self._lateness = job.attachment(Pace), job.attachment(Lateness)
         self.own_calls = job.attachment(OwnCalls)
-        on_host = self.links.gloo or self.links.fake or not streams.has_streams(device)
-        self._device_clock = None if on_host else DeviceClock(device)
+        on_gpu = streams.has_streams(device) and not self.links.fake
+        self.device_module: Any = torch.get_device_module(device) if on_gpu else None
+        self._device_clock = DeviceClock(device) if on_gpu and not self.links.gloo else None
         self.meter: Meter | None = None
         if device and self._size > 1 and profile.is_wanted():
             self.meter = Meter(job.attachment(profile.Profile), self.ledger, self._device_clock)
@@ -123,6 +130,8 @@ class Communicator:
             if outcome.continues_on:
                 outcome = self._later.queue(outcome, outcome.continues_on)
         pending = Pending(self, outcome, self.position)
+        if self.device_module:
+            pending.stream = self.device_module.current_stream()
         if meter := self.meter:
             pending.running, meter.started = meter.started, None
         return pending
