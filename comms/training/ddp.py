@@ -12,6 +12,7 @@ from comms import compat
 from comms.codecs import codec_named
 from comms.dispatch.communicator import Pending
 from comms.dispatch.eager import Call, all_reduce, call_for
+from comms.dispatch.streams import StreamPairs
 from comms.dispatch.timing.own_calls import OwnCalls
 from comms.job import state
 from comms.shapes import as_bytes
@@ -52,7 +53,7 @@ class Averager:
         self._layouts: dict[tuple[int, ...], tuple[list[int], list[Share]]] = {}
         self._open: list[_Bucket] = []
         self._scale: Tensor | None = None
-        self._stream: Any = None
+        self._streams = StreamPairs()
 
     def average(self, bucket: dist.GradBucket) -> Future[Tensor]:
         buffer = bucket.buffer()
@@ -77,12 +78,9 @@ class Averager:
             if not self.holds_back:
                 work.start()
             return future
-        # All of it is queued now, on a stream of its own. A step left for later could land
+        # All of it is queued now, on a side stream. A step left for later could land
         # inside a CUDA graph, or among the user's collectives in an order that ranks differ on.
-        device = torch.get_device_module(buffer.device)
-        self._stream = self._stream or device.Stream()
-        self._stream.wait_stream(device.current_stream())
-        with device.stream(self._stream):
+        with self._streams.use_next(buffer.device):
             work.start()
             work.finish()
         return future
