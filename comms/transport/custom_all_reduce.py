@@ -82,7 +82,7 @@ class CustomAllReduce(Backend):
     """The backend, except for the all-reduces that FBGEMM's kernels take."""
 
     def __init__(self, backend: Backend, buffers: Buffers) -> None:
-        super().__init__(backend.backend, gloo=False)
+        super().__init__(backend.backend, gloo=False, nccl=True)
         self._buffers = buffers
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:

@@ -127,3 +127,12 @@ def with_stand_ins(wrong_rank, warp):
 )
 def test_set_up_and_the_choice_of_kernel(size, wrong_rank, warp, used):
     assert on_ranks(with_stand_ins, size, wrong_rank, warp) == [used] * size
+
+
+def test_an_average_that_it_leaves_to_nccl_is_divided_and_then_summed():
+    nccl = mock.Mock(rank=lambda: 0, size=lambda: 2)
+    transport = custom_all_reduce.CustomAllReduce(Backend(nccl, False, True), buffers=None)
+    transport.all_reduce([torch.ones(16), torch.ones(16)], "avg", 0, 0)
+    (terms,), options = nccl.allreduce.call_args.args
+    assert options.reduceOp == dist.ReduceOp.SUM
+    assert terms.eq(0.5).all()
