@@ -79,7 +79,7 @@ class Kernels:
 
     def two_shot_car_allreduce(self, result, value):
         assert self.calls[-1:] != ["two"]
-        self._sum("two", result, value)
+        self._sum("two", result, self.buffer[: value.numel()].copy_(value.view(-1)))
 
     def _sum(self, name, result, value):
         self.calls.append(name)
@@ -98,8 +98,6 @@ def with_stand_ins(wrong_rank, warp):
     cuda["get_device_properties"] = lambda device: mock.Mock(warp_size=warp)
     with mock.patch.multiple(torch.cuda, is_current_stream_capturing=lambda: False, **cuda):
         buffers = custom_all_reduce.set_up(torch.device("cuda", rank))
-        first, other = torch.cuda.current_stream(), mock.Mock()
-        cuda["current_stream"].return_value = other
         backend, used = Backend(dist.group.WORLD, gloo=False), []
         links = mock.Mock(backend=backend, peer_buffers=buffers, shared_memory=None, gloo=False)
         for shape, recorded in (((3, 256), 0), ((3, 32), 0), ((7,), 0), ((2, 256), 1)):
@@ -110,7 +108,6 @@ def with_stand_ins(wrong_rank, warp):
             (total,) = outcome if kernels.calls else outcome.work.wait() and outcome.finish()
             assert torch.equal(total, torch.full(shape, size))
             used.append(" ".join(kernels.calls))
-    assert other.wait_stream.call_args_list == [mock.call(first)] * any(used)
     return used
 
 

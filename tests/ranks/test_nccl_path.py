@@ -3,16 +3,13 @@
 Gloo carries them here, through the same `ProcessGroup` methods that reach NCCL.
 """
 
-import contextlib
 import os
 import re
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch._inductor.utils import run_and_get_code
-from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import enable_reentrant_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -20,11 +17,8 @@ from torch.utils._pytree import tree_leaves
 import comms
 import disthooks
 from comms import compat
-from comms.codecs import CODECS, kernels_for
-from comms.dispatch import eager
-from comms.transport.backend import Backend
 from disthooks.parallel import gradients
-from tests.helpers import cpu_only, needs_fbgemm, on_ranks, relative_error
+from tests.helpers import cpu_only, needs_fbgemm, on_ranks
 from tests.ranks.test_stack import assert_trains, mlp
 from tests.ranks.test_transports import compressed_collectives, exact_collectives, run
 
@@ -109,70 +103,6 @@ def test_a_reduce_scatter_over_one_rank_stays_away_from_nccl():
     assert on_ranks(as_on_nccl, 1, average_alone)[0].isdisjoint(COLLECTIVES)
 
 
-class Streams:
-    """Stands in for `torch.cuda`, and notes what is queued on which stream."""
-
-    def __init__(self):
-        self.log, self.current = [], "compute"
-
-    def note(self, what):
-        self.log.append(f"{self.current}: {what}")
-
-    def current_stream(self, device=None):
-        return self.current
-
-    def Stream(self, priority):
-        return mock.Mock(wait_stream=lambda other: self.log.append(f"side: follow {other}"))
-
-    def Event(self):
-        return mock.Mock(
-            record=lambda: self.note("record"),
-            wait=lambda stream: self.log.append(f"{stream}: wait event"),
-        )
-
-    @contextlib.contextmanager
-    def stream(self, stream):
-        self.current = "side"
-        yield
-        self.current = "compute"
-
-    def watch(self, owner, name):
-        real = getattr(owner, name)
-
-        def noted(*args, **kwargs):
-            self.note(name)
-            return real(*args, **kwargs)
-
-        setattr(owner, name, noted)
-
-
-def what_is_queued():
-    take_gloo_for_nccl()
-    os.environ["DISTHOOKS_SAME_HOST"] = "0"
-    x, streams = torch.randn(5000, generator=torch.Generator().manual_seed(0)), Streams()
-    kernels = kernels_for(CODECS["int8"], x)
-    for owner, names in (
-        (kernels, ["encode", "recode", "decode"]),
-        (Backend, ["all_to_all_into", "all_gather_into"]),
-        (dist.Work, ["wait"]),
-    ):
-        for name in names:
-            streams.watch(owner, name)
-    with mock.patch("torch.get_device_module", return_value=streams):
-        pending = eager.call_for(x, "avg", None, "int8").pending([x])
-        at_start, streams.log = streams.log, []
-        assert relative_error(pending.result()[0], x) < 0.015
-    return at_start, streams.log
-
-
-@needs_fbgemm
-def test_both_hops_are_queued_at_the_start_and_the_wait_is_one_event():
-    hops = ["follow compute", "wait", "recode", "all_gather_into", "wait", "record"]
-    at_start = ["compute: encode", "compute: all_to_all_into", *(f"side: {each}" for each in hops)]
-    at_wait = ["compute: wait event", "compute: decode"]
-    assert on_ranks(what_is_queued, 3) == [(at_start, at_wait)] * 3
-
-
 def scaled_in_the_graph(passes, check_ranks):
     take_gloo_for_nccl()
     gradients._scales_freely = lambda spec: False  # as on a GPU
@@ -186,22 +116,3 @@ def scaled_in_the_graph(passes, check_ranks):
 @pytest.mark.parametrize(("passes", "check_ranks"), [("default", True), ("", False)])
 def test_a_gpus_gradients_are_scaled_and_then_summed(passes, check_ranks):
     assert on_ranks(scaled_in_the_graph, 3, passes, check_ranks) == [{"sum"}] * 3
-
-
-def ddp_hook_on_a_stream():
-    take_gloo_for_nccl()
-    os.environ["DISTHOOKS_SAME_HOST"] = "0"
-    model = DistributedDataParallel(mlp(), bucket_cap_mb=0.05)
-    state, hook = comms.ddp_hook("bf16")
-
-    def leaves_no_step_for_later(state, bucket):
-        future = hook(state, bucket)
-        assert future.done()
-        return future
-
-    model.register_comm_hook(state, leaves_no_step_for_later)
-    assert_trains(model, lambda x: model(x).backward(x), 0.005)
-
-
-def test_the_ddp_hook_queues_all_its_steps_at_once():
-    on_ranks(ddp_hook_on_a_stream, 3)

@@ -1,0 +1,113 @@
+"""Has a rank with CPU tensors take the branches for a GPU, on the model in `stream_model.py`."""
+
+import functools
+
+import torch
+from torch._inductor.async_compile import AsyncCompile
+
+from comms import compat
+from comms.codecs import choice
+from comms.codecs.plain import PlainKernels
+from comms.dispatch import streams
+from comms.dispatch.links import Links
+from comms.dispatch.worker import Worker
+from comms.training import ddp
+from comms.transport.backend import Backend
+from disthooks.parallel import gradients
+from tests.ranks.test_nccl_path import take_gloo_for_nccl
+from tests.stream_model import Gloo, Gpu, Nccl
+
+
+def install(backend):
+    """`backend` is "nccl" or "gloo". It changes the process for good, so call it only on a rank."""
+    gpu = Gpu()
+    _replace_streams(gpu)
+    _take_gpu_branches()
+    _replace_backends(gpu, backend)
+    _watch_inductor(gpu)
+    _watch_the_worker(gpu)
+    ddp.Future = functools.partial(_future, gpu)
+    return gpu
+
+
+def _replace_streams(gpu):
+    for name in ("Stream", "Event", "stream", "current_stream", "synchronize"):
+        setattr(torch.cpu, name, getattr(gpu, name))
+    torch.Tensor.record_stream = lambda tensor, stream: gpu.record_stream(tensor, stream)
+    resize = torch.UntypedStorage.resize_
+
+    def free_and_allocate(storage, nbytes):
+        """FSDP2 frees and allocates its gathered weights in this way."""
+        gpu.free(storage._cdata)
+        if nbytes:
+            gpu.allocate(storage)
+        return resize(storage, nbytes)
+
+    torch.UntypedStorage.resize_ = free_and_allocate
+
+
+def _take_gpu_branches():
+    torch.Tensor.is_cpu = property(lambda tensor: False)
+    streams.has_streams = bool
+    Links._may_share_memory = False
+    gradients._scales_freely = lambda spec: bool(spec.codec)
+    choice._choose = lambda codec, *_: PlainKernels(codec)  # The model sees only PyTorch's ops.
+
+
+def _replace_backends(gpu, backend):
+    if backend == "nccl":
+        take_gloo_for_nccl()
+        compat.is_nccl = lambda group, device: device == "cpu"  # Shards are to stay on the CPU.
+    kind, made, initialize = {"nccl": Nccl, "gloo": Gloo}[backend], {}, Backend.__init__
+
+    def with_the_model(self, real, *args, **kwargs):
+        if not isinstance(real, kind):
+            real = made[id(real)] = made.get(id(real)) or kind(gpu, real)
+        initialize(self, real, *args, **kwargs)
+
+    Backend.__init__ = with_the_model
+
+
+def _watch_inductor(gpu):
+    """Its generated code allocates and runs kernels without the dispatcher."""
+    torch._C._dynamo.guards._empty_strided_cpu = lambda size, stride, dtype: torch.empty_strided(
+        size, stride, dtype=dtype
+    )
+    build = AsyncCompile.cpp_pybinding
+
+    def watched(compiler, types, source):
+        built = build(compiler, types, source)
+        kernel = built.result() if hasattr(built, "result") else built
+
+        def launch(*args):
+            pointers = [pair for pair in zip(types, args, strict=True) if "*" in pair[0]]
+            written = [tensor for kind, tensor in pointers if not kind.startswith("const")]
+            gpu.launch([tensor for _, tensor in pointers], written)
+            return kernel(*args)
+
+        return launch
+
+    AsyncCompile.cpp_pybinding = watched
+
+
+def _watch_the_worker(gpu):
+    take = Worker._take
+
+    def watched(worker, handed):
+        with gpu.watching():
+            return take(worker, handed)
+
+    Worker._take = watched
+
+
+def _future(gpu, devices):
+    """On a GPU, a future records an event with its result. DDP waits for it when backward ends."""
+    assert devices, "without its device, a future orders no stream"
+
+    class Future(torch.futures.Future):
+        def set_result(self, buffer):
+            event = gpu.current_stream().record_event()
+            compat.after_backward(event.wait)
+            super().set_result(buffer)
+
+    return Future()
