@@ -4,6 +4,7 @@ import functools
 
 import torch
 from torch._inductor.async_compile import AsyncCompile
+from torch.utils._python_dispatch import _disable_current_modes
 
 from comms import compat
 from comms.codecs import choice
@@ -24,6 +25,7 @@ def install(backend):
     _replace_streams(gpu)
     _take_gpu_branches()
     _replace_backends(gpu, backend)
+    choice._choose = lambda codec, *_: _Kernels(gpu, codec)
     _watch_inductor(gpu)
     _watch_the_worker(gpu)
     ddp.Future = functools.partial(_future, gpu)
@@ -51,7 +53,6 @@ def _take_gpu_branches():
     streams.has_streams = bool
     Links._may_share_memory = False
     gradients._scales_freely = lambda spec: bool(spec.codec)
-    choice._choose = lambda codec, *_: PlainKernels(codec)  # The model sees only PyTorch's ops.
 
 
 def _replace_backends(gpu, backend):
@@ -66,6 +67,33 @@ def _replace_backends(gpu, backend):
         initialize(self, real, *args, **kwargs)
 
     Backend.__init__ = with_the_model
+
+
+class _Kernels(PlainKernels):
+    """Shows the model each call as one kernel. A GPU's are a few, all on the current stream."""
+
+    def __init__(self, gpu, codec):
+        super().__init__(codec)
+        self._gpu = gpu
+
+    def encode(self, tiling, tensors, factor=1.0, parts=1):
+        with _disable_current_modes():
+            packet = super().encode(tiling, tensors, factor, parts)
+        self._gpu.allocate(packet.untyped_storage())
+        self._gpu.launch(tensors, [packet])
+        return packet
+
+    def recode(self, tiling, span, terms, total):
+        self._gpu.allocate(torch.UntypedStorage(1))  # for its temporaries
+        self._gpu.launch(terms, [total])
+        with _disable_current_modes():
+            super().recode(tiling, span, terms, total)
+
+    def decode_into(self, tiling, outputs, terms, parts=1):
+        self._gpu.allocate(torch.UntypedStorage(1))  # for its temporaries
+        self._gpu.launch(terms, outputs)
+        with _disable_current_modes():
+            super().decode_into(tiling, outputs, terms, parts)
 
 
 def _watch_inductor(gpu):

@@ -151,6 +151,10 @@ class Gpu:
     def owner_of(self, tensor):
         return self._block(tensor.untyped_storage()).stream
 
+    def allocate_on_every_stream(self):
+        for stream in self.streams:
+            self._reuse(stream)
+
     def take_findings(self):
         """All since the last call, as pairs of a kind and a description. It ends all work."""
         self._reuse(self.default_stream)  # Every program allocates there again.

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from comms import compat
 from comms.transport.base import Outcome, Transfer
 
 
@@ -23,7 +24,8 @@ class StreamPairs:
     """Gives each calling stream two streams of its own, which it uses in turn.
 
     With two, one collective is encoded while the one before it travels. Callers do not share a
-    pair, because a caller reads the pair's memory, and the pair waits only for its current caller.
+    pair. It would make them wait for each other, and in a CUDA graph nothing else protects the
+    pair's memory while a caller reads it.
     """
 
     def __init__(self, priority: int = 0) -> None:
@@ -31,7 +33,7 @@ class StreamPairs:
         self._pairs: dict[Any, list[Any]] = {}  # by the caller's stream
 
     @contextlib.contextmanager
-    def use_next(self, device: torch.device) -> Iterator[None]:
+    def use_next(self, device: torch.device) -> Iterator[Any]:
         """Makes the next stream the current one, behind all that the caller has queued."""
         module = torch.get_device_module(device)
         with torch.accelerator.device_index(device.index):
@@ -40,7 +42,7 @@ class StreamPairs:
             pair.append(stream := pair.pop(0) or module.Stream(priority=self._priority))
             stream.wait_stream(caller)
             with module.stream(stream):
-                yield
+                yield stream
 
 
 @dataclass(slots=True)
@@ -68,15 +70,25 @@ class SideStreams:
 
     def queue(self, first: Transfer, device: torch.device) -> Transfer:
         """What is left for the caller is one event, and the local work behind the last step."""
-        with self._streams.use_next(device):
+        module = torch.get_device_module(device)
+        with self._streams.use_next(device) as side:
             outcome: Outcome = first
             while isinstance(outcome, Transfer):
                 outcome.work.wait()
                 if not outcome.continues_on:
                     break
                 outcome = outcome.finish()
-            (done := torch.get_device_module(device).Event()).record()
-        finish = outcome.finish if isinstance(outcome, Transfer) else outcome.copy
+            (done := module.Event()).record()
+
+        def finish() -> list[Tensor]:
+            results = outcome.finish() if isinstance(outcome, Transfer) else outcome
+            assert isinstance(results, list)
+            # PyTorch's streams come from a small pool, so other code may allocate on this one.
+            # A CUDA graph has its own memory, and a wait here could leave the stream unjoined.
+            if has_streams(device.type) and not compat.is_recording(device.type):
+                _protect_memory_of(side, module.current_stream(device), results)
+            return results
+
         # The first step refers to all memory of the caller's stream that any step uses.
         return Transfer(_Queued(done, device, buffers=first), finish)
 
@@ -91,7 +103,16 @@ def finish_across(
     """
     current.wait_stream(starter)
     results = finish()
-    starter.wait_stream(current)
-    for result in results:
-        result.record_stream(current)
+    _protect_memory_of(starter, current, results)
     return results
+
+
+def _protect_memory_of(owner: Any, user: Any, results: list[Tensor]) -> None:
+    """For a stream that has read buffers of another stream, and will go on to use the results.
+
+    A wait protects the buffers. `record_stream` would keep them from reuse until the GPU has
+    caught up with the host, which can be a whole step later.
+    """
+    owner.wait_stream(user)
+    for result in results:
+        result.record_stream(user)

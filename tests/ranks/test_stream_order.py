@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import comms
 import disthooks
-from comms import fbgemm
+from comms import compat, fbgemm
 from comms.dispatch.bound import bind
 from comms.dispatch.communicator import communicator_for
 from comms.spec import KINDS, Spec
@@ -184,13 +184,26 @@ def finished_on_another_stream(start, gpu):
         collective.finish()
 
 
+def beside_other_users_of_the_streams(start, gpu):
+    """PyTorch hands out the 32 streams of a pool in turn, so other code may be given ours."""
+    for number in range(2):
+        start(number).finish()
+        gpu.allocate_on_every_stream()
+
+
 def case(schedule, kind, codec):
     return functools.partial(schedule, functools.partial(Collective, kind, codec))
 
 
 @pytest.mark.parametrize(("backend", "hosts"), SETUPS)
 def test_collectives(backend, hosts):
-    schedules = (blocking, overlapped, from_two_streams, finished_on_another_stream)
+    schedules = (
+        blocking,
+        overlapped,
+        from_two_streams,
+        finished_on_another_stream,
+        beside_other_users_of_the_streams,
+    )
     cases = itertools.starmap(case, itertools.product(schedules, KINDS, TOLERANCES))
     assert_clean(backend, hosts, *cases)
 
@@ -245,6 +258,22 @@ def queued_at_the_start(gpu):
 
 def test_all_hops_are_queued_at_the_start_and_the_model_waits_for_none():
     assert_clean("nccl", "aaa", queued_at_the_start)
+
+
+def in_a_cuda_graph(gpu):
+    Collective("reduce_scatter", "int8", 0).finish()  # The set-up cannot be recorded.
+    with mock.patch.object(compat, "is_recording", return_value=True):
+        for kind in KINDS:
+            case(from_two_streams, kind, "int8")(gpu)
+        collective = Collective("reduce_scatter", "int8", 0)
+        others = [each for each in gpu.streams if each is not gpu.current_stream()]
+        clocks = [each.clock for each in others]
+        collective.finish()
+    assert [each.clock for each in others] == clocks
+
+
+def test_in_a_cuda_graph_a_side_stream_gets_no_wait_after_it_is_joined():
+    assert_clean("nccl", "aba", in_a_cuda_graph)
 
 
 def custom_all_reduces(gpu):
@@ -415,21 +444,22 @@ def finish_without_handing_over(starter, current, outcome, finish):
     return finish()
 
 
-class OnePairForAllCallers(dict):
-    def setdefault(self, caller, pair):
-        return super().setdefault(None, pair)
+def protect_only_the_buffers(owner, user, results):
+    owner.wait_stream(user)
 
 
-def sharing_side_streams(gpu):
-    pairs = communicator_for("0", "cpu")._later._streams
-    with mock.patch.object(pairs, "_pairs", OnePairForAllCallers()):
-        case(from_two_streams, "reduce_scatter", "int8")(gpu)
+def protect_only_the_results(owner, user, results):
+    for result in results:
+        result.record_stream(user)
 
 
 def test_the_model_catches_mutants():
     no_wait = functools.partial(mutant, "comms.dispatch.streams._Queued.wait", forget_the_event)
     sending = functools.partial(mutant, "comms.transport.backend._sending")
     across = functools.partial(mutant, "comms.dispatch.streams.finish_across")
+    protect = functools.partial(mutant, "comms.dispatch.streams._protect_memory_of")
+    scatters = case(beside_other_users_of_the_streams, "reduce_scatter", "int8")
+    gathers = case(beside_other_users_of_the_streams, "all_gather", "int8")
     reduces = case(overlapped, "all_reduce", "int8")
     two_streams = case(finished_on_another_stream, "all_gather", "")
     compiled = functools.partial(data_parallel, False, LOSSY_BUCKETS)
@@ -440,7 +470,8 @@ def test_the_model_catches_mutants():
         functools.partial(sending, drop_the_input, compiled): USE_AFTER_FREE,
         functools.partial(sending, drop_the_input, a_bucket_of_several_shares): USE_AFTER_FREE,
         functools.partial(across, finish_without_handing_over, two_streams): USE_AFTER_FREE,
-        sharing_side_streams: USE_AFTER_FREE,
+        functools.partial(protect, protect_only_the_buffers, scatters): USE_AFTER_FREE,
+        functools.partial(protect, protect_only_the_results, gathers): USE_AFTER_FREE,
     }
     with_record_stream = functools.partial(sending, record_the_input, reduces)
     *found, cleared = findings("nccl", "aba", *expected, with_record_stream)
