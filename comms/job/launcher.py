@@ -18,6 +18,11 @@ class Placement:
 
 def read_placement(env: Mapping[str, str]) -> Placement:
     """torchrun's variables win, since srun often launches torchrun."""
+    # The script that sbatch runs has Slurm's variables too, but is not one of the ranks.
+    in_step = "SLURM_STEP_ID" in env or "SLURM_STEP_NODELIST" in env
+    directed = env.get("MASTER_ADDR") and env.get("ENVIRONMENT") != "BATCH"
+    if "RANK" not in env and "SLURM_PROCID" in env and (in_step or directed):
+        return _from_slurm(env)
     if "RANK" in env or "WORLD_SIZE" in env:
         if missing := [name for name in _TORCHRUN if not env.get(name)]:
             present = [name for name in _TORCHRUN if name not in missing]
@@ -28,11 +33,6 @@ def read_placement(env: Mapping[str, str]) -> Placement:
         rank, size = _rank_and_size(env, "RANK", "WORLD_SIZE")
         local_rank = local_rank_in(env)
         return Placement(rank, size, local_rank, env["MASTER_ADDR"], _port(env))
-    # The script that sbatch runs has Slurm's variables too, but is not one of the ranks.
-    in_step = "SLURM_STEP_ID" in env or "SLURM_STEP_NODELIST" in env
-    directed = env.get("MASTER_ADDR") and env.get("ENVIRONMENT") != "BATCH"
-    if "SLURM_PROCID" in env and (in_step or directed):
-        return _from_slurm(env)
     return Placement()
 
 
@@ -42,8 +42,14 @@ def local_rank_in(env: Mapping[str, str]) -> int | None:
 
 
 def _from_slurm(env: Mapping[str, str]) -> Placement:
-    tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in env else "SLURM_NTASKS"
+    sizes = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "WORLD_SIZE")
+    tasks = next((name for name in sizes if name in env), "SLURM_NTASKS")
     rank, size = _rank_and_size(env, "SLURM_PROCID", tasks)
+    if "WORLD_SIZE" in env and _number(env, "WORLD_SIZE") != size:
+        raise RuntimeError(
+            f"WORLD_SIZE={env['WORLD_SIZE']}, but {tasks}={size}. Have srun start one task for "
+            "each rank, or set RANK in each"
+        )
     nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", "")
     host = env.get("MASTER_ADDR") or first_host(nodes)
     if not host and size > 1:

@@ -38,6 +38,13 @@ def test_placement():
     assert read_placement(sbatch) == Placement()
 
 
+def test_srun_with_a_world_size_and_no_rank():
+    exported = {"WORLD_SIZE": "8", "MASTER_ADDR": "a", "MASTER_PORT": "5"}
+    assert read_placement(SRUN | exported) == Placement(5, 8, 1, "a", 5)
+    assert read_placement(SRUN | {"WORLD_SIZE": "8"}) == read_placement(SRUN)
+    assert read_placement({"SLURM_PROCID": "5"} | exported) == Placement(5, 8, None, "a", 5)
+
+
 @pytest.mark.parametrize(
     ("nodes", "first"), [("a,b", "a"), ("n[3,5-7],m", "n3"), ("r[1-2]n[01-04]", "r1n01")]
 )
@@ -51,6 +58,11 @@ def test_first_host(nodes, first):
         ({"RANK": "0"}, "has RANK but not WORLD_SIZE, MASTER_ADDR, MASTER_PORT"),
         (TORCHRUN | {"RANK": "4"}, "RANK=4 is not below WORLD_SIZE=4"),
         (TORCHRUN | {"MASTER_PORT": "http"}, "MASTER_PORT must be a whole number"),
+        (SRUN | {"WORLD_SIZE": "64"}, "WORLD_SIZE=64, but SLURM_NTASKS=8"),
+        (
+            {"SLURM_PROCID": "0", "ENVIRONMENT": "BATCH", "WORLD_SIZE": "8", "MASTER_ADDR": "a"},
+            "has WORLD_SIZE, MASTER_ADDR but not RANK",
+        ),
     ],
 )
 def test_a_bad_environment(env, text):
