@@ -65,12 +65,21 @@ class JobStore:
             old, self.epoch = self.epoch, latest
             for key, value in self._pinned.items():
                 self.write(key, value)
-                self._call("delete_key", f"{old}/{key}")
+                self._discard(f"{old}/{key}")
                 self.ring()
         return True
 
     def delete(self, key: str) -> None:
-        self._call("delete_key", self._key(key))
+        self._discard(self._key(key))
+
+    def _discard(self, key: str) -> None:
+        """Deletes a key if the store can. One written in Python may not, and keeps the key."""
+        try:
+            self._call("delete_key", key)
+        except dist.DistError:
+            raise
+        except RuntimeError:
+            pass
 
     def pin(self, key: str, value: Any) -> None:
         """Write a key that moves along to later epochs."""
@@ -142,13 +151,40 @@ class JobStore:
         timeout = self._store.timeout
         self._store.set_timeout(timedelta(seconds=1))  # A clone takes this long to give up.
         with contextlib.suppress(dist.DistError, OSError):
-            fresh = self._store.clone()
+            fresh = own_connection(self._store)
             fresh.set_timeout(timeout)
             self.root = dist.PrefixStore("disthooks", fresh)
         self._store.set_timeout(timeout)
 
     def _key(self, key: str) -> str:
         return f"{self.epoch}/{key}"
+
+
+def own_connection(store: Any) -> Any:
+    """A clone of the store. One written in Python may have no `clone`, and is then shared."""
+    try:
+        return store.clone()
+    except dist.DistError:
+        raise
+    except RuntimeError:
+        return store
+
+
+def can_be_monitored(store: dist.Store) -> bool:
+    """Whether the store has the methods that `JobStore` needs. `EtcdStore` does not."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore | dist.FileStore | dist.HashStore):
+        return True
+    probe: Any = dist.PrefixStore("disthooks/probe", store)
+    try:
+        probe.compare_set("key", "", "a")
+        probe.check(["key"])
+    except dist.DistError:
+        raise
+    except RuntimeError:
+        return False
+    return True
 
 
 def _parse(data: bytes) -> Any:

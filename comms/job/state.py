@@ -20,12 +20,12 @@ from comms.agreement.ledger import Ledger, rank_set_of
 from comms.agreement.monitor import Monitor
 from comms.agreement.reporter import Reporter, Wait
 from comms.agreement.status import Status
-from comms.agreement.store import parse_list
+from comms.agreement.store import can_be_monitored, own_connection, parse_list
 from comms.codecs import buffers
 from comms.errors import PeerError
 from comms.job.rendezvous import agent_hosts_store
 from comms.polling import pause, spacing
-from comms.text import log, name_ranks
+from comms.text import log, name_ranks, warn_once
 from comms.transport.custom_all_reduce import Buffers
 
 # How long a rank that knows of trouble lets the monitors work out who caused it.
@@ -95,14 +95,23 @@ class Job:
         self._retired = Traffic(0, 0)
         self.monitor: Monitor | None = None
         if self.size > 1 and dist.get_backend(group) != "fake":
-            store = compat.default_store()
-            # A clone has its own connection, so a blocking call elsewhere cannot silence it.
-            self.monitor = Monitor(store.clone(), self.reporter, self.size, _on_rank_zero(store))
-            self.monitor.on_verdict = self._accept
-            self.monitor.on_tick = functools.partial(self._tell, "tick")
-            self.monitor.on_news = functools.partial(self._tell, "hear")
-            self.monitor.on_neighbours = functools.partial(self._tell, "compare")
-            self.monitor.start(self.is_live)
+            self._start_monitor(compat.default_store())
+
+    def _start_monitor(self, store: dist.Store) -> None:
+        if not can_be_monitored(store):
+            warn_once(
+                "the job's store lacks compare_set or check. So ranks are not checked, and "
+                "collectives go straight to the backend. A TCPStore has both"
+            )
+            return
+        # With a connection of its own, a blocking call elsewhere cannot silence it.
+        connection = own_connection(store)
+        self.monitor = Monitor(connection, self.reporter, self.size, _on_rank_zero(store))
+        self.monitor.on_verdict = self._accept
+        self.monitor.on_tick = functools.partial(self._tell, "tick")
+        self.monitor.on_news = functools.partial(self._tell, "hear")
+        self.monitor.on_neighbours = functools.partial(self._tell, "compare")
+        self.monitor.start(self.is_live)
 
     def is_live(self) -> bool:
         group = self._group()

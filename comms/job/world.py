@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from comms import compat
+from comms.agreement.store import can_be_monitored
 from comms.errors import PeerError
 from comms.job import devices, rendezvous, state
 from comms.job.launcher import local_rank_in, read_placement
@@ -142,7 +143,7 @@ def init_comms(
         store = rendezvous.connect(place, seconds)
     custom = os.environ.get(custom_all_reduce.SWITCH) == "1"
     request = f"{shape} with {custom_all_reduce.SWITCH}=1" if custom else str(shape)
-    if backend != "fake":
+    if backend != "fake" and (not adopting or can_be_monitored(store)):
         try:
             gpu = "" if adopting else devices.identity(backend, device)
             store, shared = rendezvous.meet(store, rank, size, request, gpu, seconds)

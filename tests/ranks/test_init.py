@@ -5,9 +5,10 @@ import torch
 import torch.distributed as dist
 
 import comms
+import disthooks
 from comms import PeerError, RankMismatchError
 from comms.job import state
-from tests.helpers import cpu_only, on_ranks, outcomes
+from tests.helpers import cpu_only, messages_logged, on_ranks, outcomes
 
 pytestmark = cpu_only
 
@@ -76,3 +77,59 @@ def test_a_rank_that_never_joins_is_named():
         assert isinstance(outcome.error, PeerError)
         assert outcome.error.ranks == [1]
         assert "rank 1 of 3 never joined" in str(outcome.error)
+
+
+class SmallStore(dist.Store):
+    """Has the methods of PyTorch's store for etcd."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def set(self, key, value):
+        self.inner.set(key, value)
+
+    def get(self, key):
+        return self.inner.get(key)
+
+    def add(self, key, amount):
+        return self.inner.add(key, amount)
+
+    def wait(self, keys, *timeout):
+        self.inner.wait(keys, *timeout)
+
+    def check(self, keys):
+        return self.inner.check(keys)
+
+
+class StoreWithoutClone(SmallStore):
+    def compare_set(self, key, expected, value):
+        return self.inner.compare_set(key, expected, value)
+
+
+def on_a_store(kind):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    store = kind(dist.PrefixStore("own", comms.compat.default_store()))
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    with messages_logged() as warnings, comms.init_comms():
+        assert comms.all_reduce(torch.ones(1)) == size
+        assert comms.all_reduce(torch.ones(5000), codec="bf16").eq(size).all()
+        model = disthooks.data_parallel(torch.nn.Linear(1, 1))
+        model(torch.tensor([float(rank)])).backward()
+        assert next(model.parameters()).grad.item() == pytest.approx((size - 1) / 2)
+        if kind is StoreWithoutClone:
+            state.current().monitor.store.delete("a key")
+            with pytest.raises(RankMismatchError):
+                comms.all_reduce(torch.ones(1), "max" if rank else "sum")
+    return sum("ranks are not checked" in each for each in warnings)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_ranks_are_checked_through_a_store_without_clone(size):
+    assert on_ranks(on_a_store, size, StoreWithoutClone) == [0] * size
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_job_runs_unchecked_on_a_store_like_etcds(size):
+    assert on_ranks(on_a_store, size, SmallStore) == [1] * size
