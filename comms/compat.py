@@ -16,7 +16,11 @@ from torch.autograd import profiler as _profiler
 from torch.distributed import distributed_c10d as _c10d
 
 _native: Any = torch._C._distributed_c10d
-OWN_GROUP = "disthooks"
+OWN_GROUP = "disthooks:"  # begins the name of each backend from `backend_beside`
+# None of these is a subclass of another. "nccl" makes the first up to torch 2.14, and the second
+# from 2.15. In 2.16 the first is only another name for the second.
+_NCCL_NAMES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
+_NCCL = tuple(getattr(_native, name) for name in _NCCL_NAMES if hasattr(_native, name))
 
 profiler: Any = _profiler  # its `_is_profiler_enabled` is read on the hot path
 profiled: Any = torch._C._profiler._RecordFunctionFast  # shows as an op, with its inputs' shapes
@@ -60,7 +64,23 @@ def is_gloo(group: dist.ProcessGroup, device_type: str) -> bool:
 
 
 def is_nccl(group: dist.ProcessGroup, device_type: str) -> bool:
-    return isinstance(backend_of(group, device_type), getattr(_native, "ProcessGroupNCCL", ()))
+    return is_nccl_backend(backend_of(group, device_type))
+
+
+def is_nccl_backend(backend: Any) -> bool:
+    return isinstance(backend, _NCCL)
+
+
+def nccl_may_guess_its_gpu() -> bool:
+    """Whether a new NCCL group needs a `device_id` to be sure of using the current GPU.
+
+    From torch 2.15 a group connects as it is made, by default on a GPU chosen by its rank.
+    """
+    return any(map(_takes_device, _NCCL))
+
+
+def _takes_device(kind: Any) -> bool:
+    return "device_id" in (kind.__init__.__doc__ or "")  # pybind11 gives no signature but this.
 
 
 def has_fixed_members(group: dist.ProcessGroup) -> bool:
@@ -70,10 +90,16 @@ def has_fixed_members(group: dist.ProcessGroup) -> bool:
 
 
 def is_connected(group: dist.ProcessGroup) -> bool:
-    """Whether all its ranks are known to have made it. NCCL connects at the first collective."""
-    if is_nccl(group, "cuda") and backend_of(group, "cuda")._is_initialized():
+    """Whether all its ranks are known to have made it. NCCL may connect only when used."""
+    if is_nccl_backend(nccl := backend_of(group, "cuda")) and _has_communicator(nccl):
         return True
     return is_gloo(group, "cpu") and not os.environ.get("TORCH_GLOO_LAZY_INIT")
+
+
+def _has_communicator(nccl: Any) -> bool:
+    if hasattr(nccl, "_is_initialized"):
+        return nccl._is_initialized()
+    return bool(getattr(nccl, "comm_ptr", 0))  # In torch 2.14, ProcessGroupNCCL2 does not tell.
 
 
 def groups_made() -> int:
@@ -103,13 +129,19 @@ def chosen_timeout(group: dist.ProcessGroup) -> float | None:
 
 
 def backend_beside(
-    group: dist.ProcessGroup, device_type: str, ranks: list[int], store: dist.Store, timeout: float
+    group: dist.ProcessGroup,
+    device_type: str,
+    ranks: list[int],
+    name: str,
+    store: dist.Store,
+    timeout: float,
 ) -> Any:
     """A new Gloo or NCCL backend like that of `group`, for some of its ranks.
 
-    PyTorch's list of groups never hears of it. So it takes no name, and needs no other rank.
+    It is not in PyTorch's list of groups, so the other ranks take no part in making it. Its
+    `name` appears in logs and in the flight recorder, and must be the same on all of its ranks.
     """
-    theirs = backend_of(group, device_type)
+    theirs, named = backend_of(group, device_type), {}
     if type(theirs) is _native.ProcessGroupGloo:
         options = _native.ProcessGroupGloo._Options()
         # A collective tells its peers that it is ready only once it has a thread. With Gloo's two,
@@ -117,10 +149,20 @@ def backend_beside(
         options._devices = theirs.options._devices
         options._threads = max(theirs.options._threads, 8)
     else:
-        options = _native.ProcessGroupNCCL.Options(theirs.options.is_high_priority_stream)
+        # The other options say how the user's communicator was made, as by a split of another.
+        options = type(theirs.options)(theirs.options.is_high_priority_stream)
+        options.config = theirs.options.config
+        if hasattr(options.config, "comm_name"):
+            options.config.comm_name = OWN_GROUP + name
         options.global_ranks_in_group = [dist.get_global_rank(group, rank) for rank in ranks]
-    options._timeout, options.group_name = timedelta(seconds=timeout), OWN_GROUP
-    return type(theirs)(store, ranks.index(group.rank()), len(ranks), options)
+        if any(isinstance(theirs, kind) and _takes_device(kind) for kind in _NCCL):
+            current = torch.device("cuda", torch.cuda.current_device())
+            named["device_id"] = group.bound_device_id or current
+        # This is usually called in a backward pass, when PyTorch's cache is at its largest.
+        # NCCL cannot take its buffers from there.
+        torch.cuda.empty_cache()
+    options._timeout, options.group_name = timedelta(seconds=timeout), OWN_GROUP + name
+    return type(theirs)(store, ranks.index(group.rank()), len(ranks), options, **named)
 
 
 def close_backend(backend: Any, failed: bool, in_flight: bool) -> None:
@@ -173,7 +215,7 @@ def gloo_collectives() -> dict[str, tuple[int, str | None]]:
     found: dict[str, tuple[int, str | None]] = {}
     for entry in json.loads(_native._dump_fr_trace_json(True, False)).get("entries", []):
         name = entry["process_group"][0]
-        if name != OWN_GROUP and not entry["is_p2p"]:
+        if not name.startswith(OWN_GROUP) and not entry["is_p2p"]:
             unfinished = None if entry["retired"] else entry["profiling_name"].split(":")[-1]
             found[name] = (entry["collective_seq_id"], unfinished)
     return found
@@ -296,7 +338,13 @@ def abort_group(group: dist.ProcessGroup | None = None) -> None:
 
 
 def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
-    _c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+    setter = getattr(dist, "set_timeout", None) or _c10d._set_pg_timeout
+    setter(timedelta(seconds=seconds), group)
+
+
+def is_in_bad_fork() -> bool:
+    """Whether this process cannot use CUDA, because its parent had called the driver."""
+    return torch.cuda._is_in_bad_fork()
 
 
 def copy_each(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:

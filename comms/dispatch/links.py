@@ -1,6 +1,7 @@
 """Sets up what connects the ranks of one group. No rank outside the group takes part."""
 
 import functools
+import os
 import weakref
 from collections.abc import Callable, Container
 from typing import Any, Generic, Protocol, TypeVar
@@ -81,11 +82,21 @@ class Links:
     @_link
     def backend(self) -> Backend:
         if not self.gloo:
-            group = weakref.proxy(compat.group_named(self._name))
-            return Backend(group, False, self.nccl, self._is_far(self._everyone))
+            group = compat.group_named(self._name)
+            self._warn_if_unknown(group)
+            return Backend(weakref.proxy(group), False, self.nccl, self._is_far(self._everyone))
         # A Gloo group of our own: a rank that has fallen back to eager then cannot pair its
         # collectives with rewritten ones, which would give garbage or abort the process.
         return self._new_backend("all", self._everyone)
+
+    def _warn_if_unknown(self, group: dist.ProcessGroup) -> None:
+        if self.fake or self.nccl or compat.is_gloo(group, self._device) or group.size() == 1:
+            return
+        kind = type(compat.backend_of(group, self._device) or group).__name__
+        warn_once(
+            f"the backend {dist.get_backend(group)!r} is a {kind}, which is not known as Gloo or "
+            "NCCL. Collectives go straight to it, without shared memory or the route between hosts"
+        )
 
     @_link
     def later_backend(self) -> Backend:
@@ -128,6 +139,13 @@ class Links:
             warn_once("the route between hosts gave wrong values in a trial, so it is not used")
             return None
         self._say(f"has {lanes.size} ranks on {len(lanes.hosts)} hosts, and reduces on each first")
+        # NCCL reads it once and for all communicators, the user's too, so it is not ours to set.
+        if self.nccl and self._rank == 0 and "NCCL_LAUNCH_ORDER_IMPLICIT" not in os.environ:
+            warn_once(
+                "the route between hosts runs several NCCL communicators at once. NCCL promises "
+                "that they cannot deadlock only with NCCL_LAUNCH_ORDER_IMPLICIT=1. Set that on all "
+                "ranks, or set it to 0 to silence this"
+            )
         return made
 
     def _near(self, lanes: Lanes) -> tuple[Wire, Wire] | None:
@@ -208,7 +226,9 @@ class Links:
     def _new_backend(self, topic: str, ranks: list[int]) -> Backend:
         name, _ = self._handshake(topic, ranks)
         job, group, timeout = self._owner.job, compat.group_named(self._name), self._owner.timeout
-        make = functools.partial(compat.backend_beside, group, self._device, ranks)
+        # A count would differ between the ranks, since not all of them are in a lane.
+        title = f"{self._name}:{self._device}:{topic}:{self._global[ranks[0]]}"
+        make = functools.partial(compat.backend_beside, group, self._device, ranks, title)
         store = dist.PrefixStore(f"disthooks/{name}", compat.default_store())
         if self.gloo:
             timeout += 60  # Our own deadline comes first, since it can name a rank.

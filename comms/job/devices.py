@@ -16,9 +16,10 @@ def available_backend(backend: str | None) -> str:
     if backend is None:
         return "nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
     for name in (part.split(":")[-1] for part in backend.lower().split(",")):
-        if name not in dist.Backend.backend_list or not dist.is_backend_available(name):
+        # Asking is what registers the backends that PyTorch loads on demand, such as "nccl2".
+        if not dist.is_backend_available(name) or name not in dist.Backend.backend_list:
             raise ValueError(f"torch {torch.__version__} has no backend {name!r}; try 'gloo'")
-        if name in ("nccl", "xccl") and _device_type(name) == "cpu":
+        if name.startswith(("nccl", "xccl")) and _device_type(name) == "cpu":
             raise ValueError(f"the backend {name!r} needs a GPU, and none is visible; try 'gloo'")
     return backend.lower()
 

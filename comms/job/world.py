@@ -154,7 +154,11 @@ def init_comms(
             backend = devices.backend_for_shared_gpus(shared, may_share_gpus, rank)
     if not adopting:
         limit = timedelta(seconds=seconds)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+        binds = device.type == "cuda" and "nccl" in backend and compat.nccl_may_guess_its_gpu()
+        bound = device if binds else None
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=limit, device_id=bound
+        )
     world = World(device, local_rank, shape, owner=not adopting)
     job = state.current()
     job.world = world

@@ -68,7 +68,7 @@ def test_a_rank_that_fails_waits_for_no_other_on_its_way_out():
     assert on_ranks(ways_of_leaving, 2) == [[{"destroy"}] * 3 + [{"abort"}] * 4] * 2
 
 
-def join_with_gpus(uuids, backend):
+def join_with_gpus(uuids, backend, guesses=False):
     """`uuids` has, for each rank, the GPUs that it sees."""
     mine = uuids[dist.get_rank()]
     dist.destroy_process_group()
@@ -81,14 +81,15 @@ def join_with_gpus(uuids, backend):
     }
     start, asked = dist.init_process_group, []
 
-    def without_nccl(backend, **options):
-        asked.append(backend)
+    def without_nccl(backend, device_id, **options):
+        asked.extend([backend, str(device_id)] if device_id else [backend])
         start("cpu:gloo" if backend == "nccl" else backend, **options)
 
     nccl = {"is_nccl_available": lambda: True, "is_backend_available": lambda name: True}
     with (
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.multiple(dist, init_process_group=without_nccl, **nccl),
+        mock.patch.object(compat, "nccl_may_guess_its_gpu", lambda: guesses),
     ):
         world = comms.init_comms(backend=backend)
     assert comms.all_reduce(torch.ones(1), group=world.group("dp")) == len(uuids)
@@ -108,6 +109,11 @@ def test_ranks_that_share_a_gpu_use_gloo(uuids, backend, indices, capfd):
     expected = [(backend, f"cuda:{index}") for index in indices]
     assert on_ranks(join_with_gpus, len(uuids), uuids, None) == expected
     assert capfd.readouterr().err.count("share a GPU") == (backend != "nccl")
+
+
+def test_an_nccl_that_would_guess_its_gpu_is_told():
+    told = [("nccl", "cuda:0", "cuda:0"), ("nccl", "cuda:1", "cuda:1")]
+    assert on_ranks(join_with_gpus, 2, ["AB", "AB"], None, True) == told
 
 
 def test_nccl_on_a_shared_gpu_is_refused_by_name():
