@@ -165,13 +165,9 @@ def backend_beside(
     return type(theirs)(store, ranks.index(group.rank()), len(ranks), options, **named)
 
 
-def close_backend(backend: Any, failed: bool, in_flight: bool) -> None:
-    """For one from `backend_beside`. After a failure, its peers may never come to close theirs."""
-    if type(backend) is not _native.ProcessGroupGloo:
-        release_cuda_graphs()
-        backend.abort() if failed or in_flight else backend.shutdown()
-    elif in_flight:  # Never destroy it: the destructor waits for collectives that cannot finish.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+def never_destroy(item: object) -> None:
+    """Keeps the object alive, even while the interpreter shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
 
 
 def all_gather_into(backend: Any, output: torch.Tensor, value: torch.Tensor) -> dist.Work:

@@ -214,7 +214,7 @@ class Links:
             self.__dict__.pop(name, None)
         own, self._own = self._own, []
         for _, each in own:
-            compat.close_backend(each.backend, self._owner.job.failed, in_flight)
+            self._owner.job.teardown.add(each.backend, in_flight)
 
     def _handshake(self, topic: str, ranks: list[int], *steps: Any, **named: Any) -> Any:
         members, wait = [self._global[rank] for rank in ranks], self._owner.new_wait()

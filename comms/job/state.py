@@ -24,6 +24,7 @@ from comms.agreement.store import can_be_monitored, own_connection, parse_list
 from comms.codecs import buffers
 from comms.errors import PeerError
 from comms.job.rendezvous import agent_hosts_store
+from comms.job.teardown import Teardown
 from comms.polling import pause, spacing
 from comms.text import log, name_ranks, warn_once
 from comms.transport.custom_all_reduce import Buffers
@@ -78,7 +79,7 @@ class Job:
         self.rank, self.size = group.rank(), group.size()
         self.timeout = compat.timeout_of(group) or 600.0
         self.verdict: Verdict | None = None  # why no collective can run any more
-        self.failed = False  # It has ended in a way that peers may know nothing of.
+        self.teardown = Teardown()
         self.reporter = Reporter(self.rank)
         self.world: Any = None  # the `World`, once `init_comms` has made it
         self.peer_buffers: Buffers | None = None  # of FBGEMM's custom all-reduce
@@ -151,6 +152,7 @@ class Job:
             self._retired = self._retired.plus(old.traffic(self.ranks_here))
             self.bound = {k: b for k, b in self.bound.copy().items() if b.communicator is not old}
             old.close()
+            self.teardown.run(failed=False)
 
     def raise_verdict(self) -> None:
         if self.verdict:
@@ -237,19 +239,27 @@ class Job:
         if verdict.mismatch or not self.reporter.waits:  # No step may come to raise it.
             log.error("disthooks: %s", verdict.text)
 
-    def close(self, cause: BaseException | None) -> RuntimeError | None:
-        """Returns a mismatch that was found but never raised."""
+    def close(
+        self, cause: BaseException | None, ending: Sequence[dist.ProcessGroup] = ()
+    ) -> RuntimeError | None:
+        """Returns a mismatch that was found but never raised.
+
+        The caller is about to destroy the groups in `ending`. After a failure they are aborted.
+        """
         if cause and not isinstance(cause, SystemExit):
             self.reporter.left = f"{type(cause).__name__}: {cause}".splitlines()[0][:300]
         elif any(each.is_midway() for each in self.communicators.values()):
             self.reporter.left = "it exited in the middle of a collective"
-        self.failed = bool(self.verdict) or is_failure(cause or sys.exception())
+        failed = bool(self.verdict) or is_failure(cause or sys.exception())
         if self.monitor:
             self.monitor.stop()
         if sent := self.traffic().sent:
             log.info("this rank has sent %s bytes to other hosts", f"{sent:,}")
         for each in (*self._attachments.values(), *self.communicators.values()):
             each.close()
+        # Once this job's default group is gone, PyTorch's groups are those of the next job.
+        groups = list(compat.groups()) if self.is_live() else []
+        self.teardown.run(failed, groups if self.verdict else ending, groups)
         # Compiled code may hold on to a closed job.
         for table in (self._attachments, self.communicators, self.plans, self.bound, self.started):
             table.clear()
@@ -302,11 +312,13 @@ def attach() -> Job | None:
     return current() if dist.is_initialized() else None
 
 
-def close(cause: BaseException | None) -> RuntimeError | None:
+def close(
+    cause: BaseException | None, ending: Sequence[dist.ProcessGroup] = ()
+) -> RuntimeError | None:
     global latest
     with _lock:
-        ending, latest = latest, None
-    return ending.close(cause) if ending and not ending.is_inherited() else None
+        job, latest = latest, None
+    return job.close(cause, ending) if job and not job.is_inherited() else None
 
 
 def uncaught_exception() -> BaseException | None:

@@ -61,9 +61,11 @@ class World:
         if not self._is_open():
             return
         self._default = None
-        failed = bool(state.latest and state.latest.verdict)
-        unreported = state.close(cause)
-        ours = [None] if self._owner else [each for each in self._made if each in compat.groups()]
+        job, groups = state.latest, compat.groups()
+        failed = bool(job and job.verdict)
+        ending = list(groups) if self._owner else [each for each in self._made if each in groups]
+        unreported = state.close(cause, ending)
+        ours = [] if job and job.teardown.is_stuck else [None] if self._owner else ending
         self._made = []
         end = dist.destroy_process_group
         if ours and self.device.type != "cpu":
