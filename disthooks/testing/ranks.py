@@ -5,6 +5,7 @@ import faulthandler
 import fcntl
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import pickle
 import signal
@@ -20,12 +21,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from comms import PeerError
+from comms import PeerError, compat
 from comms.job import state
 from disthooks.compat import COMPILER_MODULE
 
 # Importing these takes seconds, so a fork server does it once for all ranks of all tests.
 _PRELOAD = ["disthooks.registry", COMPILER_MODULE]
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _GRACE = 3.0  # seconds that the other ranks get to fail by themselves
 
 
@@ -52,8 +54,7 @@ def launch(
         raise TypeError(
             f"ranks need a module-level function and arguments that pickle: {error}"
         ) from error
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOAD)
+    context = _context()
     # As under torchrun, the launcher hosts the store. The system picks its port.
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     env = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
@@ -82,6 +83,35 @@ def launch(
                 if process.pid:
                     process.kill()
                     process.join()
+
+
+def _context() -> Any:
+    """Starts processes that can use CUDA: forks of the fork server, or else new interpreters.
+
+    Importing Inductor can ask whether there is a GPU. The server must put that question to NVML,
+    because no fork of a process that has asked CUDA's driver can use CUDA.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOAD)
+    before, os.environ[_ASK_NVML] = os.environ.get(_ASK_NVML), "1"
+    try:
+        multiprocessing.forkserver.ensure_running()
+    finally:
+        if before is None:
+            del os.environ[_ASK_NVML]
+        else:
+            os.environ[_ASK_NVML] = before
+    # PyTorch still asks the driver where NVML has no answer, as for a MIG device.
+    if torch.cuda.device_count():
+        (probe := context.Process(target=_exit_with_state_of_fork)).start()
+        probe.join()
+        if probe.exitcode:
+            return multiprocessing.get_context("spawn")
+    return context
+
+
+def _exit_with_state_of_fork() -> None:
+    raise SystemExit(int(compat.is_in_bad_fork()))
 
 
 def first_failure(outcomes: Sequence[Outcome]) -> BaseException | None:

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from disthooks.testing import run_ranks
+from tests.helpers import python
 
 
 def add_ranks(offset):
@@ -47,3 +48,44 @@ def test_a_crash_is_named():
 def test_a_lambda_is_refused():
     with pytest.raises(TypeError, match="module-level function"):
         run_ranks(lambda: 1, 2)
+
+
+# It needs a process of its own, whose fork server has not started yet.
+START_CUDA = """
+import multiprocessing, os, sys, torch
+from disthooks.testing import run_ranks
+
+def start_cuda():
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        assert "forked subprocess" not in str(error), error
+    return type(multiprocessing.current_process()).__name__, dict(os.environ)
+
+if __name__ == "__main__":
+    if "--one-gpu" in sys.argv:
+        torch.cuda.device_count = lambda: 1
+    before = dict(os.environ)
+    ((kind, in_rank),) = run_ranks(start_cuda, 1)
+    name = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    assert os.environ.get(name) == in_rank.get(name) == before.get(name)
+    print(kind)
+"""
+cuda_build = pytest.mark.skipif(not torch.version.cuda, reason="it needs a CUDA build of torch")
+
+
+@cuda_build
+def test_ranks_are_forks_that_can_start_cuda(tmp_path):
+    (script := tmp_path / "script.py").write_text(START_CUDA)
+    # With no device visible, PyTorch's count by NVML needs no driver.
+    assert python(script, CUDA_VISIBLE_DEVICES="").stdout == "ForkServerProcess\n"
+
+
+@cuda_build
+def test_ranks_are_not_forks_where_the_server_has_asked_the_driver(tmp_path):
+    """PyTorch asks the driver about a MIG device, since NVML cannot count those."""
+    (tmp_path / "asks.py").write_text("import torch\ntorch.cuda.is_available()\n")
+    preload = "from disthooks.testing import ranks\nranks._PRELOAD.append('asks')\n"
+    (script := tmp_path / "script.py").write_text(preload + START_CUDA)
+    result = python(script, "--one-gpu", cwd=tmp_path, CUDA_VISIBLE_DEVICES="MIG-0")
+    assert result.stdout == "SpawnProcess\n"
