@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from comms import compat
+from comms.agreement.store import can_be_monitored
 from comms.errors import PeerError
 from comms.job import devices, rendezvous, state
 from comms.job.launcher import local_rank_in, read_placement
@@ -60,9 +61,11 @@ class World:
         if not self._is_open():
             return
         self._default = None
-        failed = bool(state.latest and state.latest.verdict)
-        unreported = state.close(cause)
-        ours = [None] if self._owner else [each for each in self._made if each in compat.groups()]
+        job, groups = state.latest, compat.groups()
+        failed = bool(job and job.verdict)
+        ending = list(groups) if self._owner else [each for each in self._made if each in groups]
+        unreported = state.close(cause, ending)
+        ours = [] if job and job.teardown.is_stuck else [None] if self._owner else ending
         self._made = []
         end = dist.destroy_process_group
         if ours and self.device.type != "cpu":
@@ -142,7 +145,7 @@ def init_comms(
         store = rendezvous.connect(place, seconds)
     custom = os.environ.get(custom_all_reduce.SWITCH) == "1"
     request = f"{shape} with {custom_all_reduce.SWITCH}=1" if custom else str(shape)
-    if backend != "fake":
+    if backend != "fake" and (not adopting or can_be_monitored(store)):
         try:
             gpu = "" if adopting else devices.identity(backend, device)
             store, shared = rendezvous.meet(store, rank, size, request, gpu, seconds)
@@ -153,7 +156,11 @@ def init_comms(
             backend = devices.backend_for_shared_gpus(shared, may_share_gpus, rank)
     if not adopting:
         limit = timedelta(seconds=seconds)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+        binds = device.type == "cuda" and "nccl" in backend and compat.nccl_may_guess_its_gpu()
+        bound = device if binds else None
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=limit, device_id=bound
+        )
     world = World(device, local_rank, shape, owner=not adopting)
     job = state.current()
     job.world = world
