@@ -8,8 +8,8 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pydoc_data.topics import topics
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,8 @@ CONTEXT = 64
 VARIANTS = ("exact", "int8", "int4", "crude")
 
 
-class Task(NamedTuple):
+@dataclass
+class Task:
     title: str
     build: Callable[[], nn.Module]
     training: Tensor  # tokens
@@ -138,7 +139,7 @@ def main() -> None:
         for name, task in tasks().items():
             if args.only not in (None, name):
                 continue
-            task = task._replace(steps=args.steps or task.steps)
+            task.steps = args.steps or task.steps
             losses: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
             for seed in range(args.seeds):
                 for variant in VARIANTS:

@@ -25,11 +25,22 @@ _DEFAULTS: dict[str, Any] = {
     **_ALWAYS_SHARED,
     "numel": 0,
     "codec": "",
+    "widths": [],
     "min_numel": 0,
     "splits": [],
 }
 # What a collective's text does not show.
-_DETAILS = ("parts", "route", "origins", "names", "notes", "added_after", "min_numel", "splits")
+_DETAILS = (
+    "parts",
+    "route",
+    "origins",
+    "names",
+    "notes",
+    "added_after",
+    "min_numel",
+    "splits",
+    "widths",
+)
 _BEFORE_PASSES = ("pre", "input")
 StepKey = tuple[str, str]
 Streams = dict[int, list[dict[str, Any]]]  # by rank: its collectives, one graph after another
@@ -171,6 +182,9 @@ def _first_difference(streams: Streams, rank_set: str) -> int | None:
 def _alike(entries: list[dict[str, Any]]) -> bool:
     """A symbolic size stands for the others' size. If all are symbolic, any size must do."""
     sizes = {entry["numel"] for entry in entries} - {None}
+    # Symbolic shapes have no widths until they run.
+    widths = next((entry["widths"] for entry in entries if entry["widths"]), [])
+    entries = [{**entry, "widths": entry["widths"] or widths} for entry in entries]
     return len(sizes) <= 1 and all(
         _value(entry, size) == _value(entries[0], size)
         for size in sizes or {entry["min_numel"] for entry in entries}
@@ -182,9 +196,9 @@ def _value(entry: dict[str, Any], size: int) -> list[Any]:
     """What ranks must share when the collective runs with `size` elements."""
     value = [entry[name] for name in _ALWAYS_SHARED]
     if entry["codec"] and entry["kind"] == "all_to_all":  # Each of its messages is judged alone.
-        value += [entry["codec"], entry["min_numel"]]
+        value += [entry["codec"], entry["widths"], entry["min_numel"]]
     elif entry["codec"] and size >= entry["min_numel"]:
-        value += [entry["codec"]]
+        value += [entry["codec"], entry["widths"]]
     return value
 
 

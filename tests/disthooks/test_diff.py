@@ -33,6 +33,7 @@ VALUES = {
     "numel": [0, 8, 16, None],
     "parts": [(), (4, 4)],
     "codec": ["", "int8", "bf16"],
+    "widths": [(4,), (8,)],
     "min_numel": [0, 8, 9, 100],
     "route": ["", "same_host"],
     "origins": [(0,), (), (0, 1)],

@@ -12,6 +12,7 @@ from torch import nn
 
 import comms
 import disthooks
+from disthooks.dump.profile.codec_errors import codec_errors
 from tests.gpu.helpers import on_ranks, over_nccl, quick_kernels
 from tests.helpers import CLUSTERS, assert_same_on_all_ranks, device, relative_error
 from tests.ranks import (
@@ -105,4 +106,4 @@ def late_and_profiled(folder):
 def test_a_profile_over_nccl(tmp_path):
     on_ranks(over_nccl, 2, functools.partial(late_and_profiled, str(tmp_path)))
     answer = test_profile.answer_in(tmp_path)
-    assert list(answer.late) == [1] and answer.mean.codec > 0 and answer.errors()
+    assert list(answer.late) == [1] and answer.mean.codec > 0 and codec_errors(answer.profile)
