@@ -6,30 +6,45 @@ import statistics
 import time
 
 import torch
+import torch._inductor.test_operators
 
-from comms.codecs import CODECS, kernels_for, plain, tiling_of
-from comms.codecs.formats import TILE_COLUMNS, TILE_ROWS
+from comms.codecs import CODECS, kernels_for, tiling_of
+from comms.codecs.formats import GROUPS, TILE_COLUMNS, TILE_ROWS
 from tests.helpers import relative_error
 
+# The baseline is written for Inductor. It finds the same scales in floats, since Inductor does not
+# vectorize casts of bits. It keeps them apart from the codes, and computes each only once. Which of
+# bytes and words it unpacks more quickly depends on the processor, so both are timed.
+UNITS = (torch.uint8, torch.int32)
+once = torch.ops._inductor_test.realize
 
-def encode_in_torch(x, name):
-    """The reference's arithmetic. Inductor is spared packing its three results into one."""
-    if name == "bf16":
+
+def encode_in_torch(x, bits, unit):
+    if bits == 16:
         return (x.bfloat16(),)
-    tiles = x.view(len(x) // TILE_ROWS, TILE_ROWS, -1, TILE_COLUMNS).transpose(1, 2)
-    codes, scales, peaks = plain.quantize(tiles, 1.0, CODECS[name].levels)
-    if name == "int4":  # Halves of a row, which Inductor vectorizes better than neighbours.
-        low, high = codes.chunk(2, -1)
-        codes = low + high * 16
-    return codes, scales, peaks
+    tiles, levels = x.view(len(x) // TILE_ROWS, TILE_ROWS, -1, TILE_COLUMNS), 1 << bits - 1
+    groups = once(tiles.abs().unflatten(-1, (-1, GROUPS)).amax(-2))
+    top = groups.amax(-1, keepdim=True)
+    typical = groups.where(groups > 0, top).maximum(top / 256).log2().mean(-1, keepdim=True)
+    largest = (tiles.abs() * once(typical.neg().exp2())).amax(1, keepdim=True)
+    scales = once((largest.log2() * 8 + 176).ceil().clamp(0, 255))
+    scaled = tiles * once((22 - scales / 8).exp2())
+    peaks = (scaled.abs().amax(-1, keepdim=True) * (1 + 2**-8)).bfloat16()
+    codes = (scaled * once((levels - 1) / peaks.float()) + (levels + 0.5)).to(unit)
+    pieces = codes.chunk(8 * unit.itemsize // bits, -1)
+    packed = functools.reduce(torch.add, (x * (1 << bits * i) for i, x in enumerate(pieces)))
+    return packed, scales.to(torch.uint8), peaks
 
 
-def decode_in_torch(name, codes, *scales):
-    if name == "bf16":
-        return codes.float()
-    if name == "int4":
-        codes = torch.cat([codes & 15, codes >> 4], -1)
-    return plain.dequantize(codes, *scales, CODECS[name].levels).transpose(1, 2)
+def decode_in_torch(bits, packed, scales=None, peaks=None):
+    if bits == 16:
+        return packed.float()
+    levels, count = 1 << bits - 1, 8 * packed.itemsize // bits
+    step, pieces = once(peaks.float() / (levels - 1)), []
+    for index, scale in enumerate(once((scales.float() / 8 - 22).exp2()).chunk(count, -1)):
+        codes = packed if count == 1 else packed >> bits * index & (1 << bits) - 1
+        pieces.append((codes.float() - levels) * step * scale)
+    return torch.cat(pieces, -1)
 
 
 def main():
@@ -40,15 +55,17 @@ def main():
     steps = {"copy": lambda: out.copy_(x)}
     for name, codec in CODECS.items():
         kernels, tiling = kernels_for(codec, x), tiling_of(codec, [x.shape])
-        ours, theirs = kernels.encode(tiling, [x]), encode(x, name)
+        ours = kernels.encode(tiling, [x])
         restore = functools.partial(kernels.decode, tiling, [ours], [x.shape], x.dtype)
         error = relative_error(restore()[0], x)
-        assert relative_error(decode(name, *theirs).reshape(x.shape), x) < 1.01 * error
         print(f"{name}: {ours.nbytes / x.numel():.3f} bytes a value, error {error:.2%}")
         steps[f"{name} encode"] = functools.partial(kernels.encode, tiling, [x])
-        steps[f"{name} encode, Inductor"] = functools.partial(encode, x, name)
         steps[f"{name} decode"] = restore
-        steps[f"{name} decode, Inductor"] = functools.partial(decode, name, *theirs)
+        for unit in UNITS if codec.quantizes else [torch.bfloat16]:
+            theirs, label = encode(x, codec.bits, unit), f"Inductor on {unit}"
+            assert relative_error(decode(codec.bits, *theirs).view(x.shape), x) < 1.1 * error
+            steps[f"{name} encode, {label}"] = functools.partial(encode, x, codec.bits, unit)
+            steps[f"{name} decode, {label}"] = functools.partial(decode, codec.bits, *theirs)
     rates = {name: [] for name in steps}
     for number in range(40):
         for name in random.Random(number).sample(list(steps), len(steps)):
@@ -60,11 +77,12 @@ def main():
                 steps[name]()
             synchronize()
             rates[name].append(10 * x.nbytes / (time.perf_counter() - started) / 1e9)
-    for name, samples in rates.items():
-        line = f"{name:24}{spread(samples, 1)} GB/s of fp32"
-        if theirs := rates.get(f"{name}, Inductor"):
-            ratios = [a / b for a, b in zip(samples, theirs, strict=True)]
-            line += f"; over Inductor's: {spread(ratios, 2)}"
+    for name, samples in sorted(rates.items()):
+        line = f"{name:42}{spread(samples, 1)} GB/s of fp32"
+        if theirs := [each for key, each in rates.items() if key.startswith(f"{name}, ")]:
+            best = max(theirs, key=statistics.median)
+            ratios = [a / b for a, b in zip(samples, best, strict=True)]
+            line += f"; over Inductor's best: {spread(ratios, 2)}"
         print(line)
 
 
