@@ -23,8 +23,9 @@ def take(nbytes: int) -> Tensor:
     # Up to an eighth more, so that sizes that vary from step to step still find a buffer.
     size = nbytes + -nbytes % (1 << nbytes.bit_length() - 4)
     with _lock:
-        for buffer, storage in _kept.get(size, ()):
+        for index, (buffer, storage) in enumerate(same_size := _kept.get(size, [])):
             if compat.tensors_using(storage) == 1:
+                same_size.append(same_size.pop(index))  # The one lent longest ago comes first.
                 return buffer[:nbytes]
         with torch.inference_mode(False):  # Its next user may be training.
             buffer = torch.empty(size, dtype=torch.uint8, device="cpu")

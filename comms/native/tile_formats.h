@@ -46,7 +46,8 @@ template <class Source> inline void group_maxima(size_t columns, int32_t* maxima
   memcpy(maxima, largest, sizeof largest);
 }
 
-// A format's `encode` takes the rows of a tile, and calls `meanwhile(row, half)` twice for each.
+// A format's `encode` takes the rows of a tile. It often calls `meanwhile(count)`, with counts that
+// add up to the tile's values.
 // Its `decode` adds up the terms, and hands each row to `write(row, value_at)`.
 
 template <int bits> class Quantized {
@@ -71,9 +72,12 @@ template <int bits> class Quantized {
     alignas(64) int32_t largest[kTileColumns] = {};
     for (size_t first = 0; first < rows; first += run_rows) {
       const size_t last = std::min(first + run_rows, rows);
-      for (size_t r = first; r < last; r++) figures[r] = 1 / typical_size(values[r], columns, finite[r]);
       for (size_t r = first; r < last; r++) {
-        meanwhile(r, 0);
+        meanwhile(columns / 4);
+        figures[r] = 1 / typical_size(values[r], columns, finite[r]);
+      }
+      for (size_t r = first; r < last; r++) {
+        meanwhile(columns / 4);
         const float *const in = values[r], unit = figures[r];
         if (finite[r]) each_column(columns, [&](size_t c) { largest[c] = larger(largest[c], magnitude(in[c] * unit)); });
       }
@@ -91,6 +95,7 @@ template <int bits> class Quantized {
     for (size_t first = 0; first < rows; first += run_rows) {
       const size_t last = std::min(first + run_rows, rows);
       for (size_t r = first; r < last; r++) {
+        meanwhile(columns / 4);
         const float* const in = values[r];
         alignas(64) int32_t tops[kGroups];
         group_maxima(columns, tops, [&](size_t c) { return floats_at(in + c) * floats_at(inverse + c); });
@@ -100,7 +105,7 @@ template <int bits> class Quantized {
         figures[r] = 1 / as_float(peak << 16) * (kLevels - 1) * factor;
       }
       for (size_t r = first; r < last; r++) {
-        meanwhile(r, 1);
+        meanwhile(columns / 4);
         const float *const in = values[r], scale = figures[r];
         float* const staged = steps_ + (r - first) * columns;
         if (!finite[r]) std::fill_n(staged, columns, 0.0f);
@@ -123,20 +128,29 @@ template <int bits> class Quantized {
     }
     for (size_t first = 0; first < rows; first += run_rows) {
       const size_t count = std::min(run_rows, rows - first);
-      for (size_t t = 0; t < terms.size(); t++) {
+      auto dequantize = [&](size_t t, float* steps) {
         const char* const run = terms[t] + first * columns * bits / 8;
         for (size_t i = 0; i < kRun * bits / 8; i += 64) __builtin_prefetch(run + 2048 + i);
-        fbgemm_.dequantize(run, count * columns, steps_);
-        const uint16_t* const peaks = reinterpret_cast<const uint16_t*>(terms[t] + codes + columns) + first;
+        fbgemm_.dequantize(run, count * columns, steps);
+      };
+      auto row_of = [&](size_t t, const float* run, size_t r) {
+        const uint16_t* const peaks = reinterpret_cast<const uint16_t*>(terms[t] + codes + columns);
+        const float step = BFloat16::load(peaks[first + r]) * (1 / (kLevels - 1));
+        return [step, steps = run + r * columns, scales = scales_[t].values](size_t c) { return steps[c] * step * scales[c]; };
+      };
+      dequantize(0, first_steps_);  // It waits there, so that two terms take one pass.
+      if (terms.size() == 1)
+        for (size_t r = 0; r < count; r++) write(first + r, row_of(0, first_steps_, r));
+      for (size_t t = 1; t < terms.size(); t++) {
+        dequantize(t, steps_);
         for (size_t r = 0; r < count; r++) {
-          const float step = BFloat16::load(peaks[r]) * (1 / (kLevels - 1));
-          const float *const steps = steps_ + r * columns, *const scales = scales_[t].values;
           float* const total = total_ + r * round_up(columns, kGroups);
-          auto alone = [=](size_t c) { return steps[c] * step * scales[c]; };
-          auto added = [=](size_t c) { return total[c] + alone(c); };
-          if (t + 1 == terms.size()) t ? write(first + r, added) : write(first + r, alone);
-          else if (t) each_column(columns, [&](size_t c) { total[c] = added(c); });
-          else each_column(columns, [&](size_t c) { total[c] = alone(c); });
+          auto add_to = [&, term = row_of(t, steps_, r)](auto before) {
+            auto sum = [=](size_t c) { return before(c) + term(c); };
+            if (t + 1 == terms.size()) write(first + r, sum);
+            else each_column(columns, [&](size_t c) { total[c] = sum(c); });
+          };
+          t == 1 ? add_to(row_of(0, first_steps_, r)) : add_to([=](size_t c) { return total[c]; });
         }
       }
     }
@@ -178,6 +192,7 @@ template <int bits> class Quantized {
   Fbgemm<bits> fbgemm_;
   std::vector<Row> scales_;  // of each term
   alignas(64) float steps_[Fbgemm<bits>::kRoom] = {};
+  alignas(64) float first_steps_[Fbgemm<bits>::kRoom] = {};
   alignas(64) float total_[2 * kRun];
 };
 
@@ -189,7 +204,7 @@ class Halved {
   void encode(const float* const* values, size_t rows, size_t columns, float factor, char* out, Meanwhile meanwhile) {
     memset(out + bytes(rows, columns) - kByteMultiple, 0, kByteMultiple);
     for (size_t r = 0; r < rows; r++) {
-      meanwhile(r, 0), meanwhile(r, 1);
+      meanwhile(columns);
       const float* __restrict in = values[r];
       uint16_t* __restrict row = reinterpret_cast<uint16_t*>(out) + r * columns;
 #pragma omp simd simdlen(2 * kGroups)

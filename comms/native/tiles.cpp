@@ -25,8 +25,8 @@ struct Matrix {
 };
 
 struct Tile {
-  const Matrix* matrix = nullptr;
-  size_t start = 0, rows = 0, width = 0;  // `start` counts the matrix's values.
+  const Matrix* matrix;
+  size_t start, rows, width;  // `start` counts the matrix's values.
 
   size_t columns() const { return round_up(width, kColumnMultiple); }
 
@@ -37,21 +37,14 @@ struct Tile {
   }
 };
 
-// Calls step(tile, next) for each. After the last comes a tile with no rows.
 template <class Step> void each_tile(const std::vector<Matrix>& matrices, Step step) {
-  Tile tile;
-  auto advance = [&](const Tile& next) {
-    if (tile.rows) step(tile, next);
-    tile = next;
-  };
   for (const Matrix& matrix : matrices) {
     const size_t height = (matrix.length + matrix.width - 1) / matrix.width;
     for (size_t row = 0; row < height; row += kTileRows)
       for (size_t column = 0; column < matrix.width; column += kTileColumns)
-        advance({&matrix, row * matrix.width + column, std::min(kTileRows, height - row),
-                 std::min(kTileColumns, matrix.width - column)});
+        step(Tile{&matrix, row * matrix.width + column, std::min(kTileRows, height - row),
+                  std::min(kTileColumns, matrix.width - column)});
   }
-  advance({});
 }
 
 struct TooShort {};
@@ -82,21 +75,35 @@ class Cursor {
 
 // ---- Memory. Waiting for it takes longer than the arithmetic does.
 
-// The processor's own prefetching does not follow a tile from row to row.
-inline void prefetch(const void* start, size_t bytes) {
-  for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(start) + i, 0, 2);
+// Gives a function that fetches the next `count` values into the cache, a band of tiles ahead of
+// this tile. It goes in the order of memory, as fetching a tile's scattered rows gains nothing.
+template <class Stored> auto prefetcher(const Tile& tile, const Matrix& last) {
+  const Matrix* matrix = tile.matrix;
+  const size_t column = tile.start % matrix->width;
+  size_t start = tile.start - column + tile.rows * (matrix->width + column);
+  while (start >= matrix->length && matrix != &last) start -= matrix++->length;
+  return [ahead = uintptr_t(matrix->data) + start * sizeof(Stored)](size_t count) mutable {
+    const uintptr_t end = ahead + count * sizeof(Stored);
+    for (; ahead < end; ahead += 64) __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+    ahead = end;
+  };
 }
 
-// A copy that does not first read what it overwrites, and leaves nothing in the cache.
-inline void write_through(void* to, const void* from, size_t bytes) {
+// Writes `value_at` of each column without first reading what it overwrites, and leaves nothing in
+// the cache. A few values go at a time, so that the arithmetic runs while they are on their way.
+template <class Stored, class Source> bool write_through(Stored* row, size_t length, Source value_at) {
 #if defined(__SSE2__)
-  if ((uintptr_t(to) | bytes) % 16 == 0) {
-    for (size_t i = 0; i < bytes / 16; i++)
-      _mm_stream_si128(static_cast<__m128i*>(to) + i, static_cast<const __m128i*>(from)[i]);
-    return;
+  if (uintptr_t(row) % 16 || length % kGroups) return false;
+  for (size_t first = 0; first < length; first += kGroups) {
+    alignas(64) Stored some[kGroups];
+    each_column(kGroups, [&](size_t c) { some[c] = value_at(first + c); });
+    for (size_t i = 0; i < sizeof some / 16; i++)
+      _mm_stream_si128(reinterpret_cast<__m128i*>(row + first) + i, reinterpret_cast<const __m128i*>(some)[i]);
   }
+  return true;
+#else
+  return false;
 #endif
-  memcpy(to, from, bytes);
 }
 
 // A tile's values as floats, where they are not in a tensor in that form.
@@ -113,7 +120,7 @@ float* scratch_row(size_t r) {
 template <class Type, class Format> void encode(Format& format, const std::vector<Matrix>& matrices, float factor, Cursor out) {
   using Stored = typename Type::Stored;
   float* const scratch = scratch_row(0);
-  each_tile(matrices, [&](const Tile& tile, const Tile& next) {
+  each_tile(matrices, [&](const Tile& tile) {
     const float* rows[kTileRows];
     const size_t padded = round_up(tile.width, kGroups);
     for (size_t r = 0; r < tile.rows; r++) {
@@ -126,11 +133,7 @@ template <class Type, class Format> void encode(Format& format, const std::vecto
       rows[r] = widened;
     }
     char* const bytes = out.write(Format::bytes(tile.rows, tile.columns()));
-    format.encode(rows, tile.rows, tile.columns(), factor, bytes, [&](size_t r, size_t half) {
-      if (r >= next.rows) return;
-      const auto [values, length] = next.row<Stored>(r);
-      prefetch(values + half * length / 2, length / 2 * sizeof(Stored));
-    });
+    format.encode(rows, tile.rows, tile.columns(), factor, bytes, prefetcher<Stored>(tile, matrices.back()));
   });
 }
 
@@ -138,7 +141,7 @@ template <class Format> void recode(Format& format, const std::vector<Matrix>& m
   float* rows[kTileRows];
   for (size_t r = 0; r < kTileRows; r++) rows[r] = scratch_row(r);
   size_t number = 0;
-  each_tile(matrices, [&](const Tile& tile, const Tile&) {
+  each_tile(matrices, [&](const Tile& tile) {
     if (const size_t own = number++; own < first || own >= last) return;
     const size_t columns = tile.columns(), bytes = Format::bytes(tile.rows, columns);
     format.decode(terms.read(bytes), tile.rows, columns, [&](size_t r, auto value_at) {
@@ -146,25 +149,22 @@ template <class Format> void recode(Format& format, const std::vector<Matrix>& m
       each_column(columns, [&](size_t c) { row[c] = value_at(c); });
       std::fill(row + columns, row + round_up(columns, kGroups), 0.0f);
     });
-    format.encode(rows, tile.rows, columns, 1, out.write(bytes), [](size_t, size_t) {});
+    format.encode(rows, tile.rows, columns, 1, out.write(bytes), [](size_t) {});
   });
 }
 
 template <class Type, class Format> void decode(Format& format, const std::vector<Matrix>& matrices, Cursor terms, bool uncached) {
   using Stored = typename Type::Stored;
-  each_tile(matrices, [&](const Tile& tile, const Tile& next) {
+  each_tile(matrices, [&](const Tile& tile) {
     const size_t columns = tile.columns();
     format.decode(terms.read(Format::bytes(tile.rows, columns)), tile.rows, columns, [&](size_t r, auto value_at) {
       const auto [values, length] = tile.row<Stored>(r);
-      if (!uncached && r < next.rows) {
-        const auto [ahead, count] = next.row<Stored>(r);
-        prefetch(ahead, count * sizeof(Stored));
-      }
+      auto stored_at = [=](size_t c) { return Type::store(value_at(c)); };
+      if (uncached && write_through(values, length, stored_at)) return;
       alignas(64) Stored spare[kTileColumns];
-      Stored* const row = uncached || length % kGroups ? spare : values;
-      each_column(length, [&](size_t c) { row[c] = Type::store(value_at(c)); });
-      if (uncached) write_through(values, spare, length * sizeof(Stored));
-      else if (row == spare) memcpy(values, spare, length * sizeof(Stored));
+      Stored* const row = length % kGroups ? spare : values;
+      each_column(length, [&](size_t c) { row[c] = stored_at(c); });
+      if (row == spare) memcpy(values, spare, length * sizeof(Stored));
     });
   });
 #if defined(__SSE2__)
