@@ -218,27 +218,37 @@ def _reciprocal(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _quantized(values: tl.tensor, factor: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
-    """The codes before their rounding, the scales, and the peaks."""
+    """The codes before their rounding, the scales, and the peaks.
+
+    All steps keep three dimensions. If they mix two and three, Triton gives every thread of a warp
+    a copy of whole rows, which do not fit its registers.
+    """
     LEVELS: tl.constexpr = 1 << (BITS - 1)
-    groups = tl.max(tl.reshape(_magnitudes(values), (_ROWS, _COLUMNS // _GROUPS, _GROUPS)), axis=1)
-    top = tl.max(groups, axis=1)
-    groups = tl.maximum(tl.where(groups > 0, groups, top[:, None]), top[:, None] - _GROUP_RANGE)
-    typical = tl.maximum(tl.sum(groups // _GROUPS, axis=1), _LEAST_TYPICAL)
+    values = tl.reshape(values, (_ROWS, _COLUMNS // _GROUPS, _GROUPS))
+    groups = tl.max(_magnitudes(values), axis=1, keep_dims=True)
+    top = tl.max(groups, axis=2, keep_dims=True)
+    groups = tl.maximum(tl.where(groups > 0, groups, top), top - _GROUP_RANGE)
+    typical = tl.maximum(tl.sum(groups // _GROUPS, axis=2, keep_dims=True), _LEAST_TYPICAL)
 
     finite = top < _INFINITY
-    values = tl.where(finite[:, None], values, 0.0)
+    values = tl.where(finite, values, 0.0)
     units = tl.where(finite, _reciprocal(typical.to(tl.float32, bitcast=True)), 0.0)
-    largest = tl.max(_magnitudes(values * units[:, None]), axis=0)
+    largest = tl.max(_magnitudes(values * units), axis=0, keep_dims=True)
     scales = ((largest + _BELOW_SCALE) >> _SCALE_SHIFT) - _LEAST_SCALE
     scales = tl.minimum(tl.maximum(scales, 0), 255)
 
-    values *= _reciprocal(_scale_values(scales))[None, :]
-    peaks = tl.max(_magnitudes(values), axis=1).to(tl.float32, bitcast=True) * factor
-    peaks = (peaks.to(tl.int32, bitcast=True) + 0xFFFF) >> 16
-    peaks = tl.minimum(tl.maximum(peaks, _LEAST_PEAK), _LARGEST_PEAK)
+    values *= _reciprocal(_scale_values(scales))
+    peaks = tl.max(tl.max(_magnitudes(values), axis=2, keep_dims=True), axis=1, keep_dims=True)
+    peaks = (peaks.to(tl.float32, bitcast=True) * factor).to(tl.int32, bitcast=True)
+    peaks = tl.minimum(tl.maximum((peaks + 0xFFFF) >> 16, _LEAST_PEAK), _LARGEST_PEAK)
     scale = _reciprocal((peaks << 16).to(tl.float32, bitcast=True)) * (LEVELS - 1) * factor
-    codes = tl.minimum(values * scale[:, None], LEVELS - 1) + LEVELS
-    return codes, scales, tl.where(finite, peaks, _NAN >> 16)
+    codes = tl.minimum(values * scale, LEVELS - 1) + LEVELS
+    peaks = tl.where(finite, peaks, _NAN >> 16)
+    return (
+        tl.reshape(codes, (_ROWS, _COLUMNS)),
+        tl.reshape(scales, (_COLUMNS,)),
+        tl.reshape(peaks, (_ROWS,)),
+    )
 
 
 @triton.jit

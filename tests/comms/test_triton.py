@@ -2,6 +2,9 @@
 
 import json
 import re
+import subprocess
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -160,6 +163,15 @@ def test_fbgemm_gets_no_block_that_it_cannot_index():
     assert max(blocks) < 2**31
 
 
+def spilled_bytes(cubin):
+    import triton
+
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(cubin)
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
 def compiled_for(architecture):
     """Compiles all that the codecs launch, through Triton's own handling of the arguments."""
     import triton
@@ -178,6 +190,7 @@ def compiled_for(architecture):
         assert f"sm_{architecture}" in binary.asm["ptx"]
         # Any of these would give other bits than the interpreter does.
         assert not re.search(r"\bfma\.|\.ftz|\.approx|div\.full", binary.asm["ptx"])
+        assert spilled_bytes(binary.asm["cubin"]) < 512  # for each thread
         options = str([(name, value) for name, value in named.items() if name.isupper()])
         compiled.setdefault(f"{binary.name} {options}", set()).add(binary.hash)
 
