@@ -49,8 +49,10 @@ measure: $(VENV)/.test
 	for name in adam agreement codecs compile_time endurance programs store_load; do \
 		OMP_NUM_THREADS=1 $(BIN)/python -m tests.measure.$$name || exit; done
 
+# Huge pages spare each step the page faults of its fresh gradients.
 convergence: $(VENV)/.bench
-	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 3 launch/convergence.py $(ARGS)
+	OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 \
+		$(BIN)/torchrun --standalone --nproc-per-node 3 launch/convergence.py $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

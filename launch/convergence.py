@@ -60,7 +60,7 @@ def tasks() -> dict[str, Task]:
 
     return {
         "fine-tune": Task(
-            "distilgpt2, fine-tuned", pretrained, tokens[cut:], tokens[:cut], 60, 1, 1e-4
+            "distilgpt2, fine-tuned", pretrained, tokens[cut:], tokens[:cut], 40, 1, 1e-4
         ),
         "scratch": Task(
             "Llama from scratch", fresh, renumbered[cut:], renumbered[:cut], 400, 4, 2e-3
