@@ -49,6 +49,27 @@ def test_the_sampled_errors_are_those_of_the_whole_tensor(shape):
     assert found["bias"] == pytest.approx(bias, abs=0.01)
 
 
+@needs_fbgemm
+def test_an_embedding_with_few_rows_in_use_is_sampled():
+    errors, gradient = CodecErrors(), torch.zeros(20_000, 64)
+    for _ in range(4):
+        gradient[[3, 70, 19_000]] = torch.randn(3, 64)
+        errors.sample([gradient], ["embedding"], CODECS["int4"])
+    (found,) = errors.to_json()
+    assert found["samples"] == 4 and 0.01 < found["adam_error"] < 0.3
+
+
+@needs_fbgemm
+@pytest.mark.parametrize("heights", [(100,) * 3, (100, 100, 100, 100, 101)])
+def test_few_samples_or_changing_shapes_give_no_adam_error(heights):
+    errors = CodecErrors()
+    for height in heights:
+        errors.sample([torch.randn(height, 256)], ["activation"], CODECS["int4"])
+    (found,) = errors.to_json()
+    assert found.keys() == {"name", "codec", "error", "samples"}
+    assert (found["samples"], found["error"]) == (len(heights), pytest.approx(0.11, abs=0.02))
+
+
 def notes(*waits):
     return {
         rank: {"lap": 0.5, "all": [wait] * 3, "groups": {"all": [wait, wait, wait, 4]}}

@@ -13,7 +13,7 @@ _LARGEST_FIGURE = 1e100  # A larger one is damaged, and its square could overflo
 
 
 def codec_errors(profile: Profile) -> list[tuple[str, ...]]:
-    """The largest Adam error comes first. A figure that the profile lacks is a question mark."""
+    """The largest error comes first. A figure that the profile lacks is a question mark."""
     by_tensor: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
     for record in profile.ranks.values():
         for each in record["errors"]:
@@ -23,7 +23,7 @@ def codec_errors(profile: Profile) -> list[tuple[str, ...]]:
     for tensor, records in by_tensor.items():
         adam, l2 = (_root_mean_square(records, key) for key in ("adam_error", "error"))
         rows.append((adam, l2, _mean(records, "bias"), tensor))
-    rows.sort(key=lambda row: (row[0] or 0, row[1]), reverse=True)
+    rows.sort(key=lambda row: row[0] or row[1] or 0, reverse=True)
     return [(_percent(adam), _percent(bias), _percent(l2), *name) for adam, l2, bias, name in rows]
 
 
