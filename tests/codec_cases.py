@@ -117,6 +117,10 @@ def buckets(tallest):
     for dtype in DTYPES:
         torch.manual_seed(0)
         yield [awkward_rows(dtype), ties(dtype, 127), ties(dtype, 7)], 1
+        spiky = (3 * torch.randn(70, 300, device="cpu")).exp() * torch.rand(
+            70, 1, device="cpu"
+        ) ** 8
+        yield [(spiky * 1e-3).to(dtype)], 2  # Many of its columns' scales are capped.
         yield [torch.zeros(shape, dtype=dtype, device="cpu") for shape in ((0,), (2, 0))], 2
         small = [(0,), (1,), (257,), (3, 5), (2, 3, 3, 3), (1, 2, 24), (5, 64)]
         # On a GPU, the many small tensors take two launches.

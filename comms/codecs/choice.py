@@ -82,6 +82,7 @@ def _awkward_values(shape: tuple[int, ...]) -> Tensor:
     index = torch.arange(math.prod(shape), device="cpu")
     exponents = 2 - index // shape[-1] % 12 * 2 + index % shape[-1] % 3
     values = (index.float() * 1.7).sin() * 10.0 ** exponents.float()
+    values[5::211] *= 1000
     values[::7], values[700::5000], values[1100::5000] = 0, torch.nan, torch.inf
     return values.view(shape)
 

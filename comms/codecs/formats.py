@@ -11,17 +11,20 @@ multiple of 128:
 
 Adam divides each value by its own RMS, so a small value counts as much as a large one. With only a
 scale for each row, a few large columns would set the step, and the others would round to zero. So
-the encoder takes three steps:
+the encoder takes four steps:
 
 1. It finds each row's typical size: the geometric mean of the largest magnitudes in 16 groups of
-   its columns. A few large columns hardly move that.
-2. A column's scale is its largest magnitude, in units of the rows' typical sizes. It is rounded up
-   to a float with 5 bits of exponent and 3 of mantissa.
-3. A row's peak is its largest magnitude, in units of the columns' scales. It is rounded up too, so
+   its columns, without those of only zeros. A few large columns hardly move that.
+2. A column's scale is its largest magnitude, in units of the rows' typical sizes.
+3. A spike in a small row must not coarsen that column in the large rows. So the scale is capped,
+   at the higher of two limits. One is twice what the column reaches in each of 4 groups of rows,
+   and at least 2. The other is its largest magnitude in units of the largest row. The scale is
+   then rounded up to a float with 5 bits of exponent and 3 of mantissa.
+4. A row's peak is its largest magnitude, in units of the columns' scales. It is rounded up too, so
    no value is clipped. A row with a NaN or an infinity gets NaN for its peak, and decodes as NaN.
 
-These use only maxima and sums of integers, whose results do not depend on their order. That is why
-all implementations can give the same bits.
+These use only extremes and sums of integers, whose results do not depend on their order. That is
+why all implementations can give the same bits.
 
 FBGEMM turns the scaled values into codes, and back. Left alone, it would choose a scale and a bias
 from each run's range, which loses tiny values and turns zeros into noise. So both ends of the code
@@ -41,7 +44,9 @@ COLUMN_MULTIPLE, BYTE_MULTIPLE = 8, 128
 # The arithmetic works on the bits of fp32 magnitudes, which order like the values, with NaN on top.
 INFINITY_BITS = 0x7F800000
 GROUPS = 16  # Column `c` is in group `c % GROUPS`.
-# A group counts as at least 2^-8 of its row's largest value, and so no scale exceeds 2^8.
+ROW_GROUPS = 4  # Row `r` is in group `r % ROW_GROUPS`.
+ONE_BITS, DOUBLING_BITS = 127 << 23, 1 << 23
+# A group of columns counts as at least 2^-8 of its row's largest value, so no scale exceeds 2^8.
 GROUP_RANGE_BITS = 8 << 23
 LEAST_TYPICAL_BITS = 1 << 23  # 2^-126, which has a reciprocal
 SCALE_SHIFT, LEAST_SCALE = 20, (127 - 22) << 3  # Byte 0 stands for 2^-22.

@@ -28,21 +28,32 @@ def _scale_values(scales: Tensor) -> Tensor:
     return _floats((scales.int() + formats.LEAST_SCALE) << formats.SCALE_SHIFT)
 
 
+def _column_scales(tiles: Tensor, typical: Tensor) -> Tensor:
+    units = _floats(typical).reciprocal()
+    relative = pad(_magnitudes(tiles * units), (0, 0, 0, -tiles.shape[-2] % formats.ROW_GROUPS))
+    groups = relative.unflatten(-2, (-1, formats.ROW_GROUPS)).amax(-3)
+    largest = groups.amax(-2, keepdim=True)
+    shared = groups.where(groups > 0, largest).amin(-2, keepdim=True).clamp_min(formats.ONE_BITS)
+    harmless = _magnitudes(tiles.abs().amax(-2, keepdim=True) * units.amin(-2, keepdim=True))
+    capped = largest.minimum(harmless.maximum(shared + formats.DOUBLING_BITS))
+    scales = (capped + (1 << formats.SCALE_SHIFT) - 1) >> formats.SCALE_SHIFT
+    return (scales - formats.LEAST_SCALE).clamp(0, 255).to(torch.uint8)
+
+
 def quantize(tiles: Tensor, factor: float, levels: int) -> tuple[Tensor, Tensor, Tensor]:
     """The codes, scales and peaks of fp32 tiles, which are the last two dimensions."""
     magnitudes = pad(_magnitudes(tiles), (0, -tiles.shape[-1] % formats.GROUPS))
     groups = magnitudes.unflatten(-1, (-1, formats.GROUPS)).amax(-2)
     top = groups.amax(-1, keepdim=True)
-    groups = groups.where(groups > 0, top).maximum(top - formats.GROUP_RANGE_BITS)
-    typical = (groups // formats.GROUPS).sum(-1, keepdim=True, dtype=torch.int32)
-    typical = _floats(typical.clamp_min(formats.LEAST_TYPICAL_BITS))
+    terms = (groups.maximum(top - formats.GROUP_RANGE_BITS) // formats.GROUPS).where(groups > 0, 0)
+    mean = terms.sum(-1, keepdim=True) // (groups > 0).sum(-1, keepdim=True).clamp_min(1)
+    typical = (mean.int() * formats.GROUPS).clamp_min(formats.LEAST_TYPICAL_BITS)
 
     finite = top < formats.INFINITY_BITS
-    largest = _magnitudes((tiles * typical.reciprocal()).where(finite, 0)).amax(-2, keepdim=True)
-    scales = (largest + (1 << formats.SCALE_SHIFT) - 1) >> formats.SCALE_SHIFT
-    scales = (scales - formats.LEAST_SCALE).clamp(0, 255).to(torch.uint8)
+    tiles = tiles.where(finite, 0)
+    scales = _column_scales(tiles, typical.where(finite, formats.LEAST_TYPICAL_BITS))
 
-    scaled = (tiles * _scale_values(scales).reciprocal()).where(finite, 0)
+    scaled = tiles * _scale_values(scales).reciprocal()
     peaks = _floats(_magnitudes(scaled).amax(-1, keepdim=True)) * factor
     peaks = ((peaks.view(torch.int32) + 0xFFFF) >> 16).clamp(
         formats.LEAST_PEAK, formats.LARGEST_PEAK

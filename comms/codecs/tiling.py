@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from comms.codecs.formats import COLUMN_MULTIPLE, TILE_COLUMNS, TILE_ROWS, Codec, round_up
+from comms.codecs.formats import COLUMN_MULTIPLE, TILE_COLUMNS, TILE_ROWS, Codec
 
 Shape = Sequence[int]
-# A column's scale takes a byte in each tile, and a row's peak two. So a matrix that is shorter or
-# narrower than this spends much on them.
+# A column's scale takes a byte in each tile, so a matrix with fewer rows spends much on them.
 _FEW = 16
+_LEAST_STACKED = 64  # If the last of three dimensions is shorter, it is a convolution's filter.
 # A short matrix that is narrower than this keeps its columns anyway. Their scales then cost less
 # time than a collective's latency does.
 _CHEAP_COLUMNS = 16384
@@ -53,16 +53,13 @@ class Matrix(NamedTuple):
 def row_length(shape: Shape) -> int:
     """The width of a tensor as a matrix.
 
-    A vector is one row, and so each of its values has a scale of its own. A convolution's weight
-    has a row for each output channel. A stack of matrices has the rows of them all.
+    A convolution's weight has a row for each output channel. A stack of matrices has the rows of
+    them all. A vector is one row, and so each of its values has a scale of its own. So is a matrix
+    whose own rows would be mostly padding.
     """
     sizes = list(itertools.dropwhile(lambda size: size == 1, shape))
-    width = sizes[-1] if len(sizes) == 3 and sizes[-1] >= _FEW else math.prod(sizes[1:])
-    if width <= 1:
-        return max(math.prod(sizes), 1)
-    if width < _FEW:  # Several rows then count as one, which needs no padding.
-        return round_up(2 * _FEW, math.lcm(width, COLUMN_MULTIPLE))
-    return width
+    width = sizes[-1] if len(sizes) == 3 and sizes[-1] >= _LEAST_STACKED else math.prod(sizes[1:])
+    return width if width >= COLUMN_MULTIPLE else max(math.prod(sizes), 1)
 
 
 def flat(length: int) -> Matrix:
@@ -73,7 +70,7 @@ def flat(length: int) -> Matrix:
 def _matrices(shapes: Iterable[Shape]) -> list[Matrix]:
     """A long vector, or a few long rows, keep their columns only as a small part of a bucket.
 
-    An output layer's bias thus keeps them, and a flat buffer does not double in size.
+    A flat buffer thus does not double in size.
     """
     matrices = [Matrix(math.prod(shape), row_length(shape)) for shape in shapes]
     costly = [each for each in matrices if each.height < _FEW and each.width >= _CHEAP_COLUMNS]

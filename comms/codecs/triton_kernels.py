@@ -26,6 +26,8 @@ _RUN_BYTES, _SPARE, _FIELDS = tl.constexpr(RUN_BYTES), tl.constexpr(SPARE), tl.c
 _HEADED_RUNS = tl.constexpr(HEADED_RUNS)
 _ROWS, _COLUMNS = tl.constexpr(formats.TILE_ROWS), tl.constexpr(formats.TILE_COLUMNS)
 _GROUPS, _GROUP_RANGE = tl.constexpr(formats.GROUPS), tl.constexpr(formats.GROUP_RANGE_BITS)
+_ROW_GROUPS = tl.constexpr(formats.ROW_GROUPS)
+_ONE, _DOUBLING = tl.constexpr(formats.ONE_BITS), tl.constexpr(formats.DOUBLING_BITS)
 _LEAST_TYPICAL = tl.constexpr(formats.LEAST_TYPICAL_BITS)
 _SCALE_SHIFT, _LEAST_SCALE = tl.constexpr(formats.SCALE_SHIFT), tl.constexpr(formats.LEAST_SCALE)
 _BELOW_SCALE = tl.constexpr((1 << formats.SCALE_SHIFT) - 1)
@@ -217,28 +219,45 @@ def _reciprocal(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _largest(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Of each column for `AXIS` 0, and of each row for 2."""
+    return tl.max(tl.max(values, axis=AXIS, keep_dims=True), axis=AXIS + 1, keep_dims=True)
+
+
+@triton.jit
+def _column_scales(values: tl.tensor, typical: tl.tensor) -> tl.tensor:
+    units = _reciprocal(typical.to(tl.float32, bitcast=True))
+    groups = tl.max(_magnitudes(values * units), axis=0, keep_dims=True)
+    largest = tl.max(groups, axis=1, keep_dims=True)
+    shared = tl.min(tl.where(groups > 0, groups, largest), axis=1, keep_dims=True)
+    least_unit = _reciprocal(_largest(typical, 0).to(tl.float32, bitcast=True))
+    harmless = _largest(_magnitudes(values), 0).to(tl.float32, bitcast=True) * least_unit
+    cap = tl.maximum(_magnitudes(harmless), tl.maximum(shared, _ONE) + _DOUBLING)
+    scales = ((tl.minimum(largest, cap) + _BELOW_SCALE) >> _SCALE_SHIFT) - _LEAST_SCALE
+    return tl.minimum(tl.maximum(scales, 0), 255)
+
+
+@triton.jit
 def _quantized(values: tl.tensor, factor: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
     """The codes before their rounding, the scales, and the peaks.
 
-    All steps keep three dimensions. If they mix two and three, Triton gives every thread of a warp
-    a copy of whole rows, which do not fit its registers.
+    Two dimensions stand for the rows and two for the columns, and all steps keep those four.
+    Otherwise Triton gives every thread a copy of whole rows, which do not fit its registers.
     """
     LEVELS: tl.constexpr = 1 << (BITS - 1)
-    values = tl.reshape(values, (_ROWS, _COLUMNS // _GROUPS, _GROUPS))
-    groups = tl.max(_magnitudes(values), axis=1, keep_dims=True)
-    top = tl.max(groups, axis=2, keep_dims=True)
-    groups = tl.maximum(tl.where(groups > 0, groups, top), top - _GROUP_RANGE)
-    typical = tl.maximum(tl.sum(groups // _GROUPS, axis=2, keep_dims=True), _LEAST_TYPICAL)
+    values = tl.reshape(values, (_ROWS // _ROW_GROUPS, _ROW_GROUPS, _COLUMNS // _GROUPS, _GROUPS))
+    groups = tl.max(_magnitudes(values), axis=2, keep_dims=True)
+    top = tl.max(groups, axis=3, keep_dims=True)
+    terms = tl.where(groups > 0, tl.maximum(groups, top - _GROUP_RANGE) // _GROUPS, 0)
+    count = tl.maximum(tl.sum((groups > 0).to(tl.int32), axis=3, keep_dims=True), 1)
+    typical = tl.maximum(tl.sum(terms, axis=3, keep_dims=True) // count * _GROUPS, _LEAST_TYPICAL)
 
     finite = top < _INFINITY
     values = tl.where(finite, values, 0.0)
-    units = tl.where(finite, _reciprocal(typical.to(tl.float32, bitcast=True)), 0.0)
-    largest = tl.max(_magnitudes(values * units), axis=0, keep_dims=True)
-    scales = ((largest + _BELOW_SCALE) >> _SCALE_SHIFT) - _LEAST_SCALE
-    scales = tl.minimum(tl.maximum(scales, 0), 255)
+    scales = _column_scales(values, tl.where(finite, typical, _LEAST_TYPICAL))
 
     values *= _reciprocal(_scale_values(scales))
-    peaks = tl.max(tl.max(_magnitudes(values), axis=2, keep_dims=True), axis=1, keep_dims=True)
+    peaks = _largest(_magnitudes(values), 2)
     peaks = (peaks.to(tl.float32, bitcast=True) * factor).to(tl.int32, bitcast=True)
     peaks = tl.minimum(tl.maximum((peaks + 0xFFFF) >> 16, _LEAST_PEAK), _LARGEST_PEAK)
     scale = _reciprocal((peaks << 16).to(tl.float32, bitcast=True)) * (LEVELS - 1) * factor

@@ -8,7 +8,7 @@
 #include "floats.h"
 
 constexpr size_t kTileRows = 64, kTileColumns = 256, kColumnMultiple = 8, kByteMultiple = 128;
-constexpr size_t kGroups = 16;
+constexpr size_t kGroups = 16, kRowGroups = 4;
 
 constexpr size_t round_up(size_t number, size_t multiple) { return (number + multiple - 1) / multiple * multiple; }
 
@@ -69,7 +69,8 @@ template <int bits> class Quantized {
     const size_t run_rows = std::min(kRun / columns, kTileRows);
     float figures[kTileRows];
     bool finite[kTileRows];
-    alignas(64) int32_t largest[kTileColumns] = {};
+    float least_unit = 1 / as_float(kLeastTypical);
+    alignas(64) int32_t relative[kRowGroups][kTileColumns] = {}, absolute[kTileColumns] = {};
     for (size_t first = 0; first < rows; first += run_rows) {
       const size_t last = std::min(first + run_rows, rows);
       for (size_t r = first; r < last; r++) {
@@ -79,14 +80,24 @@ template <int bits> class Quantized {
       for (size_t r = first; r < last; r++) {
         meanwhile(columns / 4);
         const float *const in = values[r], unit = figures[r];
-        if (finite[r]) each_column(columns, [&](size_t c) { largest[c] = larger(largest[c], magnitude(in[c] * unit)); });
+        if (!finite[r]) continue;
+        least_unit = std::min(least_unit, unit);
+        each_column(columns, [&, group = relative[r % kRowGroups]](size_t c) {
+          const int32_t size = magnitude(in[c]);
+          absolute[c] = larger(absolute[c], size);
+          group[c] = larger(group[c], as_bits(as_float(size) * unit));
+        });
       }
     }
 
     alignas(64) float inverse[kTileColumns];
     alignas(64) uint8_t scale_bytes[kTileColumns];
     each_column(columns, [&](size_t c) {
-      const int32_t byte = ((largest[c] + (1 << kScaleShift) - 1) >> kScaleShift) - kLeastScale;
+      int32_t largest = 0, shared = kInfinity;
+      for (size_t g = 0; g < kRowGroups; g++) largest = larger(largest, relative[g][c]);
+      for (size_t g = 0; g < kRowGroups; g++) shared = smaller(shared, relative[g][c] ? relative[g][c] : largest);
+      const int32_t cap = larger(larger(shared, kOne) + kDoubling, as_bits(as_float(absolute[c]) * least_unit));
+      const int32_t byte = ((smaller(largest, cap) + (1 << kScaleShift) - 1) >> kScaleShift) - kLeastScale;
       scale_bytes[c] = byte < 0 ? 0 : byte > 255 ? 255 : byte;
       inverse[c] = 1 / scale_value(scale_bytes[c]);
     });
@@ -160,11 +171,13 @@ template <int bits> class Quantized {
   static constexpr float kLevels = Fbgemm<bits>::kLevels;
   static constexpr size_t kRun = Fbgemm<bits>::kRun;
   static constexpr int32_t kInfinity = 0x7F800000, kGroupRange = 8 << 23, kLeastTypical = 1 << 23;
+  static constexpr int32_t kOne = 127 << 23, kDoubling = 1 << 23;
   static constexpr int32_t kScaleShift = 20, kLeastScale = (127 - 22) << 3;
   static constexpr uint32_t kLeastPeak = (127 - 119) << 7, kLargestPeak = 0x7F7F, kNanPeak = 0x7FC0;
 
   static int32_t magnitude(float x) { return as_bits(x) & 0x7FFFFFFF; }
   static int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
+  static int32_t smaller(int32_t a, int32_t b) { return a < b ? a : b; }
   static float scale_value(uint8_t byte) { return as_float((byte + kLeastScale) << kScaleShift); }
 
   static int32_t top_of(const int32_t* groups) {
@@ -178,11 +191,16 @@ template <int bits> class Quantized {
     alignas(64) int32_t groups[kGroups];
     group_maxima(columns, groups, [&](size_t c) { return floats_at(in + c); });
     const int32_t top = top_of(groups);
-    int32_t mean = 0;
-#pragma omp simd simdlen(kGroups) reduction(+ : mean)
-    for (size_t g = 0; g < kGroups; g++) mean += uint32_t(larger(groups[g] ? groups[g] : top, top - kGroupRange)) / kGroups;
+    uint32_t sum = 0, count = 0;
+#pragma omp simd simdlen(kGroups) reduction(+ : sum, count)
+    for (size_t g = 0; g < kGroups; g++) {
+      const uint32_t term = uint32_t(larger(groups[g], top - kGroupRange)) / kGroups;
+      sum += groups[g] ? term : 0;
+      count += groups[g] != 0;
+    }
     finite = top < kInfinity;
-    return as_float(larger(mean, kLeastTypical));
+    const uint32_t mean = count == kGroups ? sum / kGroups : sum / std::max(count, 1u);  // A shift is quicker.
+    return as_float(larger(mean * kGroups, kLeastTypical));
   }
 
   struct Row {

@@ -60,6 +60,33 @@ def test_adam_feels_little_of_large_rows_and_columns(name, most, shape):
     assert error < most and abs(bias) < most / (20 if len(shape) > 1 else 10)
 
 
+@pytest.mark.parametrize("name", ["int8", "int4"])
+@pytest.mark.parametrize("case", ["one large row", "half of the rows", "an output layer's bias"])
+def test_spikes_in_small_rows_spare_the_large_ones(name, case):
+    """The bar is one scale for each row of 256, in which no row can harm another."""
+    chance = torch.Generator().manual_seed(0)
+    x = torch.randn(64, 256, generator=chance)
+    if case == "one large row":
+        x[1:] = 1e-9 * x[1:] + 1e-6 * torch.eye(63, 256)
+    elif case == "half of the rows":
+        x[32:] = 1e-3 * x[32:] + torch.eye(32, 256)
+    else:
+        shares = (1 / torch.arange(1, 51_201)) / (1 / torch.arange(1, 51_201)).sum()
+        tokens = torch.multinomial(shares, 256, replacement=True, generator=chance)
+        x = shares - tokens.bincount(minlength=len(shares)) / 256
+    step = x.view(-1, 256).abs().amax(1, keepdim=True) / (CODECS[name].levels - 1)
+    by_rows = ((x.view(-1, 256) / step).round() * step).view(x.shape)
+    assert relative_error(round_trip(name, x), x) < relative_error(by_rows, x)
+
+
+@pytest.mark.parametrize("name,most", [("int8", 0.02), ("int4", 0.3)])
+@pytest.mark.parametrize("width", [4, 8, 12])
+def test_the_rows_of_a_narrow_matrix_do_not_drown_each_other(name, most, width):
+    exact = [lopsided((4000, width), step) for step in range(8)]
+    error, bias = adam_error_and_bias([round_trip(name, each) for each in exact], exact)
+    assert error < most and abs(bias) < most / 10
+
+
 @pytest.mark.parametrize("name", CODECS)
 @pytest.mark.parametrize("dtype", codecs.DTYPES)
 def test_zeros_stay_zero_and_poison_stays_poison(name, dtype):

@@ -51,7 +51,9 @@ def test_portions_cover_a_buffer_once_and_keep_each_value_in_its_column():
         ((64, 32, 3, 3), 288),
         ((64, 32, 5), 160),
         ((8, 512, 2048), 2048),
-        ((1000, 3), 48),
+        ((256, 128, 17), 128 * 17),
+        ((1000, 8), 8),
+        ((1000, 3), 3000),
     ],
 )
 def test_what_counts_as_a_row(shape, width):

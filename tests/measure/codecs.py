@@ -9,7 +9,7 @@ import torch
 import torch._inductor.test_operators
 
 from comms.codecs import CODECS, kernels_for, tiling_of
-from comms.codecs.formats import GROUPS, TILE_COLUMNS, TILE_ROWS
+from comms.codecs.formats import GROUPS, ROW_GROUPS, TILE_COLUMNS, TILE_ROWS
 from tests.helpers import relative_error
 
 # The baseline is written for Inductor. It finds the same scales in floats, since Inductor does not
@@ -25,9 +25,18 @@ def encode_in_torch(x, bits, unit):
     tiles, levels = x.view(len(x) // TILE_ROWS, TILE_ROWS, -1, TILE_COLUMNS), 1 << bits - 1
     groups = once(tiles.abs().unflatten(-1, (-1, GROUPS)).amax(-2))
     top = groups.amax(-1, keepdim=True)
-    typical = groups.where(groups > 0, top).maximum(top / 256).log2().mean(-1, keepdim=True)
-    largest = (tiles.abs() * once(typical.neg().exp2())).amax(1, keepdim=True)
-    scales = once((largest.log2() * 8 + 176).ceil().clamp(0, 255))
+    used = (groups > 0).float()
+    logs = (groups.maximum(top / 256).log2() * used).sum(-1, keepdim=True)
+    units = once((-logs / used.sum(-1, keepdim=True)).exp2())
+    relative, absolute = (
+        once(each.unflatten(1, (-1, ROW_GROUPS)).amax(1))
+        for each in (tiles.abs() * units, tiles.abs())
+    )
+    largest = relative.amax(1, keepdim=True)
+    shared = relative.where(relative > 0, largest).amin(1, keepdim=True).clamp_min(1)
+    harmless = absolute.amax(1, keepdim=True) * once(units.amin(1, keepdim=True))
+    capped = largest.minimum(harmless.maximum(2 * shared))
+    scales = once((capped.log2() * 8 + 176).ceil().clamp(0, 255))
     scaled = tiles * once((22 - scales / 8).exp2())
     peaks = (scaled.abs().amax(-1, keepdim=True) * (1 + 2**-8)).bfloat16()
     codes = (scaled * once((levels - 1) / peaks.float()) + (levels + 0.5)).to(unit)
