@@ -119,7 +119,7 @@ def main() -> None:
             for event in profile.key_averages():
                 if event.key.startswith(("fbgemm::", "comms::")):
                     say(
-                        f"{event.key:50} {event.count:4} calls {event.cpu_time_total / 1e3:8.1f} ms"
+                        f"{event.key:54} {event.count:4} calls {event.cpu_time_total / 1e3:8.1f} ms"
                     )
         if later := seconds[1:]:
             say(
