@@ -183,7 +183,7 @@ def _alike(entries: list[dict[str, Any]]) -> bool:
     """A symbolic size stands for the others' size. If all are symbolic, any size must do."""
     sizes = {entry["numel"] for entry in entries} - {None}
     # Symbolic shapes have no widths until they run.
-    widths = next((entry["widths"] for entry in entries if entry["widths"]), [])
+    widths: list[int] = next((entry["widths"] for entry in entries if entry["widths"]), [])
     entries = [{**entry, "widths": entry["widths"] or widths} for entry in entries]
     return len(sizes) <= 1 and all(
         _value(entry, size) == _value(entries[0], size)
