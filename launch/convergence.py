@@ -33,6 +33,8 @@ class Task:
     steps: int
     batch: int  # sequences on each rank
     rate: float
+    beta2: float = 0.999
+    max_norm: float | None = None  # of the gradients
 
 
 def tasks() -> dict[str, Task]:
@@ -63,7 +65,15 @@ def tasks() -> dict[str, Task]:
             "distilgpt2, fine-tuned", pretrained, tokens[cut:], tokens[:cut], 40, 1, 1e-4
         ),
         "scratch": Task(
-            "Llama from scratch", fresh, renumbered[cut:], renumbered[:cut], 400, 4, 2e-3
+            "Llama from scratch",
+            fresh,
+            renumbered[cut:],
+            renumbered[:cut],
+            400,
+            4,
+            1e-3,
+            beta2=0.95,
+            max_norm=1.0,
         ),
     }
 
@@ -88,7 +98,7 @@ def held_out_loss(world: comms.World, task: Task, variant: str, seed: int) -> fl
     if variant == "crude":
         for parameter in model.parameters():
             parameter.register_hook(crude)
-    optimizer = torch.optim.AdamW(model.parameters(), task.rate, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), task.rate, (0.9, task.beta2), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(10 * (step + 1) / task.steps, 1 - step / task.steps)
     )
@@ -97,6 +107,8 @@ def held_out_loss(world: comms.World, task: Task, variant: str, seed: int) -> fl
     for _ in range(task.steps):
         batch = windows[torch.randint(len(windows), (task.batch,), generator=sampler)]
         loss_on(replica, batch.to(world.device)).backward()
+        if task.max_norm:
+            nn.utils.clip_grad_norm_(model.parameters(), task.max_norm)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
