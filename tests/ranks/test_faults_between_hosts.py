@@ -28,7 +28,7 @@ pytestmark = cpu_only
 STEPS = {
     "reduce": (SharedMemory, "reduce_shares"),
     "exchange": (Backend, "all_to_all_into"),
-    "second hop": (Backend, "all_gather_into"),
+    "second hop": (Backend, "gather_shares"),
     "share": (SharedMemory, "gather_shares"),
     "set-up": (compat, "backend_beside"),
 }

@@ -69,7 +69,7 @@ class CodecErrors:
     def __init__(self) -> None:
         self._totals: dict[tuple[str, str], _Totals] = {}  # by name and codec
         self._unread: deque[_Sample] = deque(maxlen=256)
-        self._bands: dict[tuple[str, Matrix, torch.device], Tensor] = {}  # that are sampled
+        self._bands: dict[tuple[str, Matrix], Readback] = {}  # that are sampled
 
     @torch.no_grad()
     def sample(self, inputs: Sequence[Tensor], names: Sequence[str], codec: Codec) -> None:
@@ -96,16 +96,23 @@ class CodecErrors:
         down, across = max(height // TILE_ROWS, 1), max(width // TILE_COLUMNS, 1)
         bands = tensor.view(-1)[: down * rows * width].view(down, rows, width)
         count = min(down * across, _TILES)
-        if (key := (name, matrix, tensor.device)) not in self._bands:
-            if len(self._bands) >= 2 * _MOST_NAMES:  # Sizes that vary would fill it.
-                self._bands.clear()
-            self._bands[key] = _bands_in_use(bands.narrow(2, 0, columns), count)
+        chosen = self._choose_bands((name, matrix), bands.narrow(2, 0, columns), count)
         starts = (across * (2 * index + 1) // (2 * count) * columns for index in range(count))
         tiles = [
-            bands.narrow(2, start, columns).index_select(0, band)[0]
-            for start, band in zip(starts, self._bands[key].split(1), strict=True)
+            bands.narrow(2, start, columns)[band].reshape(rows, columns)
+            for start, band in zip(starts, chosen, strict=True)
         ]
         return torch.cat(tiles, dim=0 if rows == TILE_ROWS else 1)
+
+    def _choose_bands(self, key: tuple[str, Matrix], bands: Tensor, count: int) -> Sequence[Any]:
+        """The first choice is kept on the host, as a later sample may be on another stream."""
+        if key in self._bands and (first := self._bands[key].tensor()) is not None:
+            return first.tolist()
+        chosen = _bands_in_use(bands, count)
+        if len(self._bands) >= 2 * _MOST_NAMES:  # Sizes that vary would fill it.
+            self._bands.clear()
+        self._bands.setdefault(key, Readback(chosen))
+        return chosen.split(1)
 
     def _add(self, sample: _Sample, both: Tensor) -> None:
         exact, lossy = both.double().view(2, sum(sample.lengths))
