@@ -134,6 +134,12 @@ class Backend:
         flat = targets[0] if len(run) == 1 else mine.new_empty(sum(counts))
         if len(set(counts)) == 1:
             gathered = self.all_gather_into(flat, mine, tag)
+        elif self._gloo and mine.is_cpu:  # All messages can leave from the same memory.
+            rooms = [as_bytes(each) for each in flat.split([*counts])]
+            work = Exchange(self.backend, rooms, [as_bytes(mine)] * self.size)
+            for peer in range(self.size):
+                self._count(peer, mine.nbytes)
+            gathered = _sending(mine, work, lambda: [flat])
         else:
             copies, arriving = as_bytes(mine).repeat(self.size), [n * mine.itemsize for n in counts]
             leaving = [mine.nbytes] * self.size
