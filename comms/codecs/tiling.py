@@ -68,9 +68,10 @@ def flat(length: int) -> Matrix:
 
 
 def _matrices(shapes: Iterable[Shape]) -> list[Matrix]:
-    """A long vector, or a few long rows, keep their columns only as a small part of a bucket.
+    """Reads each tensor of a collective as a matrix.
 
-    A flat buffer thus does not double in size.
+    A scale for each column would double the size of a long vector. So tensors of a few long rows
+    are read as `flat`, unless they are a small part of the collective.
     """
     matrices = [Matrix(math.prod(shape), row_length(shape)) for shape in shapes]
     costly = [each for each in matrices if each.height < _FEW and each.width >= _CHEAP_COLUMNS]

@@ -34,9 +34,10 @@ def check(text: str, sizes: Sequence[int]) -> None:
 
 
 def _with_widths(plan: Plan, sizes: Sequence[int]) -> Sequence[int]:
-    """Behind its element count, a graph gives an all-to-all's splits, or any shapes that count.
+    """Replaces the shapes in a graph's run-time sizes with the row lengths that ranks compare.
 
-    Each shape comes behind the number of its dimensions.
+    `sizes` starts with the element count. An all-to-all's splits follow, and stay as they are.
+    Under int8 and int4, each input's number of dimensions and its shape follow instead.
     """
     entry = plan.entries[0]
     if len(sizes) == 1 or entry.kind == "all_to_all":

@@ -41,4 +41,5 @@ def _root_mean_square(records: Sequence[dict[str, Any]], key: str) -> float | No
 
 
 def _percent(figure: float | None) -> str:
+    # Adding 0 turns -0.0 into 0.0, so that a tiny bias does not print as -0.00%.
     return "?" if figure is None else f"{round(figure, 4) + 0:.2%}"
