@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from comms import compat
 from comms.codecs import choice
 from comms.codecs.plain import PlainKernels
+from comms.compat import autograd
 from comms.dispatch import streams
 from comms.dispatch.links import Links
 from comms.dispatch.worker import Worker
@@ -135,7 +136,7 @@ def _future(gpu, devices):
     class Future(torch.futures.Future):
         def set_result(self, buffer):
             event = gpu.current_stream().record_event()
-            compat.after_backward(event.wait)
+            autograd.after_backward(event.wait)
             super().set_result(buffer)
 
     return Future()

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from comms import compat
 from comms.agreement.plan import digest
 from comms.agreement.proposal import GRADIENTS
+from comms.compat import autograd
 from comms.dispatch.communicator import Communicator, communicator_for
 from comms.dispatch.conditional import GraphCall, Selection, running
 from comms.text import warn_once
@@ -93,7 +93,7 @@ class Averaging:
         return results
 
     def _find_parameters(self) -> tuple[_Choice, dict[int, tuple[Tracked, Piece]]]:
-        leaves, pieces, live = compat.leaves_of_running_node(), {}, {}
+        leaves, pieces, live = autograd.leaves_of_running_node(), {}, {}
         replica, backward, syncing = None, 0, False
         for slot, _, group, _ in self._slots:
             tracked = by_parameter.get(id(leaves.get(slot)))

@@ -10,6 +10,7 @@ from torch.futures import Future
 
 from comms import compat
 from comms.codecs import codec_named
+from comms.compat import autograd
 from comms.dispatch.communicator import Pending
 from comms.dispatch.eager import Call, all_reduce, call_for
 from comms.dispatch.streams import StreamPairs
@@ -63,11 +64,11 @@ class Averager:
                 buffer.mul_(self._scale_for(bucket))
             future = self._average_sparse(buffer) if buffer.is_sparse else self._begin(bucket)
             # The last bucket can be ready before the pass ends, and DDP can skip it altogether.
-            if not compat.is_in_backward_node():
+            if not autograd.is_in_backward_node():
                 if bucket.is_last():
                     self._finish()
             elif len(self._open) == 1 or bucket.is_last():
-                compat.after_backward(self._finish)
+                autograd.after_backward(self._finish)
         return future
 
     def _begin(self, bucket: dist.GradBucket) -> Future[Tensor]:
@@ -124,7 +125,7 @@ class Averager:
     def _scale_for(self, bucket: dist.GradBucket) -> Tensor:
         """From an average over all ranks to one over those that still train."""
         if self._scale is None or bucket.index() == 0:
-            trains = torch.tensor(float(compat.is_in_backward()), device=bucket.buffer().device)
+            trains = torch.tensor(float(autograd.is_in_backward()), device=bucket.buffer().device)
             self._scale = 1 / all_reduce(trains, "avg", self.group)
         return self._scale
 

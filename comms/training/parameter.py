@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from comms import compat
+from comms.compat import autograd
 
 # Why a gradient was not averaged in a graph.
 UNHOOKED = (
@@ -101,7 +102,7 @@ class Tracked:
         if self._has_user_hooks():
             self._restore_hooks()
             before, total = total.clone(), total.clone()
-            for hook in list(compat.tensor_hooks(self.parameter).values())[1:]:
+            for hook in list(autograd.tensor_hooks(self.parameter).values())[1:]:
                 total = total if (changed := hook(total)) is None else changed
             piece.around_hooks = (before, total)
         if self.parameter.grad is not None:
@@ -119,7 +120,7 @@ class Tracked:
         if piece.took_grad and self.parameter.grad is not None:
             compat.local_part(self.parameter.grad).zero_()
         if piece.around_hooks:
-            hooks = compat.tensor_hooks(self.parameter)
+            hooks = autograd.tensor_hooks(self.parameter)
             for key in list(hooks)[1:]:
                 hooks[key] = _Skippable(hooks[key], piece)
 
@@ -167,8 +168,8 @@ class Tracked:
         self._restore_hooks()
 
     def _has_user_hooks(self) -> bool:
-        return len(compat.tensor_hooks(self.parameter)) > 1
+        return len(autograd.tensor_hooks(self.parameter)) > 1
 
     def _restore_hooks(self) -> None:
-        hooks = compat.tensor_hooks(self.parameter)
+        hooks = autograd.tensor_hooks(self.parameter)
         hooks.update({key: h.hook for key, h in hooks.items() if isinstance(h, _Skippable)})

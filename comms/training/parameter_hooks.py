@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from comms import compat
+from comms.compat import autograd
 
 
 class _Canary:
@@ -110,10 +111,10 @@ def _is_hooked(parameter: Tensor) -> bool:
 def _keep_hook(parameter: Tensor, hook: Callable[..., Any]) -> None:
     can_train = parameter.is_floating_point() or parameter.is_complex()
     if can_train and not parameter.is_inference() and not torch.compiler.is_compiling():
-        compat.keep_hook_first(parameter, hook)
+        autograd.keep_hook_first(parameter, hook)
 
 
 def _remove_hooks(parameter: Tensor, unwanted: Callable[[object], bool]) -> None:
-    hooks = compat.tensor_hooks(parameter)
+    hooks = autograd.tensor_hooks(parameter)
     for key in [key for key, hook in hooks.items() if unwanted(hook)]:
         del hooks[key]

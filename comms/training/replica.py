@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from comms import compat
+from comms.compat import autograd
 from comms.dispatch.communicator import communicator_for
 from comms.text import log, warn_once
 from comms.training.drift import WeightWatch
@@ -88,25 +89,25 @@ class Replica:
 
     def enter(self) -> int:
         """Identifies the running backward pass, and has `_finish` follow it."""
-        if (backward := compat.backward_id()) < 0:
+        if (backward := autograd.backward_id()) < 0:
             raise RuntimeError(TRACED)
         self.has_run = True
         if backward not in self._open:
-            compat.after_backward(_End(self, backward))
+            autograd.after_backward(_End(self, backward))
             self._open.add(backward)
         return backward
 
     def note(self, name: str, gradient: Tensor) -> Tensor | None:
         """The hook of a parameter."""
         tracked = self.tracked[name]
-        traced = compat.backward_id() < 0
-        if tracked.wrapper() or not (traced or compat.is_accumulating()):
+        traced = autograd.backward_id() < 0
+        if tracked.wrapper() or not (traced or autograd.is_accumulating()):
             return None
         backward = self.enter()
         if gradient.is_sparse:
             raise TypeError(f"data_parallel cannot average the sparse gradient of {name}")
-        if compat.gradient_is_read_at_once(tracked.parameter):
-            compat.keep_accumulation_hook_first(tracked.parameter, _on_accumulated)
+        if autograd.gradient_is_read_at_once(tracked.parameter):
+            autograd.keep_accumulation_hook_first(tracked.parameter, _on_accumulated)
         return tracked.arrive(gradient, backward)
 
     def average(self, chosen: Sequence[Tracked]) -> None:
@@ -243,7 +244,7 @@ def _on_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
     for replica in _replicas:
         if _steps_on(optimizer, replica.hooks.late().values()):
             replica.hooks.check()
-        if not replica.has_run and compat.may_trace_backward():
+        if not replica.has_run and autograd.may_trace_backward():
             ours = (each.parameter for each in replica.tracked.values() if not each.wrapper())
             if _steps_on(optimizer, ours):
                 raise RuntimeError(TRACED)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from torch.fx import Graph
 
-from comms import compat
+from comms.compat import autograd
 from comms.text import warn_once
 from disthooks.compat import foreign, tracing
 from disthooks.compat.private import UNSET, autograd_config
@@ -181,7 +181,7 @@ def installed_here() -> Passes | None:
     if _thread.stack:
         return _by_thread[threading.get_ident()]
     everyones = list(_by_thread.values())
-    return everyones[-1] if everyones and compat.backward_id() >= 0 else _everywhere
+    return everyones[-1] if everyones and autograd.backward_id() >= 0 else _everywhere
 
 
 def install_everywhere(hooks: Passes) -> None:

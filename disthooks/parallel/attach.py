@@ -14,6 +14,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from comms import compat
+from comms.compat import autograd
 from comms.dispatch.timing import profile
 from comms.text import warn_once
 from comms.training.ddp import Averager, broadcast_buffers
@@ -114,7 +115,7 @@ class _Hook:
         uneven = ddp.find_unused_parameters or ddp.static_graph
         averager.holds_back = uneven and compat.groups_made() > 1
         if bucket.index() == 0:  # Outside a backward pass, this rank has run out of data.
-            self._watch.backward_passed(averager.routing.checked and compat.is_in_backward())
+            self._watch.backward_passed(averager.routing.checked and autograd.is_in_backward())
         return averager.average(bucket)
 
     def broadcast(self, buffers: list[Tensor], source: int, stock: Callable[[], None]) -> None:

@@ -18,7 +18,7 @@ def dotted_names(source):
             yield ast.unparse(node)
 
 
-def test_three_files_name_torchs_private_modules():
+def test_few_files_name_torchs_private_modules():
     private = re.compile(r"torch(\.[a-z]\w*)*\._[a-zA-Z]")
     found = {
         path.relative_to(ROOT).as_posix()
@@ -27,7 +27,8 @@ def test_three_files_name_torchs_private_modules():
         if any(map(private.match, dotted_names(path.read_bytes())))
     }
     assert found == {
-        "comms/compat.py",
+        "comms/compat/__init__.py",
+        "comms/compat/autograd.py",
         "disthooks/compat/private.py",
         "disthooks/compat/private_inductor.py",
     }

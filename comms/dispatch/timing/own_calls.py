@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from comms import compat
+from comms.compat import autograd
 from comms.dispatch.timing import profile
 from comms.dispatch.timing.device import DeviceClock
 from comms.dispatch.timing.lateness import Lateness
@@ -40,7 +41,7 @@ class OwnCalls(state.Attachment):
         self, group: dist.ProcessGroup, kind: str, tensors: list[Tensor], run: Callable[[], T]
     ) -> T:
         # A checkpoint's background thread does not block the step.
-        in_step = threading.current_thread() in self._threads or compat.is_in_backward()
+        in_step = threading.current_thread() in self._threads or autograd.is_in_backward()
         if not (in_step and group in compat.groups() and group.size() > 1):
             return run()
         pace, name = self._pace, state.ledger_name(group)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from comms import compat
+from comms.compat import autograd
 from comms.shapes import as_bytes
 from comms.training.shards import GATHER, warn_that_it_is_kept
 from disthooks.compat import tracing
@@ -36,7 +37,12 @@ class _Read(NamedTuple):
 
 def _state(tensor: Tensor) -> object:
     layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-    return compat.writes_to(tensor), layout, tensor.requires_grad, len(compat.tensor_hooks(tensor))
+    return (
+        compat.writes_to(tensor),
+        layout,
+        tensor.requires_grad,
+        len(autograd.tensor_hooks(tensor)),
+    )
 
 
 Reads = dict[int, _Read]  # by the id of the parameter
@@ -55,7 +61,7 @@ _running = _Running()
 
 def is_in_forward() -> bool:
     """A checkpoint runs a part of it again, within the backward pass."""
-    return bool(_running.calls) or (torch.is_grad_enabled() and compat.is_in_backward_node())
+    return bool(_running.calls) or (torch.is_grad_enabled() and autograd.is_in_backward_node())
 
 
 @compat.without_dynamo
@@ -108,9 +114,9 @@ def read(parameter: DTensor, weight: Weight) -> Tensor:
 
 
 def _recomputed() -> Reads:
-    if _running.recomputing is not (node := compat.running_node()):
+    if _running.recomputing is not (node := autograd.running_node()):
         _running.recomputing, _running.recomputed = node, {}
-        compat.after_backward(_running.recomputed.clear)
+        autograd.after_backward(_running.recomputed.clear)
     return _running.recomputed
 
 

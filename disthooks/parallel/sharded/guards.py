@@ -14,6 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from comms import compat
+from comms.compat import autograd
 from comms.training.replica import by_parameter
 from disthooks.compat import tracing
 from disthooks.parallel.sharded.directory import members, sharded_in, weight_of
@@ -34,7 +35,7 @@ def require_shardable(model: nn.Module, parameters: dict[str, nn.Parameter]) -> 
                 type(parameter).__name__ if parameter.layout == torch.strided else "sparse tensor"
             )
             raise ValueError(f"{name} is a {kind}, which cannot be sharded")
-        if compat.tensor_hooks(parameter) or compat.gradient_is_read_at_once(parameter):
+        if autograd.tensor_hooks(parameter) or autograd.gradient_is_read_at_once(parameter):
             raise ValueError(
                 f"{name} has a hook, but sharding makes a new parameter: register it afterwards"
             )
