@@ -1,15 +1,33 @@
 """Wording shared by errors and logs."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 log = logging.getLogger("disthooks")
+_failed_parts: set[str] = set()
 
 
 @functools.cache
 def warn_once(message: str) -> None:
     log.warning("disthooks: %s", message)
+
+
+def warn_of_failure(part: str, error: Exception) -> None:
+    cause = f"{type(error).__name__}: {error}".splitlines()[0]
+    if part not in _failed_parts:
+        _failed_parts.add(part)
+        log.warning("disthooks: %s failed, and the job goes on without it: %s", part, cause)
+
+
+@contextlib.contextmanager
+def optional(part: str) -> Iterator[None]:
+    """For work that a job can do without, such as watching it. A failure gives one warning."""
+    try:
+        yield
+    except Exception as error:
+        warn_of_failure(part, error)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -52,7 +52,7 @@ def _replace_streams(gpu):
 def _take_gpu_branches():
     torch.Tensor.is_cpu = property(lambda tensor: False)
     streams.has_streams = bool
-    Links._may_share_memory = False
+    Links.compares_tags = property(lambda links: False, lambda links, value: None)
     gradients._scales_freely = lambda spec: bool(spec.codec)
 
 

@@ -51,23 +51,23 @@ class Ledger:
         self.cursor = 0  # how many were started
         self.gate = 0  # collectives below this position wait for a vote
         self.verified = 0  # all ranks agree on the collectives below this position
+        self.confirmed = 0  # the same, as the model's thread has made sure by itself
         self.to_verify: deque[tuple[int, int]] = deque()  # ranges, for the monitor to take
         self.interrupted = False  # An exception ended a graph or a backward pass half-way.
         self.replayed = False  # A CUDA graph may start collectives without moving the cursor.
         self.forms = Forms()
         self._history: deque[tuple[tuple[int, int], Plan, Sequence[int]]] = deque(maxlen=HISTORY)
+        self._latest = (0, 0, [(1, 0)])  # the last plan's position, first hash and `folds`
 
     def announce(self, plan: Plan, sizes: Sequence[int]) -> bool:
         """Record that `plan` runs next. True if it is new, and so needs a vote."""
         start, hashed = head = self.head
-        hashed = hashed * plan.shift + plan.folded
-        value = None
-        if sizes:
-            value = plan.entries[0].value_at(sizes)
-            hashed += value * plan.first_shift
-        end = start + len(plan.entries)
+        value = plan.entries[0].value_at(sizes) if sizes else None
+        first = (hashed * BASE + (plan.first_value if value is None else value)) % MODULUS
+        end, (factor, term) = start + len(plan.entries), plan.folds[-1]
         self._history.append((head, plan, sizes))
-        self.head = (end, hashed % MODULUS)
+        self._latest = (start, first, plan.folds)
+        self.head = (end, (first * factor + term) % MODULUS)
         self.cursor = start
         if value in plan.seen or len(plan.seen) >= VOTED_SIZES:
             return False
@@ -75,6 +75,29 @@ class Ledger:
         self.gate = end
         self.to_verify.append((start, end))
         return True
+
+    def hash_of(self, position: int) -> int:
+        """The hash of the stream up to a collective of the last announcement, and including it."""
+        start, first, folds = self._latest
+        if not 0 < position - start < len(folds):
+            return first
+        factor, term = folds[position - start]
+        return (first * factor + term) % MODULUS
+
+    def hash_below(self, position: int) -> int:
+        if position == self.head[0]:
+            return self.head[1]
+        line = self.line(position - 1)
+        return line.hash if line else 0
+
+    def splits_between(self, first: int, stop: int) -> Iterator[tuple[int, Sequence[int]]]:
+        """The position and the splits of each all-to-all in this range."""
+        for (start, _), plan, sizes in reversed(self._history.copy()):
+            if start + len(plan.entries) <= first:
+                return
+            for position, entry in enumerate(plan.entries if plan.has_splits else (), start):
+                if entry.kind == "all_to_all" and first <= position < stop:
+                    yield position, sizes[1:] if entry.numel is None else entry.splits
 
     def was_left(self) -> bool:
         """Whether this rank has skipped collectives that it set out to run."""
@@ -102,7 +125,7 @@ class Ledger:
         position, hashed = head = self.head
         self._history.append((head, single, ()))
         self.cursor = position + 1
-        self.head = (position + 1, (hashed * BASE + single.folded) % MODULUS)
+        self.head = (position + 1, (hashed * BASE + single.first_value) % MODULUS)
         return position
 
     def lines(self, first: int, stop: int) -> Iterator[Line]:

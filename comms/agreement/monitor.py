@@ -1,5 +1,6 @@
 """The background thread that votes, audits and watches for this rank."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +23,10 @@ from comms.text import log, name_ranks, warn_once
 
 TICK = 0.5  # seconds between statuses
 _READINGS_APART = 2.2  # ticks, so that every live rank's status has changed
+_WITHOUT_MONITORS = (
+    "The job goes on. Ranks are still checked on Gloo with CPU tensors, but no longer on other "
+    "backends, and late ranks and drift are no longer looked for"
+)
 
 
 @dataclass
@@ -41,33 +46,30 @@ class Monitor:
         self, store: dist.Store, reporter: Reporter, size: int, on_rank_zero: bool
     ) -> None:
         self._wanted: Callable[[], bool] = lambda: True
-        self.store = JobStore(store, lambda: not self._stopping and self._wanted())
+        self.store = JobStore(
+            store, lambda: not self._stopping and self._wanted(), not on_rank_zero
+        )
         self.verdict: Verdict | None = None
         self.on_verdict: Callable[[Verdict], None] = lambda verdict: None
         self.on_tick: Callable[[], None] = lambda: None
         self.on_news: Callable[[], None] = lambda: None
         self.on_neighbours: Callable[[dict[int, Status]], None] = lambda statuses: None
         self._warnings = 0  # that rank 0 has read
-        self._ended = False
+        self.has_stopped = False  # No vote, answer or diagnosis will come any more.
+        self.on_rank_zero = on_rank_zero  # The store seems to live in that rank's process.
         self._reporter = reporter
-        self._rank, self._size, self._on_rank_zero = reporter.rank, size, on_rank_zero
+        self._rank, self._size = reporter.rank, size
         self._ballots: dict[str, Ballots] = {}
         self._negotiators: dict[str, Negotiator] = {}
         self.same_host = SameHost(self.store, reporter.rank, reporter.process)
         self._audit = Audit(self.store, reporter.rank)
-        self._closing = False
-        self.rank_zero_finished: dict[str, int] = {}  # by ledger, once it has closed its store
+        self._peer_has_failed = False
         self._asked = self._next_look = self._next_audit = self._last_inquiry = 0.0
         self._suspected: tuple[str, str] | None = None
         self._inquiry: _Inquiry | None = None
         self._wake = threading.Event()
         self._stopping = False
         self._thread: threading.Thread | None = None
-
-    @property
-    def store_lost(self) -> bool:
-        """A store that rank 0 hosts is not expected back, so it gets little time."""
-        return self._ended or (self._on_rank_zero and self.store.seconds_down() > 2)
 
     def start(self, wanted: Callable[[], bool]) -> None:
         """Run until `stop`, or until `wanted` says that the process group is gone."""
@@ -103,31 +105,41 @@ class Monitor:
         self.store.write(f"warning/{self.store.add('warnings', 1)}", text)
         self.store.ring()
 
+    def lose_store(self, cause: BaseException) -> None:
+        self.store.is_lost = self.has_stopped = True
+        # A rank 0 that has finished takes its store along. That matters only if the job goes on.
+        heads = self._reporter.heads()
+        while self.on_rank_zero and self._is_running() and self._reporter.heads() == heads:
+            time.sleep(TICK / 10)
+        if self._is_running():
+            first_line = str(cause).partition("\n")[0]
+            warn_once(f"the job's store is gone ({first_line}). {_WITHOUT_MONITORS}")
+
+    def _is_running(self) -> bool:
+        return not self._stopping and self._wanted()
+
     def _run(self) -> None:
         next_tick = 0.0
         try:
-            while not self._stopping and self._wanted():
+            while self._is_running() and not self._peer_has_failed:
                 self.poll()
                 if time.monotonic() >= next_tick:
-                    if self._closing:
-                        self.store.add("closed", 1)
-                        return
                     self.tick()
                     self.on_tick()
                     next_tick = time.monotonic() + TICK
                 self._wake.wait(max(next_tick - time.monotonic(), 0))
                 self._wake.clear()
-            # A store that rank 0 hosts goes away with the process group.
-            if self._stopping or not self._on_rank_zero:
+            if not self._peer_has_failed:
                 self._say_goodbye()
-        except (dist.DistError, OSError) as error:
-            if not self._stopping and self._wanted():
-                cause = str(error).partition("\n")[0]
-                warn_once(f"the job's store is gone, so ranks can no longer be checked: {cause}")
+        except dist.DistError as error:
+            self.lose_store(error)
         except Exception:
-            log.exception("disthooks: the monitor failed, so ranks can not be checked from here on")
+            log.warning("disthooks: the monitor failed. %s", _WITHOUT_MONITORS, exc_info=True)
+            with contextlib.suppress(dist.DistError):  # The others must not wait for its votes.
+                self.store.pin("monitor failed", True)
+                self.store.ring()
         finally:
-            self._ended = True
+            self.has_stopped = True
 
     def poll(self) -> None:
         """What a waiting rank needs promptly: votes, and news of an alarm."""
@@ -159,8 +171,7 @@ class Monitor:
             self._warnings = 0
             self.store.publish(self._rank, self._reporter.status())
         self.same_host.refresh()
-        if (finished := self.store.read("closing")) is not None:
-            self.rank_zero_finished, self._closing = finished, True
+        self._peer_has_failed = bool(self.store.read("monitor failed"))
         while self._rank == 0 and (text := self.store.read(f"warning/{self._warnings + 1}")):
             self._warnings += 1
             log.warning("disthooks: %s", text)
@@ -219,7 +230,7 @@ class Monitor:
         self.store.pin("alarm", {"verdict": verdict.to_json()})
         # The store dies with its host, so the host raises only once the others know.
         self.store.add("informed", 1)
-        if self._on_rank_zero and self._rank == 0:
+        if self.on_rank_zero and self._rank == 0:
             wait_briefly(lambda: self.store.add("informed", 0) >= self._size, 2 * TICK)
         self.verdict = verdict
         self.on_verdict(verdict)
@@ -246,9 +257,3 @@ class Monitor:
         self.poll()
         self.tick()
         self.poll()
-        self.store.add("closed", 1)
-        if self._on_rank_zero and self._rank == 0:
-            ledgers = {} if self._reporter.left else self._reporter.ledgers
-            self.store.write("closing", {name: each.cursor for name, each in ledgers.items()})
-            self.store.ring()
-            wait_briefly(lambda: self.store.add("closed", 0) >= self._size, 3 * TICK)

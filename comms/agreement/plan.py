@@ -139,12 +139,14 @@ class Plan:
         self.summary = summary  # of the whole graph, on its first plan
         self.has_slots = any(entry.slots for entry in entries)
         self.seen: set[int | None] = set()  # the first entry's values that have been voted on
-        self.shift = pow(BASE, len(entries), MODULUS)
-        self.first_shift = pow(BASE, len(entries) - 1, MODULUS)
-        self.folded = 0
-        for entry in entries:
-            value = 0 if entry.numel is None else entry.value(entry.numel)
-            self.folded = (self.folded * BASE + value) % MODULUS
+        self.has_splits = any(entry.kind == "all_to_all" for entry in entries)
+        first, *rest = (0 if each.numel is None else each.value(each.numel) for each in entries)
+        self.first_value = first  # 0 if it is symbolic
+        # For each entry: the factor and the term that give its hash from that of the first.
+        self.folds = [(1, 0)]
+        for value in rest:
+            factor, term = self.folds[-1]
+            self.folds.append((factor * BASE % MODULUS, (term * BASE + value) % MODULUS))
 
     def by_group(self) -> list["Plan"]:
         """One plan for each group, as groups with the same ranks keep separate ledgers."""

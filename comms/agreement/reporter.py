@@ -3,6 +3,7 @@
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,8 @@ class Wait:
     since: float = field(default_factory=time.monotonic)
     overdue: float = 0.0
     broken: str = ""
+    # Set on a thread of our own, in place of a deadline and a report. It raises to end the wait.
+    in_background: Callable[[], None] | None = None
 
 
 def _age(item: tuple[threading.Thread, Wait]) -> float:
@@ -61,7 +64,7 @@ class Reporter:
 
     def pass_failed(self, message: str) -> None:
         self._failed_passes += 1
-        self._failure = (message, self._heads())
+        self._failure = (message, self.heads())
 
     def compiling_again(self) -> None:
         self._failure = None
@@ -72,7 +75,7 @@ class Reporter:
         status: Status = {
             "beat": self._beat,
             "process": self.process,
-            "heads": self._heads(),
+            "heads": self.heads(),
             "reached": {n: self._reached(ledger) for n, ledger in list(self.ledgers.items())},
             "failed_passes": self._failed_passes,
         }
@@ -88,7 +91,7 @@ class Reporter:
             status["failure"] = failure[0]
         return status
 
-    def _heads(self) -> dict[str, tuple[int, int]]:
+    def heads(self) -> dict[str, tuple[int, int]]:
         return {name: ledger.head for name, ledger in list(self.ledgers.items())}
 
     def _reached(self, ledger: Ledger) -> tuple[int, str]:

@@ -25,10 +25,16 @@ class JobStore:
     that there is nothing else to read.
     """
 
-    def __init__(self, store: dist.Store, wanted: Callable[[], bool] = lambda: True) -> None:
-        """A call that fails is tried again, on a new connection, while it is `wanted`."""
+    def __init__(
+        self, store: dist.Store, wanted: Callable[[], bool] = lambda: True, may_return: bool = True
+    ) -> None:
+        """A call that fails is tried again, on a new connection, while it is `wanted`.
+
+        That goes on for `PATIENCE` if the store `may_return`, and else for two seconds.
+        """
+        self.is_lost = False  # From then on, every call raises a `DistError` at once.
         self._store: Any = store
-        self._wanted = wanted
+        self._wanted, self._patience = wanted, PATIENCE if may_return else 2.0
         self._failing_since: float | None = None
         self.root = dist.PrefixStore("disthooks", store)
         self.epoch = self.root.add("epoch", 1)
@@ -40,8 +46,9 @@ class JobStore:
         self.ring()
 
     def seconds_down(self) -> float:
+        """For how long the store has been tried again. 0 once it is lost."""
         since = self._failing_since
-        return 0.0 if since is None else time.monotonic() - since
+        return 0.0 if since is None or self.is_lost else time.monotonic() - since
 
     def ring(self) -> None:
         self._call("add", "news", 1)
@@ -128,24 +135,31 @@ class JobStore:
         self._call("append", f"list/{name}", f"{json.dumps(value)},")
 
     def listed(self, name: str) -> list[Any]:
-        return parse_list(self._call("compare_set", f"list/{name}", "?", "?"))
+        entries = self._call("compare_set", f"list/{name}", "?", "?")
+        return _parse(b"[%s]" % entries[:-1]) or []
+
+    def count(self, name: str, amount: int) -> int:
+        """Add to a counter that all epochs share."""
+        return int(self._call("add", f"count/{name}", amount))
 
     def add(self, key: str, amount: int) -> int:
         return int(self._call("add", self._key(key), amount))
 
     def _call(self, method: str, *args: Any) -> Any:
-        while True:
+        while not self.is_lost:
             try:
                 result = getattr(self.root, method)(*args)
-            except (dist.DistError, OSError):
+            except (dist.DistError, OSError) as error:
                 self._failing_since = self._failing_since or time.monotonic()
-                if self.seconds_down() > PATIENCE or not self._wanted():
-                    raise
+                if self.seconds_down() > self._patience or not self._wanted():
+                    self.is_lost = True
+                    raise dist.DistStoreError(str(error).partition("\n")[0]) from error
                 time.sleep(min(0.05 + self.seconds_down(), 2))
                 self._reconnect()
             else:
                 self._failing_since = None
                 return result
+        raise dist.DistStoreError("it no longer answers")
 
     def _reconnect(self) -> None:
         timeout = self._store.timeout
@@ -170,10 +184,15 @@ def own_connection(store: Any) -> Any:
         return store
 
 
-def can_be_monitored(store: dist.Store) -> bool:
-    """Whether the store has the methods that `JobStore` needs. `EtcdStore` does not."""
+def without_prefixes(store: dist.Store) -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
+    return store
+
+
+def can_be_monitored(store: dist.Store) -> bool:
+    """Whether the store has the methods that `JobStore` needs. `EtcdStore` does not."""
+    store = without_prefixes(store)
     if isinstance(store, dist.TCPStore | dist.FileStore | dist.HashStore):
         return True
     probe: Any = dist.PrefixStore("disthooks/probe", store)
@@ -192,8 +211,3 @@ def _parse(data: bytes) -> Any:
         return json.loads(data)
     except ValueError:
         return None
-
-
-def parse_list(data: bytes) -> list[Any]:
-    """Takes JSON values that were appended to one key, each with a comma behind it."""
-    return _parse(b"[%s]" % data[:-1]) or []

@@ -1,15 +1,48 @@
 """The vote that precedes a collective's first run, at a constant cost for each rank."""
 
-from comms.agreement.ledger import Ledger, Line
+import functools
+import operator
+from collections.abc import Sequence
+
+from comms.agreement.ledger import Ledger
 from comms.agreement.plan import digest
 from comms.agreement.store import JobStore
 
 
-class Ballots:
-    """Votes for one ledger.
+class Tally:
+    """The format of a counter in the store, to which each rank adds its ballot atomically.
 
-    A vote is one atomic addition of `hash << count_bits | 1` to the position's counter. The low
-    bits count the voters, and all agree if the high bits hold that many times one's own hash.
+    A ballot is `hash << count_bits | 1`. The low bits count the voters, and all agree if the high
+    bits hold that many times one's own hash.
+    """
+
+    def __init__(self, voters: int) -> None:
+        self._voters, self._count_bits = voters, voters.bit_length()
+        self._modulus = 1 << (62 - 2 * self._count_bits)  # so that the sum fits in 63 bits
+
+    def ballot(self, hashed: int) -> int:
+        return (hashed % self._modulus) << self._count_bits | 1
+
+    def is_complete(self, total: int) -> bool:
+        return total % (1 << self._count_bits) >= self._voters
+
+    def is_unanimous(self, total: int, hashed: int) -> bool:
+        return ((total >> self._count_bits) - self._voters * hashed) % self._modulus == 0
+
+
+def imbalance(members: Sequence[int], rank: int, splits: Sequence[int]) -> int:
+    """For an all-to-all: cancels out over the ranks if each expects what the others send."""
+    return sum(map(operator.mul, _weights(tuple(members), rank), splits)) if splits else 0
+
+
+@functools.cache
+def _weights(members: tuple[int, ...], rank: int) -> list[int]:
+    return [-digest(peer, rank) for peer in members] + [digest(rank, peer) for peer in members]
+
+
+class Ballots:
+    """Votes for one ledger, with a `Tally` for each position.
+
     Ranks that run a new graph ask for votes; the others answer from their history.
     """
 
@@ -17,8 +50,7 @@ class Ballots:
         self._store = store
         self._ledger = ledger
         self._rank = rank
-        self._count_bits = len(ledger.members).bit_length()
-        self._modulus = 1 << (62 - 2 * self._count_bits)  # so that the sum fits in 63 bits
+        self._tally = Tally(len(ledger.members))
         self._needed: list[tuple[int, int]] = []
         self.restart()
 
@@ -58,38 +90,29 @@ class Ballots:
         for line in self._ledger.lines(first, stop):
             if line.position not in self._cast:
                 self._cast[line.position] = line.hash
-                value = (line.hash + self._balance(line)) % self._modulus
-                ballot = value << self._count_bits | 1
-                tally = self._store.add(self._key(line.position), ballot)
-                opened |= tally == ballot
-                completed |= tally % (1 << self._count_bits) == len(self._ledger.members)
+                balance = imbalance(self._ledger.members, self._rank, line.entry.splits)
+                ballot = self._tally.ballot(line.hash + balance)
+                total = self._store.add(self._key(line.position), ballot)
+                opened |= total == ballot
+                completed |= self._tally.is_complete(total)
         if completed:
             self._store.ring()
         return opened
 
     def _count(self) -> int | None:
-        ledger, voters = self._ledger, len(self._ledger.members)
+        ledger = self._ledger
         self._needed.sort()
         while self._needed:
             first, stop = self._needed[0]
             for position in range(max(first, ledger.verified), stop):
-                tally = self._store.add(self._key(position), 0)
-                total, count = divmod(tally, 1 << self._count_bits)
-                if count < voters:
+                total = self._store.add(self._key(position), 0)
+                if not self._tally.is_complete(total):
                     return None
-                if (total - voters * self._cast[position]) % self._modulus:
+                if not self._tally.is_unanimous(total, self._cast[position]):
                     return position
                 ledger.verified = position + 1
             self._needed.pop(0)
         return None
-
-    def _balance(self, line: Line) -> int:
-        """For an all-to-all: cancels out over the ranks if each expects what the others send."""
-        members, me = self._ledger.members, self._rank
-        received, sent = line.entry.splits[: len(members)], line.entry.splits[len(members) :]
-        outgoing = sum(digest(me, peer, n) for peer, n in zip(members, sent, strict=False))
-        incoming = sum(digest(peer, me, n) for peer, n in zip(members, received, strict=False))
-        return outgoing - incoming
 
     def _key(self, position: int) -> str:
         return f"vote/{self._ledger.name}/{position}"

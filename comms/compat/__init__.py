@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -113,18 +114,38 @@ def reduction_of(op: Any) -> tuple[str, float]:
     return "avg" if op == dist.ReduceOp.AVG else "sum", 1.0
 
 
-def timeout_of(group: dist.ProcessGroup) -> float | None:
+def timeout_of(group: dist.ProcessGroup, device_type: str = "") -> float | None:
+    """The present one, which a script can change at any time. Each device can have its own."""
     try:
-        return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+        device = torch.device(device_type) if device_type else group._device_types[0]
+        return float(group._get_backend(device).options._timeout.total_seconds())
     except (AttributeError, IndexError, RuntimeError):
         return None
 
 
-def chosen_timeout(group: dist.ProcessGroup) -> float | None:
-    """None unless the group's owner set one."""
-    seconds = timeout_of(group)
-    usual = seconds and _c10d._get_default_timeout(dist.get_backend(group)).total_seconds()
-    return None if seconds == usual else seconds
+def default_timeout(group: dist.ProcessGroup) -> float:
+    """What PyTorch gives a group of this backend, unless the script names a timeout."""
+    return _c10d._get_default_timeout(dist.get_backend(group)).total_seconds()
+
+
+def set_backend_timeout(backend: Any, seconds: float) -> None:
+    setter = getattr(backend, "set_timeout", None) or backend._set_default_timeout
+    setter(timedelta(seconds=seconds))
+
+
+def before_default_group_ends(callback: Callable[[bool], object]) -> None:
+    """`callback` is told whether the group is aborted. The group's store is still there then."""
+    update = _c10d._update_default_pg
+
+    def tell_and_update(pg: dist.ProcessGroup | None) -> None:
+        try:
+            if pg is None:
+                callers = traceback.walk_stack(sys._getframe())
+                callback(any(each.f_code.co_name == "_abort_process_group" for each, _ in callers))
+        finally:
+            update(pg)
+
+    _c10d._update_default_pg = tell_and_update
 
 
 def backend_beside(

@@ -1,20 +1,25 @@
 """Carries the collectives of one group: holds its links, keeps their order, and waits."""
 
+import contextlib
+import math
 import re
+import threading
 import time
 import weakref
-from collections.abc import Container
-from typing import Any, NoReturn
+from collections.abc import Callable, Container
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from comms import compat
+from comms.agreement.confirmation import Confirmation
 from comms.agreement.diagnosis import Verdict
 from comms.agreement.proposal import Proposal
 from comms.agreement.reporter import Wait
-from comms.dispatch import streams
+from comms.dispatch import step_guard, streams
+from comms.dispatch.connecting import Errand
 from comms.dispatch.links import Links
 from comms.dispatch.timing import profile
 from comms.dispatch.timing.device import DeviceClock
@@ -22,12 +27,15 @@ from comms.dispatch.timing.lateness import Lateness
 from comms.dispatch.timing.meter import Meter, Running
 from comms.dispatch.timing.own_calls import OwnCalls
 from comms.dispatch.timing.pace import Pace
-from comms.dispatch.worker import HeadersDiffer, Worker, is_done
+from comms.dispatch.worker import Worker, is_done, this_thread
 from comms.job import state
 from comms.job.state import Job, Traffic
-from comms.transport.base import Outcome, Transfer
+from comms.transport.base import HeadersDiffer, NoWork, Outcome, Transfer
 
 _LOST_PEER = re.compile("connect|closed|reset|broken pipe|read error|timed out", re.IGNORECASE)
+# The work of a first step that is to be taken on the communicator's starter thread.
+UNSTARTED = NoWork()
+T = TypeVar("T")
 
 
 class Pending:
@@ -73,11 +81,21 @@ class Communicator:
         self.position: int | None = None  # of the collective being started
         self.orphans: list[Pending] = []  # An exception left nothing to wait for these.
         self.carried = 0  # bytes of whole tensors, but for those that shared memory carried alone
-        self.worker = Worker(lambda: not job.verdict)
-        self._later = self.worker if self.links.gloo else streams.SideStreams()
+        self._worker = Worker("disthooks-steps", lambda: not job.verdict)
+        self._later = self._worker if self.links.gloo else streams.SideStreams()
+        # It starts the asynchronous collectives that would block their caller, and those behind.
+        self._starter = Worker("disthooks-starts", lambda: not job.verdict)
+        self.last_deferred: Any = None  # the work that ends when the starter has nothing left
         self._name, self._size = group.group_name, group.size()
-        self._timeout = None if group is dist.group.WORLD else compat.chosen_timeout(group)
-        self._stall: Wait | None = None
+        self._device, self._last_vote = device, -1
+        self._stalls: dict[int, tuple[Wait, list[int]]] = {}  # see `idle`
+        # Whether its collectives can return values that the ranks have not yet agreed on.
+        self._needs_confirming = (
+            self.checked and bool(device) and self._size > 1 and not self.links.compares_tags
+        )
+        self._confirms_each = device == "cpu" and not (self.links.gloo or self.links.nccl)
+        if self._needs_confirming:
+            step_guard.install()
         self._in_flight = 0
         self.pace, self._lateness = job.attachment(Pace), job.attachment(Lateness)
         self.own_calls = job.attachment(OwnCalls)
@@ -90,23 +108,62 @@ class Communicator:
 
     @property
     def timeout(self) -> float:
-        return self._timeout or self.job.timeout
+        """The group's timeout as it is now. That of `init_comms` replaces PyTorch's default."""
+        group = self.group()
+        if group is None or group not in compat.groups():
+            return self.job.timeout or 600.0
+        seconds = compat.timeout_of(group, self._device)
+        if group is not dist.group.WORLD and seconds == compat.default_timeout(group):
+            return self.job.timeout or seconds
+        return seconds or self.job.timeout or 600.0
 
     def new_wait(self) -> Wait:
         return self._wait_at(self.position)
 
     def _wait_at(self, position: int | None, proposal: str = "") -> Wait:
-        return Wait(self.ledger, self._name, position, self.timeout, proposal)
+        wait = Wait(self.ledger, self._name, position, self.timeout, proposal)
+        wait.in_background = this_thread.worker.end_if_unwanted if this_thread.worker else None
+        return wait
 
-    def await_vote(self, position: int) -> None:
-        if self.checked:
-            ledger = self.ledger
-            self.job.wait_until(lambda: ledger.verified > position, self._wait_at(position))
+    def _await_monitors(
+        self, done: Callable[[], bool], wait: Wait, patience: float = math.inf
+    ) -> None:
+        """Also returns once they have stopped, or after `patience`."""
+
+        def is_over() -> bool:
+            return done() or not self.job.is_monitored() or time.monotonic() > wait.since + patience
+
+        self.job.wait_until(is_over, wait)
+
+    def await_vote(self, position: int, patience: float = math.inf) -> None:
+        """With `patience`, it waits for no vote while an earlier one is still overdue."""
+        ledger = self.ledger
+        if self.checked and (patience == math.inf or ledger.verified > self._last_vote):
+            self._last_vote, wait = position, self._wait_at(position)
+            self._await_monitors(lambda: ledger.verified > position, wait, patience)
+
+    def confirm(self, position: int | None = None, patience: float = math.inf) -> None:
+        """Returns once all ranks agree on the collectives below `position`, by default on all."""
+        ledger, job = self.ledger, self.job
+        if position is None:
+            position = ledger.head[0] if ledger.replayed else ledger.cursor
+        if not self._needs_confirming or position <= ledger.confirmed:
+            return
+        job.raise_verdict()
+        if job.monitor and job.is_monitored():
+            question = Confirmation(job.monitor, ledger, job.rank, position)
+            wait = self._wait_at(position - 1)
+            with contextlib.suppress(dist.DistStoreError):
+                self._await_monitors(question.is_settled, wait, patience)
+            if question.differs:
+                self._fail(HeadersDiffer(), wait)
+            job.raise_verdict()
+        ledger.confirmed = position
 
     def propose(self, topic: str, digest: int | None, round: int = 0) -> Proposal:
         """Ask the group whether its next collectives may take this form."""
         proposal = Proposal(topic, self.ledger.next_position(), digest, round)
-        if self.checked and self._size > 1:
+        if self.checked and self._size > 1 and self.job.is_monitored():
             self.ledger.forms.proposals.append(proposal)
             assert self.job.monitor
             self.job.monitor.nudge()
@@ -116,8 +173,8 @@ class Communicator:
 
     def answer_to(self, proposal: Proposal) -> Any:
         wait = self._wait_at(proposal.position, proposal.key(self.ledger.name))
-        self.job.wait_until(lambda: proposal.answer is not None, wait)
-        return proposal.answer
+        self._await_monitors(lambda: proposal.answer is not None, wait)
+        return True if proposal.answer is None else proposal.answer
 
     def finish_orphans(self) -> None:
         while self.orphans:
@@ -127,8 +184,7 @@ class Communicator:
         """Takes charge of a collective that has just been started."""
         if not isinstance(outcome, list):
             self._in_flight += 1
-            if outcome.continues_on:
-                outcome = self._later.queue(outcome, outcome.continues_on)
+            outcome = self._defer(outcome) if outcome.work is UNSTARTED else self._go_on(outcome)
         pending = Pending(self, outcome, self.position)
         if self.device_module:
             pending.stream = self.device_module.current_stream()
@@ -136,25 +192,71 @@ class Communicator:
             pending.running, meter.started = meter.started, None
         return pending
 
+    def _go_on(self, outcome: Outcome) -> Outcome:
+        """Sees to the later steps that communicate."""
+        if isinstance(outcome, Transfer) and outcome.continues_on:
+            return self._later.queue(outcome, outcome.continues_on)
+        return outcome
+
+    def _defer(self, first: Transfer) -> Transfer:
+        assert first.continues_on
+        start = Transfer(first.work, lambda: self._go_on(first.finish()), first.continues_on)
+        deferred = self._starter.queue(start, first.continues_on)
+        self.last_deferred = deferred.work
+        return deferred
+
+    def starter_is_busy(self) -> bool:
+        if self.last_deferred and self.last_deferred.is_completed():
+            self.last_deferred = None
+        return self.last_deferred is not None
+
+    def await_starter(self) -> None:
+        self._count_wait(self.last_deferred, self.position)
+        self.last_deferred = None
+
     def finish(self, outcome: Outcome) -> list[Tensor]:
         return self.track(outcome).result()
+
+    def complete(self, outcome: Outcome) -> list[Tensor]:
+        """Runs a collective that sets up a link, and so is none of the job's own."""
+        if not isinstance(outcome, list):
+            self._in_flight += 1
+        return Pending(self, self._go_on(outcome), self.position).result()
+
+    def await_call(self, call: Callable[[], T]) -> T:
+        """Puts our deadline and our diagnosis on a call that blocks."""
+        errand = Errand(call)
+        self.complete(Transfer(errand, list))
+        return errand.result
 
     def advance(self, pending: Pending) -> None:
         """Wait for one step of a collective, and do the local work behind it."""
         transfer = pending.outcome
         assert isinstance(transfer, Transfer)
+        if self._confirms_each and pending.position is not None:
+            self.confirm(pending.position + 1)
         if self._device_clock:
             self._order_streams(transfer.work, self._device_clock)
         else:
-            began = time.monotonic()
-            if self.links.gloo:
-                self._await(transfer.work, pending.position)
-            else:
-                transfer.work.wait()
-            self.pace.waited(self.ledger.name, self.pace.lap, time.monotonic() - began)
-        pending.outcome = transfer.finish()
+            self._count_wait(transfer.work, pending.position)
+        try:
+            pending.outcome = transfer.finish()
+        except HeadersDiffer as error:
+            self._fail(error, self._wait_at(pending.position))
         if isinstance(pending.outcome, list):
             self._in_flight -= 1
+
+    def _count_wait(self, work: dist.Work, position: int | None) -> None:
+        began = time.monotonic()
+        if self.links.gloo:
+            self._await(work, position)
+        else:
+            work.wait()
+        self.waited(time.monotonic() - began)
+
+    def waited(self, seconds: float) -> None:
+        if not this_thread.worker:  # The step loses nothing while one of our threads waits.
+            self.pace.waited(self.ledger.name, self.pace.lap, seconds)
 
     def _order_streams(self, work: dist.Work, clock: DeviceClock) -> None:
         lap, before = self.pace.lap, None
@@ -177,7 +279,7 @@ class Communicator:
                 try:
                     if is_done(work):
                         return
-                except RuntimeError as error:
+                except (RuntimeError, HeadersDiffer) as error:
                     self._fail(error, wait or self._wait_at(position))
                 self._idle(wait := wait or self._wait_at(position))
         finally:
@@ -185,38 +287,49 @@ class Communicator:
                 self.job.reporter.end()
 
     def idle(self) -> None:
-        self._stall = self._stall or self.new_wait()
-        self._idle(self._stall)
+        """For a thread that waits in shared memory, where no broken connection shows a death."""
+        wait, dead = self._stalls.get(threading.get_ident()) or (self.new_wait(), [])
+        # They were dead before the last look at their rounds, so they had not just finished.
+        if dead:
+            self.job.lose_peer(wait, "died or exited", dead)
+        dead = [] if self.job.is_monitored() else self.links.dead_neighbours()
+        self._stalls[threading.get_ident()] = wait, dead
+        self._idle(wait)
 
     def resume(self, waited: int) -> None:
-        self._stall = None
+        self._stalls.pop(threading.get_ident(), None)
         self.job.reporter.end()
         if waited < 0:
             self._fail(HeadersDiffer(), self.new_wait())
-        self.pace.waited(self.ledger.name, self.pace.lap, waited / 1e9)
+        self.waited(waited / 1e9)
 
     def _idle(self, wait: Wait) -> None:
-        if self.worker.failure:
-            self._fail(self.worker.failure, wait)
+        if failure := self._starter.failure or self._worker.failure:
+            self._fail(failure, wait)
         self.job.idle(wait)
 
     def _fail(self, error: Exception, wait: Wait) -> NoReturn:
         """If a transport's error is a peer's doing, raises the cause that the monitors find."""
+        if wait.in_background:  # The thread that waits for this one does that.
+            raise error
+        self.job.raise_verdict()
         if isinstance(error, HeadersDiffer):
             assert self.job.monitor
-            evidence = "their messages through shared memory differ in kind, type or size"
+            evidence = "their collectives differ in kind, type, size or order"
             self.job.monitor.suspect(self.ledger.name, evidence)
             self.job.await_verdict(wait)
-            self.job.verdict = Verdict(True, self.ledger.members, f"ranks disagree: {evidence}")
+            where = self.job.reporter.describe(self.ledger, wait.position)
+            text = f"ranks disagree: {evidence}\nThis rank had come to {where}"
+            self.job.verdict = Verdict(True, self.ledger.members, text)
             self.job.raise_verdict()
         elif isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
             wait.broken = str(error)[:200]
             self.job.await_verdict(wait)
-            self.job.give_up(wait, f"dropped the connection: {wait.broken}")
+            self.job.lose_peer(wait, f"dropped the connection: {wait.broken}")
         raise error
 
     def is_midway(self) -> bool:
-        return bool(self._in_flight or self._stall)
+        return bool(self._in_flight or self._stalls)
 
     def traffic(self, near: Container[int]) -> Traffic:
         sent = self.links.sent_beyond(near)
@@ -224,7 +337,8 @@ class Communicator:
 
     def close(self) -> None:
         self.orphans.clear()
-        self.worker.stop()
+        self._starter.stop()
+        self._worker.stop()
         self.links.close(in_flight=bool(self._in_flight))
 
 

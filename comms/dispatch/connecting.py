@@ -1,5 +1,6 @@
 """Lets a new Gloo group connect without blocking its caller, or a connection to the store."""
 
+import math
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,11 +12,14 @@ from comms.polling import polls
 
 
 class PollingStore(dist.Store):
-    """Waits for keys by asking again. A store's own wait would shut out all other threads."""
+    """Waits for keys by asking again. A store's own wait would shut out all other threads.
 
-    def __init__(self, store: dist.Store, timeout: float, wanted: Callable[[], bool]) -> None:
+    It has no deadline, since whoever waits for the connection has one.
+    """
+
+    def __init__(self, store: dist.Store, wanted: Callable[[], bool]) -> None:
         super().__init__()
-        self._store, self._timeout, self._wanted = store, timeout, wanted
+        self._store, self._wanted = store, wanted
 
     def set(self, key: str, value: str) -> None:
         self._store.set(key, value)
@@ -25,12 +29,30 @@ class PollingStore(dist.Store):
         return self._store.get(key)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        for _ in polls(self._timeout):
+        for _ in polls(math.inf):
             if self._store.check(keys):
                 return
             if not self._wanted():
-                break
-        raise RuntimeError("a peer did not connect")
+                raise RuntimeError("a peer did not connect")
+
+
+class GatheringStore(dist.Store):
+    """Gives every key to all ranks as it is set. While Gloo connects, all set equally many."""
+
+    def __init__(self, gather: Callable[[Any], list[Any]]) -> None:
+        super().__init__()
+        self._gather = gather
+        self._values: dict[str, str] = {}
+
+    def set(self, key: str, value: Any) -> None:
+        self._values.update(self._gather([key, value.hex()]))
+
+    def get(self, key: str) -> bytes:
+        return bytes.fromhex(self._values[key])
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        if missing := [key for key in keys if key not in self._values]:
+            raise RuntimeError(f"no rank has set {missing}")
 
 
 class Errand:

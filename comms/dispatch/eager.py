@@ -23,6 +23,7 @@ from comms.transport.backend import REDUCE_OPS
 from comms.transport.shared_memory import SharedMemory
 
 _groups, _profiler = compat.groups, compat.profiler
+_VOTE_SECONDS = 3.0
 T = TypeVar("T")
 
 
@@ -61,20 +62,24 @@ class Call:
         self.bound = BoundSpec(spec)
         self.communicator = self.bound.communicator
         # By size, once all is settled.
-        self._quick: dict[int, tuple[Plan, Callable[[Tensor], Tensor]]] = {}
+        self._quick: dict[int, tuple[Plan, Callable[[Tensor, int], Tensor]]] = {}
         self._counted = 0.0
+        self.tag = 0  # of the collective that is being carried
 
     def run(self, x: Tensor) -> Tensor:
         """For an all-reduce."""
         communicator, numel = self.communicator, x.numel()
         quick = self._quick.get(numel)
         # The layers that this skips cost more than a small all-reduce through shared memory.
-        if quick and not (communicator.job.verdict or communicator.ledger.was_left()):
-            communicator.position = communicator.ledger.repeat(quick[0])
+        ledger = communicator.ledger
+        if quick and not (
+            communicator.job.verdict or communicator.last_deferred or ledger.was_left()
+        ):
+            communicator.position = ledger.repeat(quick[0])
             if (now := monotonic()) > self._counted + 1e-3:  # Steps so quick count together anyway.
                 self._counted = now
                 communicator.pace.communicates(self._plan)
-            return quick[1](x)
+            return quick[1](x, ledger.head[1])
         bound, result = self.bound, self.pending([x]).result()[0]
         transport = bound.transports.get(x.dtype)
         if (
@@ -83,16 +88,18 @@ class Call:
             and not communicator.meter
         ):
             entry = replace(self._plan.entries[0], numel=numel)
-            quickly = transport.bind_all_reduce(x.dtype, bound.spec.op, bound.spec.tag)
+            quickly = transport.bind_all_reduce(x.dtype, bound.spec.op)
             self._quick[numel] = (Plan([entry], bound.spec.group), quickly)
         return result
 
-    def pending(self, inputs: list[Tensor], overwrite: bool = False) -> Pending:
+    def pending(
+        self, inputs: list[Tensor], overwrite: bool = False, asynchronous: bool = False
+    ) -> Pending:
         if self._alone:
             return self.communicator.track([value.clone() for value in inputs])
         self._announce(inputs)
         donated = (1 << len(inputs)) - 1 if overwrite else 0
-        return self.communicator.track(self.bound.start(inputs, (), donated))
+        return self.communicator.track(self.bound.start(inputs, (), donated, asynchronous))
 
     def gather_into(self, output: Tensor, value: Tensor) -> Pending:
         """For an exact all-gather. `value` may be this rank's own cut of `output`."""
@@ -104,10 +111,16 @@ class Call:
         return self.communicator.track(self.bound.gather_pieces(targets, inputs))
 
     def carry(self, inputs: list[Tensor], send: Callable[[], T]) -> T:
-        """For a collective that the caller carries by itself, with `send`, once it is checked."""
+        """For a collective that the caller carries by itself, with `send`, which may read `tag`.
+
+        Stock PyTorch would not wait for other ranks before it starts one. So if the vote takes
+        long, this goes ahead, and a mismatch is raised at the latest by the optimizer's step.
+        """
 
         def begin() -> T:
-            self.bound.admit()
+            self.tag = self.bound.admit(_VOTE_SECONDS)
+            if self.communicator.last_deferred:
+                self.communicator.await_starter()
             own_calls.has_meter = True
             try:
                 return send()

@@ -1,5 +1,6 @@
 """Sets up what connects the ranks of one group. No rank outside the group takes part."""
 
+import contextlib
 import functools
 import os
 import weakref
@@ -14,14 +15,15 @@ from comms import compat
 from comms.agreement.mismatch import title_of
 from comms.agreement.plan import digest
 from comms.agreement.reporter import Wait
-from comms.dispatch.connecting import Errand, PollingStore
+from comms.dispatch import handshake
 from comms.job.state import Job
-from comms.process import host_identity
+from comms.process import host_identity, is_dead, process_identity
 from comms.text import log, warn_once
 from comms.transport import shared_memory
 from comms.transport.backend import Backend
-from comms.transport.base import Outcome, Transfer, Wire
+from comms.transport.base import Outcome, Wire
 from comms.transport.custom_all_reduce import Buffers
+from comms.transport.gloo import Gloo
 from comms.transport.hierarchical import Hierarchical, Hierarchy, passes_trial
 from comms.transport.lanes import Lanes
 from comms.transport.memory_file import Layout
@@ -29,6 +31,8 @@ from comms.transport.shared_memory import SharedMemory, Watcher
 from comms.transport.speeds import Speeds, time_codec, time_link, usual_bucket
 
 T = TypeVar("T")
+# For our own Gloo groups. Each wait on them has the deadline that the script's group has just then.
+_NO_TIMEOUT = 366 * 86400.0
 
 
 class _link(Generic[T]):
@@ -50,14 +54,13 @@ class Owner(Watcher, Protocol):
     checked: bool
 
     @property
-    def worker(self) -> Watcher: ...
-
-    @property
     def timeout(self) -> float: ...
 
     def new_wait(self) -> Wait: ...
 
-    def finish(self, outcome: Outcome) -> list[Tensor]: ...
+    def complete(self, outcome: Outcome) -> list[Tensor]: ...
+
+    def await_call(self, call: Callable[[], T]) -> T: ...
 
 
 class Links:
@@ -74,8 +77,12 @@ class Links:
         # Waiting for Gloo blocks the host. Waiting for NCCL only orders two streams.
         self.gloo = owner.checked and bool(device) and compat.is_gloo(group, device)
         self.nccl = bool(device) and compat.is_nccl(group, device)
+        # Every link sends the ledger's hash with the data, so no collective waits for a vote.
+        self.compares_tags = self.gloo and device == "cpu"
+        self._neighbours: dict[int, list[str]] = {}  # processes that share memory, by job's rank
+        self._timeout = 0.0  # of our NCCL backends
         self._own: list[tuple[list[int], Backend]] = []  # with the ranks of each
-        self._stores: list[PollingStore] = []  # Gloo does not keep the Python half of one alive.
+        self._stores: list[dist.Store] = []  # Gloo does not keep the Python half of one alive.
         self._speeds: dict[bool, Speeds | None] = {}
         self._pays: dict[tuple[bool, torch.dtype], bool] = {}
 
@@ -87,7 +94,7 @@ class Links:
             return Backend(weakref.proxy(group), False, self.nccl, self._is_far(self._everyone))
         # A Gloo group of our own: a rank that has fallen back to eager then cannot pair its
         # collectives with rewritten ones, which would give garbage or abort the process.
-        return self._new_backend("all", self._everyone)
+        return self._new_backend("all", self._everyone, lambda: self.later_backend)
 
     def _warn_if_unknown(self, group: dist.ProcessGroup) -> None:
         if self.fake or self.nccl or compat.is_gloo(group, self._device) or group.size() == 1:
@@ -105,36 +112,46 @@ class Links:
     @_link
     def lanes(self) -> Lanes:
         host = digest(host_identity() or self._rank)
-        return Lanes(self._handshake("hosts", self._everyone, answer=lambda _: host)[1], self._rank)
+        return Lanes(self._handshake("hosts", self._everyone, lambda _: host).answers, self._rank)
 
     @property
     def _may_share_memory(self) -> bool:
         """Shared memory stands in for Gloo alone. Any other backend was chosen for what it does."""
-        return self._device == "cpu" and self.gloo and len(self._everyone) > 1
+        return self.compares_tags and len(self._everyone) > 1
 
     @_link
     def shared_memory(self) -> SharedMemory | None:
         if not self._may_share_memory or len(self.lanes.hosts) > 1:
             return None
-        return self._new_memory("memory", self._everyone, Layout(len(self._everyone)), self._owner)
+        return self._new_memory("memory", self._everyone, Layout(len(self._everyone)))
 
     @property
     def hierarchy(self) -> Hierarchy | None:
         if "_hierarchy" not in vars(self) and self._is_too_late("the route between hosts"):
             return None
+        if self.nccl and (timeout := self._owner.timeout) != self._timeout:
+            self._timeout = timeout
+            for _, each in self._own:
+                compat.set_backend_timeout(each.backend, timeout)
         return self._hierarchy
 
     @_link
     def _hierarchy(self) -> Hierarchy | None:
         possible = self._may_share_memory or (self.nccl and self._owner.checked)
-        if not possible or not (lanes := self.lanes).save_bytes or not (near := self._near(lanes)):
+        try:
+            return self._new_hierarchy(self.lanes) if possible else None
+        except dist.DistStoreError:  # On NCCL, nothing can stand in for the store.
+            return None
+
+    def _new_hierarchy(self, lanes: Lanes) -> Hierarchy | None:
+        if not lanes.save_bytes or not (near := self._near(lanes)):
             return None
         lane = lanes.mine or []
-        far = self._new_backend("lane", lane) if lane else None
         later = functools.cache(lambda: self._new_backend("lane, later", lane))
+        far = self._new_backend("lane", lane, later) if lane else None
         made = Hierarchy(lanes, *near, far, later if self.gloo or not far else lambda: far)
         if self.nccl and not self._on_all(
-            "trial", passes_trial(made, self._owner.finish, self._device)
+            "trial", passes_trial(made, self._owner.complete, self._device)
         ):
             warn_once("the route between hosts gave wrong values in a trial, so it is not used")
             return None
@@ -154,8 +171,8 @@ class Links:
             return self._new_backend("host", lanes.near), self._new_backend("later", lanes.near)
         # Larger slots mean fewer rounds. Each can cost a time slice, as threads share a core here.
         layout = Layout(len(lanes.near), longest_slot=512 << 10)
-        first = self._new_memory("host", lanes.near, layout, self._owner)
-        later = self._new_memory("host, later", lanes.near, layout, self._owner.worker)
+        first = self._new_memory("host", lanes.near, layout)
+        later = self._new_memory("host, later", lanes.near, layout)
         everywhere = self._on_all("hosts work", bool(first and later))
         return (first, later) if first and later and everywhere else None
 
@@ -183,7 +200,8 @@ class Links:
         if same_host not in self._speeds:
             linked = self._owner.checked and len(self._everyone) > 1
             if linked and not (same_host and self.shared_memory):
-                self._speeds[same_host] = self._measure(same_host)
+                with contextlib.suppress(dist.DistStoreError):
+                    self._speeds[same_host] = self._measure(same_host)
         return self._speeds.setdefault(same_host, None)
 
     def _measure(self, same_host: bool) -> Speeds:
@@ -192,9 +210,9 @@ class Links:
         everyone = Hierarchical(hierarchy, None) if hierarchy else self.backend
         lanes = hierarchy.lanes.count if hierarchy else 1
         nbytes = usual_bucket(device) // lanes
-        link = time_link(wire and wire.uncounted(), everyone, self._owner.finish, device, nbytes)
+        link = time_link(wire and wire.uncounted(), everyone, self._owner.complete, device, nbytes)
         mine = wire and (link, time_codec(device, nbytes))
-        _, answers = self._handshake(f"speeds {same_host}", self._everyone, answer=lambda _: mine)
+        answers = self._handshake(f"speeds {same_host}", self._everyone, lambda _: mine).answers
         return Speeds.agreed([each for each in answers if each], lanes)
 
     def sent_beyond(self, near: Container[int]) -> int | None:
@@ -209,49 +227,76 @@ class Links:
             if self._global[rank] not in near
         )
 
+    def dead_neighbours(self) -> list[int]:
+        """The job's ranks that shared memory with this one, and have died or exited."""
+        return [rank for rank, process in self._neighbours.copy().items() if is_dead(process)]
+
     def close(self, in_flight: bool) -> None:
         for name in ("backend", "later_backend", "shared_memory", "_hierarchy"):
             self.__dict__.pop(name, None)
-        own, self._own = self._own, []
+        own, self._own, self._stores = self._own, [], []
         for _, each in own:
             self._owner.job.teardown.add(each.backend, in_flight)
 
-    def _handshake(self, topic: str, ranks: list[int], *steps: Any, **named: Any) -> Any:
-        members, wait = [self._global[rank] for rank in ranks], self._owner.new_wait()
-        return self._owner.job.handshake(f"{self._device}/{topic}", wait, members, *steps, **named)
+    def _handshake(
+        self,
+        topic: str,
+        ranks: list[int],
+        answer: handshake.Answer = lambda offer: None,
+        offer: handshake.Offer = lambda: None,
+    ) -> handshake.Handshake:
+        owner, members = self._owner, [self._global[rank] for rank in ranks]
+        topic = f"{self._device}/{topic}"
+        try:
+            return handshake.at_the_store(
+                owner.job, topic, owner.new_wait(), members, offer, answer
+            )
+        except dist.DistStoreError:
+            if not self.gloo:
+                raise
+        theirs = compat.backend_of(compat.group_named(self._name), self._device)
+        return owner.await_call(lambda: handshake.by_messages(theirs, topic, ranks, offer, answer))
 
     def _on_all(self, topic: str, here: bool) -> bool:
-        return all(self._handshake(topic, self._everyone, answer=lambda _: here)[1])
+        return all(self._handshake(topic, self._everyone, lambda _: here).answers)
 
-    def _new_backend(self, topic: str, ranks: list[int]) -> Backend:
-        name, _ = self._handshake(topic, ranks)
-        job, group, timeout = self._owner.job, compat.group_named(self._name), self._owner.timeout
+    def _new_backend(
+        self, topic: str, ranks: list[int], later: Callable[[], Any] = lambda: None
+    ) -> Backend:
+        _, name, store = self._handshake(topic, ranks)
+        group, is_far = compat.group_named(self._name), self._is_far(ranks)
         # A count would differ between the ranks, since not all of them are in a lane.
         title = f"{self._name}:{self._device}:{topic}:{self._global[ranks[0]]}"
         make = functools.partial(compat.backend_beside, group, self._device, ranks, title)
-        store = dist.PrefixStore(f"disthooks/{name}", compat.default_store())
         if self.gloo:
-            timeout += 60  # Our own deadline comes first, since it can name a rank.
-            self._stores.append(polling := PollingStore(store, timeout, lambda: not job.verdict))
-            connecting = Errand(lambda: make(polling, timeout))
-            self._owner.finish(Transfer(connecting, list))
-        made = connecting.result if self.gloo else make(store, timeout)
-        self._own.append(
-            (ranks, backend := Backend(made, self.gloo, self.nccl, self._is_far(ranks)))
-        )
+            self._stores.append(store)
+            made = self._owner.await_call(lambda: make(store, _NO_TIMEOUT))
+        else:  # NCCL's own threads use its store, so that is not one written in Python.
+            store = dist.PrefixStore(f"disthooks/{name}", compat.default_store())
+            made = make(store, self._owner.timeout)
+        if self.compares_tags:
+            backend: Backend = Gloo(made, is_far, later)
+        else:
+            backend = Backend(made, self.gloo, self.nccl, is_far)
+        self._own.append((ranks, backend))
         return backend
 
     def _is_far(self, ranks: list[int]) -> Callable[[int], bool]:
         job, members = self._owner.job, [self._global[rank] for rank in ranks]
         return lambda peer: not self.fake and members[peer] not in job.ranks_here
 
-    def _new_memory(
-        self, topic: str, ranks: list[int], layout: Layout, watcher: Watcher
-    ) -> SharedMemory | None:
-        def handshake(offer: Callable[[], Any], accept: Callable[[Any], bool]) -> list[bool]:
-            return list(self._handshake(topic, ranks, offer, accept)[1])
+    def _new_memory(self, topic: str, ranks: list[int], layout: Layout) -> SharedMemory | None:
+        def on_all(offer: Callable[[], Any], accept: Callable[[Any], bool]) -> bool:
+            def answer(details: Any) -> object:
+                return accept(details) and process_identity()
 
-        return shared_memory.connect(handshake, ranks.index(self._rank), layout, watcher)
+            processes = self._handshake(topic, ranks, answer, offer).answers
+            if all(processes):
+                members = (self._global[rank] for rank in ranks)
+                self._neighbours.update(zip(members, processes, strict=True))
+            return all(processes)
+
+        return shared_memory.connect(on_all, ranks.index(self._rank), layout, self._owner)
 
     def _say(self, what: str) -> None:
         if self._rank == 0:

@@ -1,4 +1,4 @@
-"""A thread that takes the later steps of collectives on Gloo, whose waits block."""
+"""A thread that takes steps of collectives on Gloo, whose waits block."""
 
 import contextlib
 import queue
@@ -13,10 +13,6 @@ from comms.dispatch import streams
 from comms.transport.base import Outcome, Transfer
 
 _SLICE = timedelta(milliseconds=20)
-
-
-class HeadersDiffer(Exception):
-    """Ranks have met in shared memory with different collectives."""
 
 
 class _Stopped(Exception):
@@ -54,6 +50,13 @@ class _Handed:
         return self.done.wait(timeout.total_seconds())
 
 
+class _OnThisThread(threading.local):
+    worker: "Worker | None" = None
+
+
+this_thread = _OnThisThread()
+
+
 class Worker:
     """Takes collectives in the order of their start, which is the same on all ranks.
 
@@ -61,15 +64,15 @@ class Worker:
     waits for it has, and also raises its `failure`. After one, it takes no more steps.
     """
 
-    def __init__(self, wanted: Callable[[], bool]) -> None:
+    def __init__(self, name: str, wanted: Callable[[], bool]) -> None:
         self.failure: Exception | None = None
-        self._wanted, self._stopping = wanted, False
+        self._name, self._wanted, self._stopping = name, wanted, False
         self._queue: queue.SimpleQueue[_Handed | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def queue(self, first: Transfer, device: torch.device) -> Transfer:
         if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="disthooks-steps", daemon=True)
+            self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
             self._thread.start()
         self._queue.put(handed := _Handed(first, device))
         return Transfer(handed, lambda: handed.outcome)
@@ -80,15 +83,13 @@ class Worker:
             self._queue.put(None)
             self._thread.join(timeout=8)
 
-    def idle(self) -> None:
+    def end_if_unwanted(self) -> None:
+        """Every wait on the thread calls this regularly."""
         if self._stopping or not self._wanted():
             raise _Stopped
 
-    def resume(self, waited: int) -> None:
-        if waited < 0:
-            raise HeadersDiffer
-
     def _run(self) -> None:
+        this_thread.worker = self
         try:
             while self._take(self._queue.get()):
                 pass
@@ -103,7 +104,7 @@ class Worker:
         with torch.inference_mode(handed.inference), torch.no_grad(), handed.stream:
             while isinstance(step := handed.outcome, Transfer) and step.continues_on:
                 while not is_done(step.work):
-                    self.idle()
+                    self.end_if_unwanted()
                 handed.outcome = step.finish()
         handed.done.set()
         return True

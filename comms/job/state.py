@@ -1,32 +1,34 @@
 """The one object that owns this rank's state for a job, and its way of waiting."""
 
 import atexit
+import contextlib
 import functools
-import json
 import os
-import secrets
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch.distributed as dist
 
 from comms import compat
+from comms.agreement import database_store
 from comms.agreement.diagnosis import Verdict
 from comms.agreement.ledger import Ledger, rank_set_of
 from comms.agreement.monitor import Monitor
 from comms.agreement.reporter import Reporter, Wait
 from comms.agreement.status import Status
-from comms.agreement.store import can_be_monitored, own_connection, parse_list
+from comms.agreement.store import can_be_monitored, own_connection, without_prefixes
 from comms.codecs import buffers
-from comms.errors import PeerError
+from comms.errors import PeerError, RankMismatchError
+from comms.job import exit_code
 from comms.job.rendezvous import agent_hosts_store
 from comms.job.teardown import Teardown
-from comms.polling import pause, spacing
-from comms.text import log, name_ranks, warn_once
+from comms.polling import pause
+from comms.process import is_dead
+from comms.text import log, name_ranks, optional, warn_of_failure, warn_once
 from comms.transport.custom_all_reduce import Buffers
 
 # How long a rank that knows of trouble lets the monitors work out who caused it.
@@ -77,7 +79,7 @@ class Job:
         self._group = weakref.ref(group)  # A strong one would keep its sockets open.
         self._process = os.getpid()
         self.rank, self.size = group.rank(), group.size()
-        self.timeout = compat.timeout_of(group) or 600.0
+        self.timeout: float | None = None  # of `init_comms`, for groups that were given none
         self.verdict: Verdict | None = None  # why no collective can run any more
         self.teardown = Teardown()
         self.reporter = Reporter(self.rank)
@@ -91,23 +93,32 @@ class Job:
         ] = {}  # specs by their text, and eager calls by their arguments
         self.started: dict[int, Any] = {}  # collectives in flight, by their ticket's address
         self._attachments: dict[type[Attachment], Any] = {}
+        self._attaching = threading.RLock()
+        self._silenced: set[Attachment] = set()  # Each has failed on the monitor's thread.
         self._unchecked: dict[str, Ledger] = {}  # which the monitor does not see
         self._raised = False
         self._retired = Traffic(0, 0)
         self.monitor: Monitor | None = None
         if self.size > 1 and dist.get_backend(group) != "fake":
-            self._start_monitor(compat.default_store())
+            self._start_monitor(group)
 
-    def _start_monitor(self, store: dist.Store) -> None:
-        if not can_be_monitored(store):
-            warn_once(
-                "the job's store lacks compare_set or check. So ranks are not checked, and "
-                "collectives go straight to the backend. A TCPStore has both"
-            )
-            return
-        # With a connection of its own, a blocking call elsewhere cannot silence it.
-        connection = own_connection(store)
-        self.monitor = Monitor(connection, self.reporter, self.size, _on_rank_zero(store))
+    def _start_monitor(self, group: dist.ProcessGroup) -> None:
+        store = compat.default_store()
+        try:
+            if can_be_monitored(store):
+                self._monitor_at(_monitors_store(store, group), _on_rank_zero(store))
+            else:
+                warn_once(
+                    "the job's store lacks compare_set or check. So ranks are not checked, and "
+                    "collectives go straight to the backend. A TCPStore has both"
+                )
+        except (dist.DistError, OSError) as error:
+            # As on the ranks whose monitors began in time, and lost the store later.
+            self.monitor = Monitor(dist.HashStore(), self.reporter, self.size, on_rank_zero=False)
+            self.monitor.lose_store(error)
+
+    def _monitor_at(self, store: dist.Store, on_rank_zero: bool) -> None:
+        self.monitor = Monitor(store, self.reporter, self.size, on_rank_zero)
         self.monitor.on_verdict = self._accept
         self.monitor.on_tick = functools.partial(self._tell, "tick")
         self.monitor.on_news = functools.partial(self._tell, "hear")
@@ -125,7 +136,9 @@ class Job:
     def attachment(self, kind: type[A]) -> A:
         """This job's one instance of `kind`."""
         if kind not in self._attachments:
-            self._attachments[kind] = kind(self)
+            with self._attaching:
+                if kind not in self._attachments:
+                    self._attachments[kind] = kind(self)
         return self._attachments[kind]
 
     def has_attachment(self, kind: type[Attachment]) -> bool:
@@ -171,68 +184,54 @@ class Job:
 
     def idle(self, wait: Wait) -> None:
         """Every blocked thread calls this regularly. It raises once the wait cannot end."""
+        waited, monitor = time.monotonic() - wait.since, self.monitor
+        if monitor and (waited < 2 or wait.ledger.verified < wait.ledger.gate):
+            monitor.hurry()
+        if wait.in_background:
+            return wait.in_background()
         self.reporter.begin(wait)
         self.raise_verdict()
-        waited = time.monotonic() - wait.since
         if waited > wait.timeout:
             wait.overdue = wait.timeout
-        if waited > wait.timeout + 2 * _DIAGNOSIS_SECONDS:
+        # Stock PyTorch would not be waiting for a store that is being tried again.
+        is_retrying = monitor and monitor.store.seconds_down()
+        if waited > wait.timeout + 2 * _DIAGNOSIS_SECONDS and not is_retrying:
             self.give_up(wait, f"did not answer in {wait.timeout:g} s")
-        if self.monitor:
-            if waited < 2 or wait.ledger.verified < wait.ledger.gate:
-                self.monitor.hurry()
-            if self.monitor.store_lost and waited > 1 and self._needs_rank_zero(wait):
-                self.raise_verdict()
-                self.give_up(wait, "died or exited, and took the job's store along", [0])
 
-    def _needs_rank_zero(self, wait: Wait) -> bool:
-        assert self.monitor
-        ledger = wait.ledger
-        finished = self.monitor.rank_zero_finished.get(ledger.name, 0)
-        to_do = 0 in ledger.members and (wait.position is None or wait.position >= finished)
-        return to_do or ledger.verified < ledger.gate or bool(wait.proposal)
+    def is_monitored(self) -> bool:
+        return bool(self.monitor and not self.monitor.has_stopped)
 
     def await_verdict(self, wait: Wait) -> None:
         """After a transport has failed: raises the monitors' explanation, if one comes in time."""
         deadline = time.monotonic() + _DIAGNOSIS_SECONDS
-        self.wait_until(lambda: time.monotonic() > deadline, wait)
+        self.wait_until(lambda: time.monotonic() > deadline or not self.is_monitored(), wait)
+        self.raise_verdict()
 
-    def give_up(self, wait: Wait, what: str, ranks: list[int] | None = None) -> None:
+    def give_up(self, wait: Wait, what: str, ranks: list[int] | None = None) -> NoReturn:
         peers = ranks or [rank for rank in wait.ledger.members if rank != self.rank]
         who = name_ranks(peers) if len(peers) == 1 else f"one of {name_ranks(peers)}"
         where = self.reporter.describe(wait.ledger, wait.position)
         self.verdict = Verdict(False, peers, f"{who} {what}\nThis rank was waiting for {where}")
-        self.raise_verdict()
+        raise self.verdict.error(self.rank)
 
-    def handshake(
-        self,
-        topic: str,
-        wait: Wait,
-        ranks: Sequence[int],
-        offer: Callable[[], Any] = lambda: None,
-        answer: Callable[[Any], Any] = lambda offer: None,
-    ) -> tuple[str, list[Any]]:
-        """The first of the ranks makes an offer. Gives a name that is theirs, and all answers."""
-        assert self.monitor
-        store, longest = self.monitor.store, spacing(self.size)
-        key = f"offer/{wait.ledger.name}/{topic}/{ranks[0]}"
-        try:
-            if self.rank == ranks[0]:
-                store.pin(key, [secrets.token_hex(8), offer()])
-            name, details = self.wait_until(lambda: store.read(key), wait, longest)
-            space: Any = dist.PrefixStore(name, store.root)
-            space.append("answers", f"{json.dumps([self.rank, answer(details)])},")
-            space.add("count", 1)
-            self.wait_until(lambda: space.add("count", 0) == len(ranks), wait, longest)
-            answers = dict(parse_list(space.get("answers")))
-            return name, [answers[rank] for rank in ranks]
-        except dist.DistError as error:
-            self.raise_verdict()
-            raise PeerError("rank 0 died or exited, and took the job's store along", [0]) from error
+    def lose_peer(self, wait: Wait, what: str, ranks: list[int] | None = None) -> NoReturn:
+        """Gives up with no diagnosis. If the store has gone too, it names the rank that had it."""
+        monitor = self.monitor
+        if monitor and monitor.on_rank_zero and monitor.store.is_lost:
+            host = monitor.same_host.processes.get(0)
+            if 0 in wait.ledger.members and (not host or is_dead(host)):
+                self.give_up(wait, "died or exited, and took the job's store along", [0])
+        self.give_up(wait, what, ranks)
 
     def _tell(self, method: str, *arguments: object) -> None:
-        for attachment in list(self._attachments.values()):
-            getattr(attachment, method)(*arguments)
+        for attachment in {*self._attachments.values()} - self._silenced:
+            try:
+                getattr(attachment, method)(*arguments)
+            except dist.DistError:
+                raise
+            except Exception as error:
+                self._silenced.add(attachment)
+                warn_of_failure("a part of watching the job", error)
 
     def _accept(self, verdict: Verdict) -> None:
         self.verdict = verdict
@@ -250,13 +249,18 @@ class Job:
             self.reporter.left = f"{type(cause).__name__}: {cause}".splitlines()[0][:300]
         elif any(each.is_midway() for each in self.communicators.values()):
             self.reporter.left = "it exited in the middle of a collective"
+        if not (self.verdict or self.reporter.left):
+            self._confirm_the_last_collectives()
         failed = bool(self.verdict) or is_failure(cause or sys.exception())
         if self.monitor:
             self.monitor.stop()
         if sent := self.traffic().sent:
             log.info("this rank has sent %s bytes to other hosts", f"{sent:,}")
-        for each in (*self._attachments.values(), *self.communicators.values()):
-            each.close()
+        for attachment in list(self._attachments.values()):
+            with optional("a part of watching the job"):
+                attachment.close()
+        for communicator in self.communicators.values():
+            communicator.close()
         # Once this job's default group is gone, PyTorch's groups are those of the next job.
         groups = list(compat.groups()) if self.is_live() else []
         self.teardown.run(failed, groups if self.verdict else ending, groups)
@@ -268,6 +272,13 @@ class Job:
         if self.verdict and self.verdict.mismatch and not self._raised:
             return self.verdict.error(self.rank)
         return None
+
+    def _confirm_the_last_collectives(self) -> None:
+        """A mismatch that this finds is left for `close` to return."""
+        with contextlib.suppress(PeerError, RankMismatchError):
+            for communicator in list(self.communicators.values()):
+                communicator.confirm(patience=_DIAGNOSIS_SECONDS)
+        self._raised = False
 
 
 def ledger_name(group: dist.ProcessGroup) -> str:
@@ -283,10 +294,16 @@ def is_failure(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, StopIteration | GeneratorExit)
 
 
+def _monitors_store(store: dist.Store, group: dist.ProcessGroup) -> dist.Store:
+    """With a connection of its own, a blocking call elsewhere cannot silence the monitor."""
+    if isinstance(file := without_prefixes(store), dist.FileStore):
+        return database_store.beside(file, store, group)
+    store.check(["disthooks"])  # If it is gone, this fails at once. A clone would keep trying.
+    return own_connection(store)
+
+
 def _on_rank_zero(store: dist.Store) -> bool:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return isinstance(store, dist.TCPStore) and not agent_hosts_store()
+    return isinstance(without_prefixes(store), dist.TCPStore) and not agent_hosts_store()
 
 
 # The latest job, which may have died since. Only a caller that checks its groups may read this.
@@ -299,7 +316,7 @@ def current() -> Job:
     global latest
     with _lock:
         if latest is None or not latest.is_live():
-            close(None)
+            close_without_raising(None)
             if not dist.is_initialized():
                 raise RuntimeError("there is no process group yet: call init_comms() first")
             assert dist.group.WORLD is not None
@@ -321,6 +338,19 @@ def close(
     return job.close(cause, ending) if job and not job.is_inherited() else None
 
 
+def close_without_raising(
+    cause: BaseException | None, ending: Sequence[dist.ProcessGroup] = ()
+) -> None:
+    """A mismatch that nothing has raised is in the log. It then makes the exit code non-zero."""
+    if close(cause, ending):
+        exit_code.fail()
+
+
+def _close_with_the_group(aborted: bool) -> None:
+    abort = RuntimeError("it aborted its process groups") if aborted else None
+    close_without_raising(sys.exception() or abort)
+
+
 def uncaught_exception() -> BaseException | None:
     return getattr(sys, "last_value", None)
 
@@ -331,4 +361,6 @@ def _renew_lock() -> None:
 
 
 os.register_at_fork(after_in_child=_renew_lock)
-atexit.register(lambda: close(uncaught_exception()))
+atexit.register(lambda: close_without_raising(uncaught_exception()))
+# By the time that anything else noticed, the script might have made its next group and store.
+compat.before_default_group_ends(_close_with_the_group)

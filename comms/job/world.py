@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from comms import compat
 from comms.agreement.store import can_be_monitored
 from comms.errors import PeerError
-from comms.job import devices, rendezvous, state
+from comms.job import devices, exit_code, rendezvous, state
 from comms.job.launcher import local_rank_in, read_placement
 from comms.text import log
 from comms.transport import custom_all_reduce
@@ -79,6 +79,8 @@ class World:
             end(group)
         if unreported and not cause:
             raise unreported
+        if unreported:
+            exit_code.fail()
 
     def _is_open(self) -> bool:
         return self._default is not None and self._default is dist.group.WORLD
@@ -166,8 +168,11 @@ def init_comms(
     job.world = world
     if not adopting or timeout != 600:  # By default, an adopted group keeps its own.
         job.timeout = seconds
-    for group in world._made if backend != "fake" else ():
-        compat.set_timeout(group, job.timeout)
+    assert dist.group.WORLD
+    inherited = job.timeout or compat.timeout_of(dist.group.WORLD) or seconds
+    for group in (dist.group.WORLD, *world._made) if backend != "fake" else ():
+        if compat.timeout_of(group) not in (None, inherited):
+            compat.set_timeout(group, inherited)
     job.reporter.group_names = {name: world.group(name).group_name for name in shape}
     if custom:
         job.peer_buffers = custom_all_reduce.set_up(device)

@@ -40,6 +40,7 @@ struct Header {
 struct Control {
   uint32_t round;
   uint32_t sleepers;
+  uint32_t promised;  // a round that this rank will publish without waiting for anything else
   Header header[2];
   alignas(64) uint64_t sent[2][kMaxRanks];
 };
@@ -231,6 +232,20 @@ class Collective {
       });
       return kDone;
     });
+  }
+
+  // Promises the next round. True if all others have promised or published it within `kYieldNs`.
+  bool arrive() {
+    const uint32_t round = c_.round + 1;
+    __atomic_store_n(&control(c_.rank).promised, round, __ATOMIC_RELAXED);
+    const int64_t since = now_ns();
+    for (int r = 0; r < c_.size; r++)
+      while (__atomic_load_n(&control(r).promised, __ATOMIC_RELAXED) != round &&
+             __atomic_load_n(&control(r).round, __ATOMIC_RELAXED) != round) {
+        if (now_ns() > since + kYieldNs) return false;
+        sched_yield();
+      }
+    return true;
   }
 
   // `sent` and `received` hold one span for each rank.
@@ -435,6 +450,13 @@ PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return result == kRaised ? nullptr : PyLong_FromLong(result == kMismatch ? -1 : waited);
 }
 
+// arrive(state): see `Collective::arrive`.
+PyObject* arrive(PyObject*, PyObject* state) {
+  Channel& channel = *reinterpret_cast<Channel*>(PyByteArray_AS_STRING(state));
+  const bool all = Collective(channel, 0, nullptr, nullptr).arrive();
+  return PyBool_FromLong(all);
+}
+
 // open(segment, slot_bytes, rank, size) gives the state. The caller keeps the segment mapped.
 PyObject* open_channel(PyObject*, PyObject* args) {
   Py_buffer segment;
@@ -450,6 +472,7 @@ PyObject* open_channel(PyObject*, PyObject* args) {
 }
 
 PyMethodDef methods[] = {{"run", reinterpret_cast<PyCFunction>(run), METH_FASTCALL, nullptr},
+                         {"arrive", arrive, METH_O, nullptr},
                          {"open", open_channel, METH_VARARGS, nullptr},
                          {}};
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "disthooks_shm", nullptr, -1, methods};

@@ -1,5 +1,6 @@
 """Carries the buckets and the buffers of stock DistributedDataParallel."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from comms.job import state
 from comms.shapes import as_bytes
 from comms.training.parameter import memory_order
 from comms.training.routing import Encoding, Piece, Routing, Share, divide
+from comms.transport.gloo import Gloo
 from comms.transport.speeds import usual_bucket
 
 
@@ -31,7 +33,7 @@ class _Bucket(NamedTuple):
     def start(self) -> None:
         while self.unstarted:
             call, inputs = self.unstarted.pop(0)
-            self.started.append((call.pending(inputs, overwrite=True), inputs))
+            self.started.append((call.pending(inputs, overwrite=True, asynchronous=True), inputs))
 
     def finish(self) -> None:
         for pending, inputs in self.started:
@@ -50,10 +52,12 @@ class Averager:
     ) -> None:
         """`names` has those of each parameter, by its id."""
         self.routing, self.group, self._names = routing, group, names or {}
-        self.holds_back = False  # Nothing starts before the last bucket is ready.
         self.counts_joined = True  # Ranks that have run out of data count towards the divisor.
         self._layouts: dict[tuple[int, ...], tuple[list[Piece], list[Share]]] = {}
         self._open: list[_Bucket] = []
+        self._started_before: weakref.WeakKeyDictionary[Call, set[int]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._scale: Tensor | None = None
         self._streams = StreamPairs()
 
@@ -77,23 +81,42 @@ class Averager:
         work = _Bucket(buffer, future, calls, [])
         if calls[0][0].communicator.links.gloo:
             self._open.append(work)
-            if not self.holds_back:
-                work.start()
-            return future
-        # All of it is queued now, on a side stream. A step left for later could land
-        # inside a CUDA graph, or among the user's collectives in an order that ranks differ on.
-        with self._streams.use_next(buffer.device):
             work.start()
-            work.finish()
+        elif self._is_first_use(calls) or self._open:
+            # It will block the host, for a vote or for new communicators. Peers may first need
+            # something else from this rank's backward pass, so it waits for the end of that.
+            self._open.append(work)
+        else:
+            self._queue(work)
         return future
+
+    def _is_first_use(self, calls: list[tuple[Call, list[Tensor]]]) -> bool:
+        """The same on all ranks, as it must be for NCCL's order."""
+        is_first = False
+        for call, inputs in calls:
+            sizes = self._started_before.setdefault(call, set())
+            is_first |= (size := sum(each.numel() for each in inputs)) not in sizes
+            sizes.add(size)
+        return is_first
+
+    def _queue(self, bucket: _Bucket) -> None:
+        """Queues all steps at once, on a side stream.
+
+        A step left for later could land inside a CUDA graph, or among the user's collectives in an
+        order that ranks differ on.
+        """
+        with self._streams.use_next(bucket.buffer.device):
+            bucket.start()
+            bucket.finish()
 
     @compat.without_dynamo
     def _finish(self) -> None:
         buckets, self._open = self._open, []
         for each in buckets:
-            each.start()
-        for each in buckets:
-            each.finish()
+            if each.unstarted:
+                self._queue(each)
+            else:
+                each.finish()
 
     def _calls_for(self, bucket: dist.GradBucket) -> list[tuple[Call, list[Tensor]]]:
         buffer, parameters = bucket.buffer(), bucket.parameters()
@@ -105,11 +128,7 @@ class Averager:
             self._layouts[key] = pieces, shares
         pieces, shares = self._layouts[key]
         way = self.routing.way("all_reduce", "in DDP")
-        op = "avg"
-        if buffer.dtype == torch.float16:  # As DDP does, since Gloo's sum could overflow.
-            buffer.div_(dist.get_world_size(self.group))
-            op = "sum"
-        calls = [call_for(buffer, op, self.group, s.codec, s.names, way) for s in shares]
+        calls = [call_for(buffer, "avg", self.group, s.codec, s.names, way) for s in shares]
         if not shares[0].codec:
             return [(calls[0], [buffer])]
         flat = buffer.split([piece.numel for piece in pieces])
@@ -142,27 +161,33 @@ def broadcast_buffers(
     group: dist.ProcessGroup,
     source: int,
     stock: Callable[[], None],
+    names: tuple[str, ...] = (),
 ) -> None:
     """Gives all ranks the buffers of `source`: within a host by ourselves, and else by `stock`."""
+
+    way = routing.way("all_gather", "in DDP, for its buffers")
+    plain = all(type(t) is Tensor and t.is_cpu and t.layout == torch.strided for t in tensors)
 
     def by_stock() -> None:
         state.current().attachment(OwnCalls).time(group, "broadcast", tensors, stock)
 
-    plain = all(type(t) is Tensor and t.is_cpu and t.layout == torch.strided for t in tensors)
-    if not (plain and routing.same_host):
+    if not plain:
         return by_stock()
     dense = [each.detach().resolve_conj().contiguous() for each in tensors]
-    run, way = list(map(as_bytes, dense)), routing.way("all_gather", "in DDP, for its buffers")
-    call, nbytes = call_for(run[0], "", group, None, (), way), sum(map(len, run))
+    run = list(map(as_bytes, dense))
+    call, nbytes = call_for(run[0], "", group, None, names, way), sum(map(len, run))
 
     def send() -> None:
-        if not (memory := call.communicator.links.shared_memory):
+        communicator, links = call.communicator, call.communicator.links
+        if not (memory := routing.same_host and links.shared_memory):
+            if links.gloo and isinstance(backend := links.backend, Gloo):
+                communicator.complete(backend.compare_tags(call.tag))
             return by_stock()
-        if meter := call.communicator.meter:
+        if meter := communicator.meter:
             meter.transport = memory
         mine = torch.cat(run) if group.rank() == source else run[0][:0]
         counts = [nbytes * (rank == source) for rank in range(group.size())]
-        memory.gather_shares(run, mine, counts, call.bound.spec.tag)
+        memory.gather_shares(run, mine, counts, call.tag)
         compat.copy_each([each.detach() for each in tensors], dense)
 
     return call.carry(run, send)

@@ -12,12 +12,11 @@ from torch import Tensor
 from comms import compat
 from comms.shapes import as_bytes, carve, row_numel, scattered_shape
 from comms.transport.base import Outcome, Transfer, then
-from comms.transport.exchange import Exchange
 from comms.transport.packing import ALIGN, all_gather_packed, pack
 
 REDUCE_OPS = ("sum", "avg", "min", "max", "product", "band", "bor", "bxor")
 _ALL_TO_ALL_OPTIONS = dist.AllToAllOptions()
-_LOCAL_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+LOCAL_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "min": torch.minimum,
     "max": torch.maximum,
@@ -96,21 +95,14 @@ class Backend:
         )
 
     def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:
-        rows, mine = as_bytes(output), as_bytes(value)
-        if self._gloo and value.is_cpu and self.size == 2:  # A longer ring has one direction.
-            work: Any = Exchange(self.backend, rows.view(2, len(mine)).unbind(), [mine, mine])
-        else:
-            work = compat.all_gather_into(self.backend, rows, mine)
+        work = compat.all_gather_into(self.backend, as_bytes(output), as_bytes(value))
         self._count_ring(output.nbytes)
         return _sending(value, work, lambda: [output])
 
     def all_to_all_into(
         self, output: Tensor, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
     ) -> Outcome:
-        if self._gloo and value.is_cpu:
-            work: Any = Exchange(self.backend, output.split([*received]), value.split([*sent]))
-        else:
-            work = self.backend.alltoall_base(output, value, received, sent, _ALL_TO_ALL_OPTIONS)
+        work = self.backend.alltoall_base(output, value, received, sent, _ALL_TO_ALL_OPTIONS)
         row = row_numel(value)
         for peer, count in enumerate(sent):
             self._count(peer, count * row)
@@ -132,25 +124,21 @@ class Backend:
     ) -> Outcome:
         targets = [each.view(-1) for each in run]
         flat = targets[0] if len(run) == 1 else mine.new_empty(sum(counts))
-        if len(set(counts)) == 1:
-            gathered = self.all_gather_into(flat, mine, tag)
-        elif self._gloo and mine.is_cpu:  # All messages can leave from the same memory.
-            rooms = [as_bytes(each) for each in flat.split([*counts])]
-            work = Exchange(self.backend, rooms, [as_bytes(mine)] * self.size)
-            for peer in range(self.size):
-                self._count(peer, mine.nbytes)
-            gathered = _sending(mine, work, lambda: [flat])
-        else:
-            copies, arriving = as_bytes(mine).repeat(self.size), [n * mine.itemsize for n in counts]
-            leaving = [mine.nbytes] * self.size
-            gathered = self.all_to_all_into(as_bytes(flat), copies, arriving, leaving, tag)
 
         def spread(_: list[Tensor]) -> Outcome:
             if len(run) > 1:
                 torch.split_with_sizes_copy(flat, [len(each) for each in targets], out=targets)
             return list(run)
 
-        return then(gathered, spread)
+        lengths = [count * mine.itemsize for count in counts]
+        return then(self._gather(flat, mine, lengths, tag), spread)
+
+    def _gather(self, output: Tensor, mine: Tensor, lengths: Sequence[int], tag: int) -> Outcome:
+        """An all-gather in which each rank gives its own number of bytes."""
+        if len(set(lengths)) == 1:
+            return self.all_gather_into(output, mine, tag)
+        copies, leaving = as_bytes(mine).repeat(self.size), [mine.nbytes] * self.size
+        return self.all_to_all_into(as_bytes(output), copies, lengths, leaving, tag)
 
     def uncounted(self) -> "Backend":
         """The same link, for messages that are not the job's own."""
@@ -169,10 +157,13 @@ class Backend:
     ) -> tuple[Tensor, str]:
         """A buffer for the backend to reduce, and the op to reduce it with.
 
-        For NCCL, an average is divided here and then summed, since its own cannot use NVLink SHARP.
+        An average is divided here and then summed in two cases: NCCL's own cannot use NVLink SHARP,
+        and any other backend's could overflow in float16.
         """
         first = inputs[0]
-        divides = self._nccl and op == "avg" and first.is_floating_point()
+        divides = op == "avg" and (
+            first.is_floating_point() if self._nccl else first.dtype == torch.float16
+        )
         if len(inputs) == 1 and divides and not donated:  # Dividing makes the copy.
             return first.view(rows, first.numel() // rows) / self.size, "sum"
         terms = pack(inputs, rows, donated)
@@ -202,9 +193,13 @@ def _reduce_op(op: str) -> Any:
     return getattr(dist.ReduceOp, op.upper())
 
 
-def _real(value: Tensor, op: str) -> Tensor:
+def require_reducible(value: Tensor, op: str) -> None:
     if value.is_complex() and op not in ("sum", "avg"):
         raise ValueError(f"complex values can be reduced by 'sum' and 'avg', not by {op!r}")
+
+
+def _real(value: Tensor, op: str) -> Tensor:
+    require_reducible(value, op)
     return torch.view_as_real(value) if value.is_complex() else value
 
 
@@ -213,4 +208,4 @@ def _reduce_rows(rows: Tensor, op: str) -> Tensor:
         return rows.mean(0)
     if op == "sum" and rows.is_floating_point():
         return rows.sum(0)  # accumulates 16-bit floats in fp32
-    return functools.reduce(_LOCAL_REDUCTIONS[op], rows.unbind())
+    return functools.reduce(LOCAL_REDUCTIONS[op], rows.unbind())

@@ -10,6 +10,10 @@ from torch import Tensor
 from comms.codecs import Codec
 
 
+class HeadersDiffer(Exception):
+    """The ranks have met with different collectives. No value of theirs has been returned."""
+
+
 @dataclass(slots=True)
 class Transfer:
     """One step of a collective, in flight.
@@ -39,8 +43,8 @@ def then(outcome: Outcome, step: Step, communicates_on: torch.device | None = No
     return Transfer(outcome.work, lambda: then(finish(), step, communicates_on), device)
 
 
-class _Done:
-    """The work of a step in which this rank has no part."""
+class NoWork:
+    """The work of a step in which this rank waits for nothing."""
 
     def wait(self, timeout: object = None) -> None:
         pass
@@ -51,11 +55,15 @@ class _Done:
 
 def sit_out(results: list[Tensor]) -> Transfer:
     """What follows this is a later step here, as it is on the ranks that do communicate now."""
-    return Transfer(_Done(), lambda: results)
+    return Transfer(NoWork(), lambda: results)
 
 
 class Transport(Protocol):
-    """Takes contiguous inputs of one dtype, and is done with all but donated ones on return."""
+    """Takes contiguous inputs of one dtype, and is done with all but donated ones on return.
+
+    All ranks of a collective must give the same `tag`. Shared memory and `Gloo` send it with the
+    data, and raise `HeadersDiffer` if it differs.
+    """
 
     rank: int
     size: int

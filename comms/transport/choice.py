@@ -62,6 +62,15 @@ def choose(spec: Spec, links: Links, inputs: Sequence[Tensor]) -> Transport:
     return links.shared_memory or links.backend
 
 
+def first_memory(transport: Transport, kind: str) -> SharedMemory | None:
+    """The shared memory in which such a collective begins, and so waits for peers at its start."""
+    if isinstance(transport, Hierarchical):
+        wire: object = transport.first_wire(kind)
+    else:
+        wire = transport.wire if isinstance(transport, Compressed) else transport
+    return wire if isinstance(wire, SharedMemory) else None
+
+
 def _worth_encoding(spec: Spec, links: Links, inputs: Sequence[Tensor]) -> bool:
     # An all-to-all's lengths differ by rank, so each of its messages decides.
     if spec.kind != "all_to_all" and (

@@ -12,7 +12,7 @@ from comms.codecs import Codec, Kernels, Tiling, kernels_for, tiling_of
 from comms.codecs.tiling import Matrix, flat
 from comms.shapes import as_bytes, gathered_shape, row_numel, scattered_shape
 from comms.text import warn_once
-from comms.transport.base import Gatherer, Outcome, Wire, then
+from comms.transport.base import Gatherer, HeadersDiffer, Outcome, Wire, then
 
 Decode = Callable[[Sequence[Tensor]], list[Tensor]]  # from terms to a collective's results
 
@@ -37,7 +37,7 @@ class Compressed:
         """
         self._weight = weight or 1 / wire.size
         self.rank, self.size, self.name = wire.rank, wire.size, wire.name
-        self._wire, self._later, self.codec, self._min_bytes = wire, later, codec, min_bytes
+        self.wire, self._later, self.codec, self._min_bytes = wire, later, codec, min_bytes
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         kernels, shapes = kernels_for(self.codec, inputs[0]), [value.shape for value in inputs]
@@ -73,23 +73,23 @@ class Compressed:
             counts, terms = (
                 ([nbytes, 0], [theirs, mine]) if self.rank else ([0, nbytes], [mine, theirs])
             )
-            swap = self._wire.all_to_all_into(theirs, mine, counts, counts, tag)
+            swap = self.wire.all_to_all_into(theirs, mine, counts, counts, tag)
             return then(swap, lambda _: decode(terms))
 
-        later, spans = self._later(), tiling.spans(self.size)
+        spans = tiling.spans(self.size)
         own, sizes = spans[self.rank], [span.nbytes for span in spans]
 
         def share(terms: list[Tensor]) -> Outcome:
             """The packet has been sent, so the sums can take its place."""
             kernels.recode(tiling, own, terms, total := mine[own.start : own.stop])
-            return then(later.gather_shares([mine], total, sizes, tag), decode)
+            return then(self._later().gather_shares([mine], total, sizes, tag), decode)
 
         return then(self._scatter(kernels, mine, sizes, tag), share, communicates_on=mine.device)
 
     def all_gather(
         self, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor] = ()
     ) -> Outcome:
-        return all_gather_encoded(self._wire, self.codec, inputs, tag, into)
+        return all_gather_encoded(self.wire, self.codec, inputs, tag, into)
 
     def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
         kernels, dtype = kernels_for(self.codec, inputs[0]), inputs[0].dtype
@@ -137,7 +137,7 @@ class Compressed:
             arriving.unpack(room)
             return [result]
 
-        moved = self._wire.all_to_all_into(room, packet, arriving.sizes, leaving.sizes, tag)
+        moved = self.wire.all_to_all_into(room, packet, arriving.sizes, leaving.sizes, tag)
         return then(moved, unpack)
 
     def _factor(self, op: str) -> float:
@@ -147,12 +147,16 @@ class Compressed:
         """Sends each rank its bytes of the packet. The results are the terms that this one gets."""
         own = sizes[self.rank]
         received = kernels.new_packet(own * self.size, packet)
-        moved = self._wire.all_to_all_into(received, packet, [own] * self.size, sizes, tag)
+        moved = self.wire.all_to_all_into(received, packet, [own] * self.size, sizes, tag)
         return then(moved, lambda _: list(received.view(self.size, own).unbind()))
 
 
 class _Messages:
-    """One direction of an all-to-all: a matrix for each rank. The small ones travel exactly."""
+    """One direction of an all-to-all: a matrix for each rank. The small ones travel exactly.
+
+    A wire compares the lengths of messages. But padding can give one length to different numbers of
+    narrow rows, so on a CPU such a message is followed by its number of rows.
+    """
 
     def __init__(self, kernels: Kernels, messages: list[Tensor], min_bytes: int) -> None:
         self._kernels, self._messages = kernels, messages
@@ -161,10 +165,12 @@ class _Messages:
         self._tiling = Tiling(kernels.codec, (self._matrix(each.shape) for each in self._coded))
         starts = self._tiling.first_bytes
         self._coded_sizes = [stop - start for start, stop in itertools.pairwise(starts)]
+        self._counts = [self._count(each) for each in messages]
+        self._is_one_packet = not (any(self._exact) or any(self._counts))
         coded_sizes = iter(self._coded_sizes)
         self.sizes = [
-            each.nbytes if exact else next(coded_sizes)
-            for each, exact in zip(messages, self._exact, strict=True)
+            (each.nbytes if exact else next(coded_sizes)) + len(count)
+            for each, exact, count in zip(messages, self._exact, self._counts, strict=True)
         ]
 
     @staticmethod
@@ -173,21 +179,30 @@ class _Messages:
         length = math.prod(shape)
         return Matrix(length, shape[1]) if min(shape) >= 64 else flat(length)
 
+    def _count(self, message: Tensor) -> list[int]:
+        is_padded = message.numel() and message.shape[1] < self._matrix(message.shape).width
+        return list(len(message).to_bytes(8)) if message.is_cpu and is_padded else []
+
     def pack(self) -> Tensor:
         packet = self._kernels.encode(self._tiling, self._coded)
-        if not any(self._exact):
+        if self._is_one_packet:
             return packet
-        encoded = iter(packet.split(self._coded_sizes))
-        pairs = zip(self._messages, self._exact, strict=True)
-        return torch.cat([as_bytes(each) if exact else next(encoded) for each, exact in pairs])
+        encoded, pieces = iter(packet.split(self._coded_sizes)), []
+        for message, exact, count in zip(self._messages, self._exact, self._counts, strict=True):
+            pieces.append(as_bytes(message) if exact else next(encoded))
+            pieces += [packet.new_tensor(count)] if count else []
+        return torch.cat(pieces)
 
     def unpack(self, packet: Tensor) -> None:
-        if any(self._exact):
+        if not self._is_one_packet:
             encoded = []
-            pieces = packet.split(self.sizes)
-            for message, exact, piece in zip(self._messages, self._exact, pieces, strict=True):
-                if exact:
-                    as_bytes(message).copy_(piece)
+            for index, whole in enumerate(packet.split(self.sizes)):
+                count = self._counts[index]
+                piece, theirs = whole.split([len(whole) - len(count), len(count)])
+                if count and theirs.tolist() != count:
+                    raise HeadersDiffer
+                if self._exact[index]:
+                    as_bytes(self._messages[index]).copy_(piece)
                 else:
                     encoded.append(piece)
             packet = torch.cat(encoded)

@@ -44,6 +44,10 @@ class Hierarchical:
         if links.far and codec:
             self._encoding = Compressed(links.far, links.later_far, codec, weight=self._weight)
 
+    def first_wire(self, kind: str) -> Wire | None:
+        hands_over = len(self._lanes.near) > self._lanes.count
+        return self._links.far if kind == "all_gather" and not hands_over else self._links.near
+
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         """A lane's ranks end with the same bits, and the others get copies of those."""
         lanes, far, first = self._lanes, self._links.far, inputs[0]

@@ -47,6 +47,13 @@ class SharedMemory:
         self._run = native.load("shm").run
         self._idle, self._resume = watcher.idle, watcher.resume
 
+    def peers_arrive_soon(self) -> bool:
+        """Commits this rank to one more collective, and waits up to 3 ms for all others to do so.
+
+        If they do, the collective will not block on anything but its own work.
+        """
+        return bool(native.load("shm").arrive(self._state))
+
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
         # Written out rather than through `_call`: a decode step does little else.
         if not donated:
@@ -60,11 +67,11 @@ class SharedMemory:
             self._resume(news)
         return outputs
 
-    def bind_all_reduce(self, dtype: torch.dtype, op: str, tag: int) -> Callable[[Tensor], Tensor]:
+    def bind_all_reduce(self, dtype: torch.dtype, op: str) -> Callable[[Tensor, int], Tensor]:
         """`all_reduce` of one tensor into a new one, with every lookup done beforehand."""
         run, state, reducer, idle = self._run, self._state, REDUCERS[dtype, op], self._idle
 
-        def all_reduce(x: Tensor) -> Tensor:
+        def all_reduce(x: Tensor, tag: int) -> Tensor:
             total = empty_like(x)
             if news := run(state, _ALL_REDUCE, reducer, tag, idle, [x], [total]):
                 self._resume(news)
@@ -125,12 +132,15 @@ class SharedMemory:
 
 
 def connect(
-    handshake: Callable[[Callable[[], Any], Callable[[Any], bool]], list[bool]],
+    on_all: Callable[[Callable[[], Any], Callable[[Any], bool]], bool],
     rank: int,
     layout: Layout,
     watcher: Watcher,
 ) -> SharedMemory | None:
-    """The transport on every rank of the group, or None on every rank."""
+    """The transport on every rank of the group, or None on every rank.
+
+    `on_all` has the first rank make an offer, and tells whether all ranks have accepted it.
+    """
     descriptors: list[int] = []
     joined: list[SharedMemory] = []
 
@@ -154,7 +164,7 @@ def connect(
         return bool(joined)
 
     try:
-        return joined[0] if all(handshake(offer, accept)) else None
+        return joined[-1] if on_all(offer, accept) else None
     finally:
         for descriptor in descriptors:
             os.close(descriptor)

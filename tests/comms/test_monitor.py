@@ -43,7 +43,7 @@ def test_it_connects_again_and_goes_on_voting(caplog):
     ledger.announce(Plan([Entry("all_reduce")], "0"), ())
     assert broken.used.wait(30)
     assert wait_briefly(lambda: ledger.verified == 1, 30)
-    assert not monitor.store_lost
+    assert not monitor.has_stopped
     monitor.stop()
     assert not caplog.records
 
@@ -53,7 +53,8 @@ def test_it_warns_when_it_gives_up(caplog, monkeypatch):
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     monitor, _ = monitor_on(server.clone())
     del server
-    assert wait_briefly(lambda: monitor.store_lost, 60)
+    assert wait_briefly(lambda: caplog.records, 60)
+    assert monitor.has_stopped and monitor.store.is_lost
     assert [record.levelname for record in caplog.records] == ["WARNING"]
     assert "the job's store is gone" in caplog.text
 

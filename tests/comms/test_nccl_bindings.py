@@ -138,9 +138,9 @@ def use_a_group(backend):
     kept.append(group := dist.group.WORLD)
     assert compat.is_nccl(group, "cuda") and not compat.is_gloo(group, "cuda")
     assert not compat.is_connected(group)
-    assert compat.timeout_of(group) == 600 and compat.chosen_timeout(group) is None
+    assert compat.timeout_of(group) == 600 == compat.default_timeout(group)
     compat.set_timeout(group, 77)
-    assert compat.timeout_of(group) == compat.chosen_timeout(group) == 77
+    assert compat.timeout_of(group) == compat.timeout_of(group, "cuda") == 77
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import comms
 import disthooks
 from comms import compat
-from comms.transport.backend import Backend
+from comms.transport.gloo import Gloo
 from comms.transport.shared_memory import SharedMemory
 from tests.helpers import (
     all_reduce,
@@ -27,8 +27,8 @@ from tests.helpers import (
 pytestmark = cpu_only
 STEPS = {
     "reduce": (SharedMemory, "reduce_shares"),
-    "exchange": (Backend, "all_to_all_into"),
-    "second hop": (Backend, "gather_shares"),
+    "exchange": (Gloo, "all_to_all_into"),
+    "second hop": (Gloo, "gather_shares"),
     "share": (SharedMemory, "gather_shares"),
     "set-up": (compat, "backend_beside"),
 }

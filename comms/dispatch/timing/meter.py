@@ -18,6 +18,7 @@ from comms.dispatch.timing.device import DeviceClock
 from comms.dispatch.timing.profile import Profile
 from comms.dispatch.timing.totals import Call, Site
 from comms.spec import Spec
+from comms.text import optional
 from comms.transport.backend import tally
 from comms.transport.base import Outcome, Transfer, Transport
 from comms.transport.shared_memory import SharedMemory
@@ -50,7 +51,8 @@ class Meter:
         )
         site.calls += 1
         if site.codec and codec_error.is_due(site.calls - 1):
-            self._sample_error(site, inputs)
+            with optional("measuring the codec's error"):
+                self._sample_error(site, inputs)
         first, self.transport = device and device.mark(), None
         coding, sent, began = clock.seconds, tally.sent, monotonic()
         outcome = begin()

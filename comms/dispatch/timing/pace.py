@@ -1,6 +1,7 @@
 """Counts this rank's steps, and how long it has waited for other ranks in each."""
 
 import functools
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 from time import monotonic
@@ -52,22 +53,25 @@ class Pace(state.Attachment):
             functools.partial(deque, maxlen=REMEMBERED_LAPS)
         )
         self._optimizers, self._collectives = _Cycle(), _Cycle()
+        self._lock = threading.RLock()  # Each group's collectives may have a thread of their own.
         _watch_optimizers()
 
     def communicates(self, what: object) -> None:
         self._has_communicated = True
         if self._collectives.begins_with(what):
-            self._repeats += 1
-            if self._repeats > self._patience:
-                self._begin(self.step + 1, LEAST_DELAY)
+            with self._lock:
+                self._repeats += 1
+                if self._repeats > self._patience:
+                    self._begin(self.step + 1, LEAST_DELAY)
 
     def optimizes(self, optimizer: object) -> None:
         """One that follows no collective trains something of this rank's own."""
-        if self._has_communicated and self._optimizers.begins_with(id(optimizer)):
-            self._repeats, self._patience = 0, _LEAST_PATIENCE + 4 * self._repeats
-            # Whatever repeats the ranks have counted, they agree again from here on.
-            self._begin((self.step | 0xFFFFFFFF) + 1, 0.0)
-        self._has_communicated = False
+        with self._lock:
+            if self._has_communicated and self._optimizers.begins_with(id(optimizer)):
+                self._repeats, self._patience = 0, _LEAST_PATIENCE + 4 * self._repeats
+                # Whatever repeats the ranks have counted, they agree again from here on.
+                self._begin((self.step | 0xFFFFFFFF) + 1, 0.0)
+            self._has_communicated = False
 
     def _begin(self, step: int, shortest_lap: float) -> None:
         ended, self.step, now = self.step, step, monotonic()
@@ -78,11 +82,12 @@ class Pace(state.Attachment):
             self.on_step(ended)
 
     def waited(self, ledger: str, lap: int, seconds: float) -> None:
-        waits = self.waits[ledger]
-        if waits and waits[-1][0] == lap:
-            waits[-1][1] += seconds
-        else:
-            waits.append([lap, seconds])
+        with self._lock:
+            waits = self.waits[ledger]
+            if waits and waits[-1][0] >= lap:  # They must stay in order.
+                waits[-1][1] += seconds
+            else:
+                waits.append([lap, seconds])
 
 
 @functools.cache

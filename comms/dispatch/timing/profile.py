@@ -21,7 +21,7 @@ from comms.dispatch.timing.totals import Call, Site, Totals
 from comms.job import state
 from comms.job.run_name import RunName, write_whole
 from comms.process import host_identity
-from comms.text import warn_once
+from comms.text import optional, warn_once
 
 FORMAT = 1
 VARIABLE = "DISTHOOKS_PROFILE"
@@ -85,7 +85,8 @@ class Profile(state.Attachment):
         """Where clocks agree, ranks write at one moment, and so hold each other up only once."""
         began, period = monotonic(), 1
         while not self._closed.wait(period - time.time() % period):
-            self._write(finished=False)
+            with optional("writing the profile"):
+                self._write(finished=False)
             if period < min((monotonic() - began) / 8, _LONGEST_PERIOD):
                 period *= 2
 

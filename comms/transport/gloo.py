@@ -1,0 +1,109 @@
+"""Collectives of CPU tensors over a Gloo group of our own. Each begins with an `Exchange`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comms.codecs import buffers
+from comms.shapes import as_bytes, carve
+from comms.transport.backend import LOCAL_REDUCTIONS, Backend, require_reducible
+from comms.transport.base import Outcome, Transfer, then
+from comms.transport.exchange import Exchange
+from comms.transport.packing import ALIGN, pack
+
+# Above two ranks, an all-reduce in one hop sends more than one in two hops. So many more bytes take
+# about as long at 1 Gbit/s as the second hop does.
+_SPARE_BYTES = 64 << 10
+# Gloo's own all-reduce needs no room for the other ranks' terms. From this size on, comparing
+# headers before it starts adds well under 1% to its time.
+_RING_BYTES = 16 << 20
+
+
+class Gloo(Backend):
+    def __init__(
+        self, backend: Any, is_far: Callable[[int], bool], later: "Callable[[], Gloo]"
+    ) -> None:
+        """`later` gives the link for an all-reduce's second step. `then` says why."""
+        super().__init__(backend, gloo=True, is_far=is_far)
+        self._later = later
+
+    def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
+        require_reducible(inputs[0], op)
+        shapes, values = [value.shape for value in inputs], pack(inputs, 1, donated).detach()[0]
+        size, nbytes = self.size, values.nbytes
+
+        def ring(_: list[Tensor]) -> Outcome:
+            return Backend.all_reduce(self._later(), [values], op, tag, donated=1)
+
+        def share(mine: list[Tensor]) -> Outcome:
+            return self._later().gather_shares([values], mine[0], counts, tag)
+
+        if nbytes >= _RING_BYTES:
+            reduced = then(self.compare_tags(tag), ring, values.device)
+        elif nbytes * (size - 1) * (size - 2) // size <= _SPARE_BYTES:
+            reduced = self._reduce([values] * size, op, tag)
+        else:
+            counts = [len(each) for each in values.tensor_split(size)]
+            reduced = then(self._reduce(values.split(counts), op, tag), share, values.device)
+        return then(reduced, lambda _: carve(values, shapes, ALIGN))
+
+    def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:
+        return self._gather(output, value, [value.nbytes] * self.size, tag)
+
+    def all_to_all_into(
+        self, output: Tensor, value: Tensor, received: Sequence[int], sent: Sequence[int], tag: int
+    ) -> Outcome:
+        return self._move(output, output.split([*received]), value.split([*sent]), tag)
+
+    def compare_tags(self, tag: int) -> Transfer:
+        """A collective that carries nothing."""
+        nothing = [torch.empty(0, device="cpu")] * self.size
+        return Transfer(self._exchange(nothing, nothing, tag), list)
+
+    def uncounted(self) -> "Gloo":
+        return Gloo(self.backend, lambda peer: False, lambda: self._later().uncounted())
+
+    def _gather(self, output: Tensor, mine: Tensor, lengths: Sequence[int], tag: int) -> Outcome:
+        rooms = as_bytes(output).split([*lengths])
+        return self._move(output, rooms, [as_bytes(mine)] * self.size, tag)
+
+    def _move(
+        self, output: Tensor, arriving: Sequence[Tensor], leaving: Sequence[Tensor], tag: int
+    ) -> Transfer:
+        work, own = self._exchange(arriving, leaving, tag), arriving[self.rank]
+        if own.data_ptr() != leaving[self.rank].data_ptr():
+            own.copy_(leaving[self.rank])
+        return Transfer(work, lambda: [output])
+
+    def _reduce(self, shares: Sequence[Tensor], op: str, tag: int) -> Transfer:
+        """Sends each rank its share. The result is the reduction of this rank's, in its place."""
+        own = shares[self.rank]
+        room = buffers.take(own.nbytes * (self.size - 1)).view(own.dtype)
+        terms = list(room.view(self.size - 1, len(own)).unbind())
+        terms.insert(self.rank, own)
+        arriving, leaving = ([*map(as_bytes, each)] for each in (terms, shares))
+        return Transfer(self._exchange(arriving, leaving, tag), lambda: _combine(terms, op, own))
+
+    def _exchange(
+        self, arriving: Sequence[Tensor], leaving: Sequence[Tensor], tag: int
+    ) -> Exchange:
+        for peer, message in enumerate(leaving):
+            self._count(peer, message.nbytes)
+        return Exchange(self.backend, arriving, leaving, tag)
+
+
+def _combine(terms: list[Tensor], op: str, result: Tensor) -> list[Tensor]:
+    """In the order of the ranks, so that all get the same bits. It overwrites the first term."""
+    total, combine = terms[0], LOCAL_REDUCTIONS["sum" if op == "avg" else op]
+    if total.dtype in (torch.float16, torch.bfloat16) and (len(terms) > 2 or op == "avg"):
+        total = total.float()
+    for term in terms[1:-1]:
+        combine(total, term, out=total)
+    if op == "avg":
+        total = combine(total, terms[-1], out=total) if len(terms) > 1 else total
+        torch.div(total, len(terms), out=result)
+    elif len(terms) > 1:
+        combine(total, terms[-1], out=result)
+    return [result]
