@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import comms
 import disthooks
 from comms.agreement import monitor, reporter
+from comms.job import state
 from disthooks import pipeline
 from disthooks.compat import tracing, unhooked
 from disthooks.driver import entry
@@ -187,6 +189,36 @@ def check(seeds, inductor, passes="default"):
             error.add_note(f"seed {seed}")
             raise
     return tally.counts
+
+
+def swap(seeds):
+    """Two programs pass their first runs. Then one rank runs the second, and all others the first.
+
+    Returns the errors' types. A rank that gets results must have got those of its own program.
+    """
+    monitor.TICK, reporter._WORTH_REPORTING = 0.1, 0.05
+    groups, errors = make_groups(), []
+    unhooked.compile_graph = lambda module: module
+    for seed in seeds:
+        both = []
+        for pieces, inputs in (generate(seed, groups), generate(seed + 1000, groups)):
+            rewritten = [through_passes(piece, "default", Tally()) for piece in pieces]
+            expected = run(pieces, [x.clone() for x in inputs])
+            for _ in range(2):
+                run(rewritten, [x.clone() for x in inputs])
+            both.append((rewritten, inputs, expected))
+        rewritten, inputs, expected = both[dist.get_rank() == seed % dist.get_world_size()]
+        dist.barrier()
+        try:
+            results = run(rewritten, inputs)
+            torch.testing.assert_close(results, expected, rtol=0, atol=0, msg=f"seed {seed}")
+            comms.all_reduce(torch.ones(1))  # This meets the ranks that are still at it.
+        except (comms.RankMismatchError, comms.PeerError) as error:
+            errors.append(type(error))
+        dist.barrier()
+        state.close(None)
+        dist.barrier()
+    return errors
 
 
 def assert_passes_fired(counts_by_rank):

@@ -23,6 +23,15 @@ def test_random_programs_on_several_hosts(hosts):
     programs.assert_passes_fired(on_ranks(programs.check, hosts, range(20), False))
 
 
+@cpu_only
+@pytest.mark.parametrize("hosts", ["ab", "abc", "aabb"])
+def test_programs_that_are_swapped_later_give_no_wrong_value(hosts):
+    seeds = range(10 * len(hosts), 10 * len(hosts) + 6)
+    by_seed = list(zip(*on_ranks(programs.swap, hosts, seeds), strict=True))
+    assert len(by_seed) == len(seeds)
+    assert all(disthooks.RankMismatchError in errors for errors in by_seed)
+
+
 def test_a_merged_sum_keeps_a_term_that_has_other_readers():
     on_ranks(programs.check, 2, [2000018], False)
 
