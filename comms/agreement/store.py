@@ -2,10 +2,10 @@
 
 import contextlib
 import json
+import socket
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -33,6 +33,8 @@ class JobStore:
         That goes on for `PATIENCE` if the store `may_return`, and else for two seconds.
         """
         self.is_lost = False  # From then on, every call raises a `DistError` at once.
+        self._cause = "it no longer answers"
+        self._reconnecting = threading.Lock()
         self._store: Any = store
         self._wanted, self._patience = wanted, PATIENCE if may_return else 2.0
         self._failing_since: float | None = None
@@ -148,27 +150,30 @@ class JobStore:
     def _call(self, method: str, *args: Any) -> Any:
         while not self.is_lost:
             try:
-                result = getattr(self.root, method)(*args)
+                result = getattr(root := self.root, method)(*args)
             except (dist.DistError, OSError) as error:
-                self._failing_since = self._failing_since or time.monotonic()
-                if self.seconds_down() > self._patience or not self._wanted():
-                    self.is_lost = True
-                    raise dist.DistStoreError(str(error).partition("\n")[0]) from error
-                time.sleep(min(0.05 + self.seconds_down(), 2))
-                self._reconnect()
+                with self._reconnecting:
+                    if self.root is root:  # Or another thread has seen to it.
+                        self._reconnect(str(error).partition("\n")[0])
             else:
                 self._failing_since = None
                 return result
-        raise dist.DistStoreError("it no longer answers")
+        raise dist.DistStoreError(self._cause)
 
-    def _reconnect(self) -> None:
-        timeout = self._store.timeout
-        self._store.set_timeout(timedelta(seconds=1))  # A clone takes this long to give up.
-        with contextlib.suppress(dist.DistError, OSError):
-            fresh = own_connection(self._store)
-            fresh.set_timeout(timeout)
-            self.root = dist.PrefixStore("disthooks", fresh)
-        self._store.set_timeout(timeout)
+    def _reconnect(self, cause: str) -> None:
+        """Ends with a new connection, or with the store lost."""
+        self._failing_since = self._failing_since or time.monotonic()
+        while not self.is_lost:
+            if self.seconds_down() > self._patience or not self._wanted():
+                self._cause, self.is_lost = cause, True
+                return
+            time.sleep(min(0.05 + self.seconds_down() / 4, 1))
+            # PyTorch would try for minutes, and print a stack trace each time.
+            inner = without_prefixes(self._store)
+            if not isinstance(inner, dist.TCPStore) or listens(inner.host, inner.port):
+                with contextlib.suppress(dist.DistError, OSError):
+                    self.root = dist.PrefixStore("disthooks", own_connection(self._store))
+                    return
 
     def _key(self, key: str) -> str:
         return f"{self.epoch}/{key}"
@@ -182,6 +187,14 @@ def own_connection(store: Any) -> Any:
         raise
     except RuntimeError:
         return store
+
+
+def listens(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=2).close()
+    except OSError:
+        return False
+    return True
 
 
 def without_prefixes(store: dist.Store) -> dist.Store:

@@ -2,11 +2,11 @@
 
 import os
 import secrets
-import socket
 from datetime import timedelta
 
 import torch.distributed as dist
 
+from comms.agreement.store import listens
 from comms.errors import PeerError, RankMismatchError
 from comms.job.launcher import Placement
 from comms.polling import polls, spacing, wait_briefly
@@ -26,7 +26,7 @@ def connect(place: Placement, timeout: float) -> dist.Store:
         return dist.HashStore()
     if place not in _stores:
         serving = place.rank == 0 and not agent_hosts_store()
-        if not serving and not any(_listens(place) for _ in polls(timeout)):
+        if not serving and not any(listens(place.host, place.port) for _ in polls(timeout)):
             raise PeerError(
                 f"rank 0 never joined: nothing listened at {place.host}:{place.port} "
                 f"(MASTER_ADDR, MASTER_PORT) within {timeout:g} s",
@@ -89,11 +89,3 @@ def _leave_together(space: dist.Store, rank: int, count: int) -> None:
     space.add("left", 1)
     if rank == 0:
         wait_briefly(lambda: space.add("left", 0) >= count, 3)
-
-
-def _listens(place: Placement) -> bool:
-    try:
-        socket.create_connection((place.host, place.port), timeout=2).close()
-    except OSError:
-        return False
-    return True

@@ -36,6 +36,7 @@ ROWS = {
     "fsdp": Row("An FSDP2 script", "stock_fsdp"),
     "fsdp-slow": Row("An FSDP2 script, 1 Gbit/s", "stock_fsdp", mbits=1000, codec="int8"),
     "decode": Row("Tensor-parallel decode", "decode"),
+    "decode-slow": Row("Decode, 1 Gbit/s, exact", "decode", mbits=1000),
     "prefill-slow": Row("Prefill, 1 Gbit/s, exact", "prefill", mbits=1000),
     "dp": Row("Data parallel", "data_parallel"),
     "dp-wide": Row("Data parallel, width 640", "data_parallel", width=640),
@@ -59,6 +60,9 @@ ROWS = {
     "auto-10g": Row("codec=auto, 2 x 2, 10 Gbit/s", "codecs", 4, 10_000),
     **{f"bytes-{n}": Row(f"Bytes, {n} ranks a host", "bytes", 2 * n, 1000) for n in (2, 3, 4)},
     "watch-decode": Row("The cost of watching, decode", "watched_decode", rounds=10),
+    "watch-decode-slow": Row(
+        "The cost of watching, decode, 1 Gbit/s", "watched_decode", 2, 1000, rounds=10
+    ),
     "watch-dp": Row("The cost of watching, data parallel", "watched_training", rounds=5),
     "blocked-plain": Row("Blocked time, 1 Gbit/s, no passes", "plain", mbits=1000, profiled=True),
     "blocked": Row("Blocked time, 1 Gbit/s, default", "default", mbits=1000, profiled=True),
