@@ -32,7 +32,10 @@ def carve(flat: Tensor, shapes: Sequence[Sequence[int]], multiple: int) -> list[
     for shape in shapes:
         numel = math.prod(shape)
         # `.data` gives each piece its own version counter, as separate results have.
-        pieces.append(flat[offset : offset + numel].view(shape).data)
+        pieces.append(piece := flat[offset : offset + numel].view(shape).data)
+        if len(shapes) > 1 and flat.is_cpu:  # `as_strided` counts offsets from a storage's start.
+            start = piece.storage_offset() * flat.itemsize
+            piece.set_(flat.untyped_storage()[start : start + piece.nbytes], 0, shape)
         offset += numel + -numel % multiple
     return pieces
 

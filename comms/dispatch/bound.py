@@ -14,7 +14,7 @@ from comms.dispatch.timing.profile import Profile
 from comms.dispatch.worker import this_thread
 from comms.job import state
 from comms.spec import Spec, parse_spec
-from comms.transport.base import Outcome, Transfer, Transport
+from comms.transport.base import HeadersDiffer, Outcome, Transfer, Transport
 from comms.transport.choice import choose, first_memory
 from comms.transport.compressed import Compressed
 from comms.transport.hierarchical import Hierarchical
@@ -186,7 +186,10 @@ class BoundSpec:
         if kind == "reduce_scatter":
             return transport.reduce_scatter(inputs, spec.op, tag)
         received, sent = splits[: spec.size], splits[spec.size :]
-        return transport.all_to_all(inputs[0], received, sent, tag, donated)
+        try:
+            return transport.all_to_all(inputs[0], received, sent, tag, donated)
+        except HeadersDiffer as error:  # Through shared memory, a codec decodes at once.
+            self.communicator.fail(error, self.communicator.new_wait())
 
 
 def _require_fit(spec: Spec, inputs: list[Tensor], splits: Sequence[int]) -> None:

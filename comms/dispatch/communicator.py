@@ -156,7 +156,7 @@ class Communicator:
             with contextlib.suppress(dist.DistStoreError):
                 self._await_monitors(question.is_settled, wait, patience)
             if question.differs:
-                self._fail(HeadersDiffer(), wait)
+                self.fail(HeadersDiffer(), wait)
             job.raise_verdict()
         ledger.confirmed = position
 
@@ -242,7 +242,7 @@ class Communicator:
         try:
             pending.outcome = transfer.finish()
         except HeadersDiffer as error:
-            self._fail(error, self._wait_at(pending.position))
+            self.fail(error, self._wait_at(pending.position))
         if isinstance(pending.outcome, list):
             self._in_flight -= 1
 
@@ -280,7 +280,7 @@ class Communicator:
                     if is_done(work):
                         return
                 except (RuntimeError, HeadersDiffer) as error:
-                    self._fail(error, wait or self._wait_at(position))
+                    self.fail(error, wait or self._wait_at(position))
                 self._idle(wait := wait or self._wait_at(position))
         finally:
             if wait:
@@ -300,15 +300,15 @@ class Communicator:
         self._stalls.pop(threading.get_ident(), None)
         self.job.reporter.end()
         if waited < 0:
-            self._fail(HeadersDiffer(), self.new_wait())
+            self.fail(HeadersDiffer(), self.new_wait())
         self.waited(waited / 1e9)
 
     def _idle(self, wait: Wait) -> None:
         if failure := self._starter.failure or self._worker.failure:
-            self._fail(failure, wait)
+            self.fail(failure, wait)
         self.job.idle(wait)
 
-    def _fail(self, error: Exception, wait: Wait) -> NoReturn:
+    def fail(self, error: Exception, wait: Wait) -> NoReturn:
         """If a transport's error is a peer's doing, raises the cause that the monitors find."""
         if wait.in_background:  # The thread that waits for this one does that.
             raise error

@@ -93,7 +93,7 @@ def lose_the_store(port, when, launcher_says_so):
             assert sum_is_right() and sum_is_right(dtype=torch.uint8, numel=200_000)
         assert are_right(disthooks.HookRegistry().compile(two_sums)(*inputs()))
         with pytest.raises(comms.RankMismatchError):
-            comms.all_reduce(torch.ones(4), "max" if is_odd() else "sum")
+            comms.all_reduce(torch.ones(4), "max" if dist.get_rank() % 2 else "sum")
         assert wait_briefly(lambda: warnings, 30)
     dist.barrier()
     return warnings

@@ -167,6 +167,7 @@ def step_on_nccl():
         for name in "abab":
             train(name)
         before = weight.item()
+        dist.barrier()
         assert before == -4 * dist.get_world_size() * (how != "alone" or dist.get_rank() == 0)
         if how != "alone" or dist.get_rank() == 0:
             with pytest.raises(RankMismatchError, match="disagree on collective 4"):
