@@ -54,14 +54,19 @@ def _is_free(collective: Collective) -> bool:
 
 
 def _is_linear(collective: Collective) -> bool:
-    return collective.op in ("sum", "avg") and collective.dtype != torch.bool
+    """An integer average rounds. A rank's own float16 sum can overflow though the total fits."""
+    dtype = collective.dtype
+    ops = ("sum", "avg") if dtype.is_floating_point or dtype.is_complex else ("sum",)
+    return collective.op in ops and dtype not in (torch.bool, torch.float16)
 
 
 def _first_reason(collective: Collective) -> str:
     if not _is_free(collective):
         return "an earlier pass has bucketed it, or asked for it to travel alone"
-    if not _is_linear(collective):
+    if collective.op not in ("sum", "avg"):
         return "it is no sum or average, and repeats no other"
+    if not _is_linear(collective):
+        return f"adding its {collective.dtype} terms first could change the result"
     return "its result goes elsewhere than into a sum with another like it"
 
 

@@ -287,3 +287,14 @@ def test_merge_leaves_two_parameters_with_one_gradient_apart():
     hooks.register(lambda graph, ctx: found.extend(ctx.collectives()), after="merge")
     hooks.compile(data_parallel(Twins()))(A).backward(A)
     assert len(found) == 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "op", "left"),
+    [(torch.int64, "avg", 2), (torch.int64, "sum", 1), (torch.bfloat16, "avg", 1)],
+)
+def test_averages_of_integers_are_not_merged(dtype, op, left):
+    def program(a, b):
+        return all_reduce(a, op) + all_reduce(b, op)
+
+    assert len(after("merge", program, A.to(dtype), B.to(dtype))) == left
