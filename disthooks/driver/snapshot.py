@@ -1,7 +1,6 @@
 """An immutable snapshot of a registry: what one `compile`, `install` or `export` runs."""
 
 import functools
-import hashlib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,9 +14,9 @@ from torch.fx import Graph
 from comms.job import state
 from comms.text import warn_once
 from disthooks import pipeline
-from disthooks.compat import foreign, tracing
+from disthooks.compat import caching, tracing
 from disthooks.driver import no_collectives
-from disthooks.driver.cache_key.fingerprint import Unkeyable, fingerprint, own_fingerprint
+from disthooks.driver.cache_key import steps as keys
 from disthooks.driver.routing import routing_for
 from disthooks.driver.runner import Runner, Settings
 from disthooks.graph.collectives import group_aliases, memberships
@@ -47,11 +46,10 @@ class Snapshot:
         self.settings = Settings(ordered, tuple(instruments), dump_dir, check_ranks)
         self.capture_data_dependent = capture_data_dependent
         self.used = False
-        self._steps_key = self._key_of_steps(quiet=True)
+        self._key = keys.key_of(ordered)
         # Equal for hooks that would compile alike, so that Dynamo can reuse its code.
-        steps_identity = self._steps_key or ordered
         self.identity: object = (
-            steps_identity,
+            keys.identity_of(ordered),
             tuple(instruments),
             dump_dir,
             check_ranks,
@@ -105,6 +103,11 @@ class Snapshot:
 
     def run(self, graph: Graph, stage: str, others: Callable[[Graph], None] | None) -> None:
         self._note_compilation()
+        with keys.running(self.settings.steps):
+            self._run(graph, stage, others)
+        self._key = keys.key_of(self.settings.steps)  # What a hook does to itself is no edit.
+
+    def _run(self, graph: Graph, stage: str, others: Callable[[Graph], None] | None) -> None:
         runner = graph.__dict__.pop(_RUNNER, None)
         if runner is None:
             runner = Runner(self.settings, graph, tracing.phase(), tracing.is_outermost(graph))
@@ -117,7 +120,6 @@ class Snapshot:
             setattr(graph, _RUNNER, runner)
         else:
             runner.finish()
-        self._steps_key = self._key_of_steps(quiet=True)  # What a hook does to itself is no edit.
 
     def cache_key(self) -> str | None:
         """None bypasses the cache."""
@@ -125,43 +127,32 @@ class Snapshot:
         settings = self.settings
         if settings.instruments or settings.dump_dir or tracing.torch_trace_is_on():
             return None  # They were asked to show the passes at work.
-        key = self._key_of_steps(quiet=False)
-        self._edits += key != self._steps_key
-        self._steps_key = key
+        key = keys.key_of(settings.steps)
+        self._edits += key != self._key
+        self._key = key
+        if reason := keys.why_bypass(key):
+            warn_once(
+                f"the compile cache is bypassed, because {reason}. "
+                "Register it with a cache_key= that covers what it depends on"
+            )
+            return None
         if compilation := tracing.compilation():
             # A forward and its lazy backward are cached as one, under the forward's key.
             if tracing.phase() != "backward":
                 self._edits_at_forward[compilation] = self._edits
             elif self._edits_at_forward.get(compilation) != self._edits:
                 return None
-        if key is None:
+        sources = caching.sources() if any(part.hook.reads_source for part in key) else []
+        if sources is None:
+            warn_once(
+                "the compile cache is bypassed, because a hook reads where nodes came from, "
+                "in a graph that Dynamo did not trace"
+            )
             return None
-        current = state.attach()
-        reads_rank = current and not all(step.built_in for step in settings.steps)
-        world = (
-            memberships(),
-            current and group_aliases(),
-            reads_rank and dist.get_rank(),
-        )
-        parts = (own_fingerprint(), key, settings.check_ranks, world, gradients.replicated())
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-    def _key_of_steps(self, quiet: bool) -> str | None:
-        parts = []
-        for step in self.settings.steps:
-            try:
-                keys = _keys_given_for(step)
-                code = str(step) if step.built_in else fingerprint(step.hook, vouched=bool(keys))
-                extra = fingerprint(keys)
-            except Unkeyable as reason:
-                if not quiet:
-                    warn_once(
-                        f"the compile cache is bypassed, because the hook {step.name!r} {reason}. "
-                        "Register it with a cache_key= that covers what it depends on"
-                    )
-                return None
-            parts.append((step.name, step.stage, code, extra))
-        return repr(parts)
+        reads_rank = dist.is_initialized() and not all(step.built_in for step in settings.steps)
+        world = (memberships(), state.attach() and group_aliases(), reads_rank and dist.get_rank())
+        parts = (key, settings.check_ranks, world, gradients.replicated(), sources)
+        return keys.digest(parts)
 
     def _note_compilation(self) -> None:
         self.used = True
@@ -171,17 +162,6 @@ class Snapshot:
             no_collectives.compiled(current, self.settings.check_ranks)
             if self.settings.check_ranks or any(step.built_in for step in self.settings.steps):
                 no_collectives.hiding_collectives()
-
-
-def _keys_given_for(step: Step) -> tuple[object, ...]:
-    """With any of them, the user answers for what the fingerprint cannot follow."""
-    given = step.cache_key
-    keys = () if given is None else (given() if callable(given) else given,)
-    if not isinstance(step.hook, foreign.GraphPass):
-        return keys
-    if (uuid := step.hook.uuid()) is None and not keys:
-        raise Unkeyable("has None for its uuid()")
-    return (*keys, uuid)
 
 
 def _built_in_text(steps: Sequence[Step]) -> str:

@@ -41,7 +41,7 @@ def key(tmp_path, monkeypatch):
             (tmp_path / f"{name}.py").write_text(text)
             monkeypatch.delitem(sys.modules, name, raising=False)
         importlib.invalidate_caches()
-        return fingerprint(importlib.import_module("key_hook").hook, vouched)
+        return fingerprint(importlib.import_module("key_hook").hook, vouched).digest
 
     return key
 
@@ -103,9 +103,26 @@ UNREPEATABLE = [
     "from numpy.random import rand\nrand()",
     "numbers = np.random.default_rng()\nnumbers.random()",
     "torch.load('f')",
-    "[node.meta.get('nn_module_stack') for node in graph.nodes]",
-    "[node.stack_trace for node in graph.nodes]",
+    "[node.meta.get('source_fn_stack') for node in graph.nodes]",
+    "ctx.graph_id",
+    "from numpy.random import PCG64\nPCG64().random_raw()",
+    "from markupsafe import _speedups as native\ngetattr(native, ctx.phase)()",
+    "'{0.graph_id}'.format(ctx)",
+    "getattr(ctx, 'graph_id')",
+    "getattr(ctx, 'graph_' + ctx.phase)",
+    "vars(ctx)",
+    "get = operator.attrgetter('graph_id')\nget(ctx)",
+    "logging.getLogger('mine').isEnabledFor(10)",
+    "import contextvars\nfactor = contextvars.ContextVar('f')\nfactor.get()",
+    "import threading\nmine = threading.local()\nmine.f",
+    "import weakref\nmine = weakref.ref(torch)\nmine()",
     "torch.from_file('f')",
+    "class A:\n 'text'\nA.__doc__",
+    "np.sum([1])",
+    "path = pathlib.Path('f')\npath.name",
+    "'A' in os.environ",
+    "getattr(torch, ctx.phase)",
+    "import torch; torch.ones",
     "torch.rand(1)",
     "torch.randint_like(torch.ones(1), 9)",
     "from torch import randperm\nrandperm(9)",
@@ -161,7 +178,6 @@ EDITED = [
     "class D:\n def __get__(self, *_): return $\nclass A:\n f = D()\nA.f",
     "class D(property):\n def __get__(self, *_): return $\nclass A:\n f = D()\nA.f",
     "class A:\n __factor__ = $\nA.__factor__",
-    "class A:\n '$'\nA.__doc__",
     "class A:\n def __getattr__(self, name): return $\na = A()\na.f",
     "class A:\n __slots__ = ('__f',)\n def __init__(self, f): self.__f = f\na = A($)\na",
     "class A(Exception):\n f = $\nA.f",
@@ -171,39 +187,46 @@ EDITED = [
     "exec('class A: f = $', names := {})\nA = names['A']\nA.f",
     "exec('def hook(graph, ctx): return $', names := {})\nhook = names['hook']",
     "get = operator.itemgetter($)\nget(graph)",
-    "table = np.array([$])\nnp.sum(table) + np.ceil(np.float32(1))",
+    "table = np.array([$])\ntable.sum()",
     "table = torch.tensor([$])\ntable.sum().item()",
     "table = torch.ones(1)\ntable.f = $\ntable.f",
     "import key_helper\nkey_helper.F",
     "import key_helper\ngetattr(key_helper, 'lazy')",
     "import key_helper\nkey_helper.lazy",
     "import key_helper\n'{0.F}'.format(key_helper)",
-    "def f(): ...\nf.__doc__ = '$'\nf.__doc__",
     "import key_helper\ngetattr(key_helper, ctx.phase)",
     "import key_helper\nbox = [key_helper]\nbox[0].F",
     "import key_helper as helper; helper.scale(graph)",
     "@torch.no_grad()\ndef hook(graph, ctx): return $",
     "@contextlib.contextmanager\ndef f(): yield $\nf()",
-    "path = pathlib.Path('f$')\nprint(path.name, os.path.basename(path), file=sys.stderr)",
-    "NAME = 'FACTOR'\nos.getenv(NAME, $), 'A' in os.environ, os.environ.get('B'), sys.argv",
-    "getattr(torch, 'float16'), hasattr(torch, 'xpu'), torch.__version__, torch.finfo, $",
+    "path = pathlib.PurePath('f$')\nprint(path.name, file=sys.stderr)",
+    "@functools.cache\ndef f(): return F\nF = $\nf()\nF = 0\nf()",
+    "class A: ...\nclass B(A): ...\nA.f = $\nB().f",
+    "def outer(f): return lambda: f\nget = outer($)\nget()",
+    "table = torch.ones(1, requires_grad=True)\n(table * $).backward()\ntable.grad",
+    "log = logging.getLogger('edited')\nlog.setLevel($)\nlog.isEnabledFor(1)",
+    "import argparse\nargs = argparse.Namespace(f=$)\nargs.f",
+    "from key_helper import F; F",
+    "import key_helper; key_helper.F",
+    "NAME = 'FACTOR'\nos.getenv(NAME, $), os.environ['A'], os.environ.get('B'), sys.argv",
+    "torch.float16, torch.__version__, torch.finfo, $",
     "a = [torch.Tag.pointwise, dist.ReduceOp.SUM, re.I, int | str, list[int]]\na, $",
     """
+    log = logging.getLogger(__name__)
     def hook(graph, ctx):
-        import torch.nn.functional as F
+        from torch.nn.functional import silu
         from torch.fx import Node
-        log = logging.getLogger(__name__)
-        def is_random(node):
-            return node.target in (aten.rand.default, aten.native_dropout.default)
-        for node in filter(is_random, list(graph.nodes)):
-            assert is_random(node) and isinstance(node, Node), f"{node} is not random"
+        def is_wave(node):
+            return node.target in (aten.sin.default, aten.cos.default)
+        for node in filter(is_wave, list(graph.nodes)):
+            assert is_wave(node) and isinstance(node, Node), f"{node} is no wave"
             with graph.inserting_before(node):
-                new = graph.call_function(torch.ops.aten.normal_.default, (node, $))
-            new.meta["val"] = F.silu(torch.empty_like(node.meta["val"], dtype=torch.bfloat16))
+                new = graph.call_function(torch.ops.aten.mul.Tensor, (node, $))
+            new.meta["val"] = silu(torch.empty_like(node.meta["val"], dtype=torch.bfloat16))
             node.replace_all_uses_with(graph.call_function(operator.getitem, (new, 0)))
             log.info("%s", dist.get_world_size())
             ctx.count("load")
-        with open("log", mode="a") as file:
+        with open("log", "a") as file:
             print(graph, file=file)
     """,
     """
@@ -218,7 +241,7 @@ EDITED = [
             ordered = sorted(ctx.collectives(), key=operator.attrgetter("op"))
             for a, b in itertools.pairwise(ordered):
                 if re.match("all_", a.kind) and math.prod(self.sizes) < typing.cast(int, a.nbytes):
-                    found[getattr(torch, self.dtype), a.wait].append(functools.reduce(max, [b]))
+                    found[self.dtype, a.wait].append(functools.reduce(max, [b]))
             try:
                 disthooks.passes.Bucket(max_mb=1).apply(graph, ctx)
             except ValueError as error:
@@ -264,13 +287,36 @@ def test_an_ordinary_hook_has_a_key_that_follows_its_edits(key, source):
     assert first == again != edited
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import key_helper; key_helper.F, time.time()",
+        "import key_helper\ngetattr(key_helper, ctx.phase.upper())",
+        "'KEY_FACTOR' in os.environ",
+        "table = np.array([$])\nnp.sum(table)",
+        "class A:\n @functools.cached_property\n"
+        " def f(self): return F\na, F = A(), $\na.f\nF = 0\na.f, time.time()",
+        "model = torch.nn.Flatten($)\nmodel",
+        "@functools.lru_cache(8)\ndef f(): return F\nF = $\nf()\nF = 0\nf()",
+    ],
+)
+def test_a_cache_key_does_not_hide_the_edits_that_can_be_read(key, source, monkeypatch):
+    with pytest.raises(Unkeyable):
+        key(source.replace("$", "1"), "F = 1")
+    keys = []
+    for number in "121":
+        monkeypatch.setenv("KEY_FACTOR", number)
+        keys.append(key(source.replace("$", number), f"F = {number}", vouched=True))
+    assert keys[0] == keys[2] != keys[1]
+
+
 def test_an_object_that_raises_when_read_has_no_key(key):
     with pytest.raises(Unkeyable, match="ZeroDivisionError"):
         key("class A(list):\n def __iter__(self): 1 / 0\na = A()\na")
 
 
 def test_the_warning_names_what_is_not_known(key):
-    with pytest.raises(Unkeyable, match=r"uses numpy\.loadtxt, which is not known"):
+    with pytest.raises(Unkeyable, match=r"uses numpy\..*loadtxt, which is not known"):
         key("np.loadtxt('f')")
 
 
