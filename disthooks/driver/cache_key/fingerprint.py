@@ -67,7 +67,7 @@ _NOTES = re.compile(
     r"__(doc|annotat\w+|firstlineno|slotnames|builtins|loader|spec|warningregistry)__|_abc_impl"
 )
 _GETTERS = (getattr, hasattr, operator.attrgetter, operator.methodcaller)
-_MAX_OBJECTS, _MAX_BYTES = 20_000, 1 << 20
+_MAX_BYTES = 1 << 20  # of one tensor
 _MISSING = object()
 
 
@@ -81,13 +81,14 @@ class Fingerprint(NamedTuple):
     appended: int  # the length of the lists that it only appends to, which the digest leaves out
 
 
-def fingerprint(item: object, vouched: bool = False) -> Fingerprint:
+def fingerprint(item: object, vouched: bool = False, limit: int = 20_000) -> Fingerprint:
     """The fingerprint of a hook, or of the value of a `cache_key`, which is never run.
 
     With `vouched`, the user's `cache_key` answers for what the walk cannot read or trust.
+    The walk reads at most `limit` objects, the nearest first.
     """
     try:
-        return _Walk(vouched, runs=callable(item) or hasattr(item, "apply")).over(item)
+        return _Walk(vouched, runs=callable(item) or hasattr(item, "apply")).over(item, limit)
     except Unkeyable:
         raise
     except Exception as error:  # A user's object may raise anything, and the job must go on.
@@ -106,11 +107,11 @@ class _Walk:
         self._reads_environment = self._has_real_tensors = False
         self._custom_op = ""
 
-    def over(self, root: object) -> Fingerprint:
+    def over(self, root: object, limit: int) -> Fingerprint:
         self._add(root)
-        for item in itertools.islice(self._queue, _MAX_OBJECTS):
+        for item in itertools.islice(self._queue, limit):
             self._visit(item)
-        if len(self._queue) > _MAX_OBJECTS:
+        if len(self._queue) > limit:
             self._refuse("reaches too many objects")
         if self._reads_environment:
             self._write(sorted(pair for pair in os.environ.items() if pair[0] in self._strings))

@@ -57,7 +57,7 @@ def identity_of(steps: Sequence[Step]) -> list[object]:
 def _unkeyed_state(step: Step) -> str:
     """The digest of what can be read of a hook, but for the changes that hooks have made."""
     try:
-        state = fingerprint(step.hook, vouched=True).digest
+        state = fingerprint(step.hook, vouched=True, limit=2_000).digest  # It may hold a model.
     except Unkeyable:
         return ""
     return _state_before_running.get(state, state)
