@@ -57,7 +57,8 @@ class DatabaseStore(dist.Store):
         return all(self._value(key) is not None for key in keys)
 
     def delete_key(self, key: str) -> bool:
-        return bool(self._run("delete from store where key = ? returning key", key))
+        self._run("delete from store where key = ?", key)
+        return True
 
     def add(self, key: str, amount: int) -> int:
         if not amount:

@@ -23,6 +23,7 @@ from comms.text import log, name_ranks, warn_once
 
 TICK = 0.5  # seconds between statuses
 _READINGS_APART = 2.2  # ticks, so that every live rank's status has changed
+_STORE_CLOSES = "rank 0 hosted it, and has finished"
 _WITHOUT_MONITORS = (
     "The job goes on. Ranks are still checked on Gloo with CPU tensors, but no longer on other "
     "backends, and late ranks and drift are no longer looked for"
@@ -63,7 +64,8 @@ class Monitor:
         self._negotiators: dict[str, Negotiator] = {}
         self.same_host = SameHost(self.store, reporter.rank, reporter.process)
         self._audit = Audit(self.store, reporter.rank)
-        self._peer_has_failed = False
+        self._dismissed = ""  # why a peer has told all monitors to stop
+        self.store_ends_at_once = False  # It will be gone before a goodbye could be said.
         self._asked = self._next_look = self._next_audit = self._last_inquiry = 0.0
         self._suspected: tuple[str, str] | None = None
         self._inquiry: _Inquiry | None = None
@@ -105,7 +107,7 @@ class Monitor:
         self.store.write(f"warning/{self.store.add('warnings', 1)}", text)
         self.store.ring()
 
-    def lose_store(self, cause: BaseException) -> None:
+    def lose_store(self, cause: object) -> None:
         self.store.is_lost = self.has_stopped = True
         # A rank 0 that has finished takes its store along. That matters only if the job goes on.
         heads = self._reporter.heads()
@@ -121,7 +123,7 @@ class Monitor:
     def _run(self) -> None:
         next_tick = 0.0
         try:
-            while self._is_running() and not self._peer_has_failed:
+            while self._is_running() and not self._dismissed:
                 self.poll()
                 if time.monotonic() >= next_tick:
                     self.tick()
@@ -129,17 +131,23 @@ class Monitor:
                     next_tick = time.monotonic() + TICK
                 self._wake.wait(max(next_tick - time.monotonic(), 0))
                 self._wake.clear()
-            if not self._peer_has_failed:
+            if self._dismissed == _STORE_CLOSES:
+                self.store.add("closed", 1)
+                self.lose_store(_STORE_CLOSES)
+            elif not (self._dismissed or self.store_ends_at_once):
                 self._say_goodbye()
         except dist.DistError as error:
             self.lose_store(error)
         except Exception:
             log.warning("disthooks: the monitor failed. %s", _WITHOUT_MONITORS, exc_info=True)
             with contextlib.suppress(dist.DistError):  # The others must not wait for its votes.
-                self.store.pin("monitor failed", True)
-                self.store.ring()
+                self._dismiss_all("a monitor has failed")
         finally:
             self.has_stopped = True
+
+    def _dismiss_all(self, reason: str) -> None:
+        self.store.pin("dismissed", reason)
+        self.store.ring()
 
     def poll(self) -> None:
         """What a waiting rank needs promptly: votes, and news of an alarm."""
@@ -171,7 +179,7 @@ class Monitor:
             self._warnings = 0
             self.store.publish(self._rank, self._reporter.status())
         self.same_host.refresh()
-        self._peer_has_failed = bool(self.store.read("monitor failed"))
+        self._dismissed = self.store.read("dismissed") or ""
         while self._rank == 0 and (text := self.store.read(f"warning/{self._warnings + 1}")):
             self._warnings += 1
             log.warning("disthooks: %s", text)
@@ -257,3 +265,8 @@ class Monitor:
         self.poll()
         self.tick()
         self.poll()
+        self.store.add("closed", 1)
+        # PyTorch prints a stack trace on each rank that asks a store which has gone.
+        if self.on_rank_zero and self._rank == 0:
+            self._dismiss_all(_STORE_CLOSES)
+            wait_briefly(lambda: self.store.add("closed", 0) >= self._size, 3 * TICK)

@@ -347,6 +347,8 @@ def close_without_raising(
 
 
 def _close_with_the_group(aborted: bool) -> None:
+    if latest and latest.monitor:  # Rank 0 must not keep its port from the script's next store.
+        latest.monitor.store_ends_at_once = latest.monitor.on_rank_zero
     abort = RuntimeError("it aborted its process groups") if aborted else None
     close_without_raising(sys.exception() or abort)
 

@@ -55,5 +55,19 @@ def merged_layouts():
         torch.testing.assert_close(compiled(a.clone(), b.clone()), program(a, b))
 
 
+def bucketed_layouts():
+    def program(a, b):
+        return [all_reduce(x).as_strided((2,), (1,), 0) + 0 for x in (a, b)]
+
+    inputs = torch.randint(9, (2, 4)).float()
+    compiled = disthooks.HookRegistry("bucket").compile(program)
+    torch.testing.assert_close(compiled(*map(torch.clone, inputs)), program(*inputs))
+
+
+@cpu_only
+def test_each_result_of_a_bucket_begins_its_storage():
+    on_ranks(bucketed_layouts, 2)
+
+
 def test_a_merged_sum_keeps_its_strides_and_symbolic_size():
     on_ranks(merged_layouts, 3)
