@@ -21,6 +21,8 @@ class Spec:
     tag: int = 0  # identifies the plan's entry; 0 where ranks are not checked
     donated: int = 0  # a bit for each input that the op may keep, and overwrite
     recorded: int = 0  # 1 in a program that is to be recorded into CUDA graphs
+    # 1 if an op with side effects runs between its start and its wait. Peers may need that first.
+    asynchronous: int = 0
     # For data_parallel: the gradients that it depends on, like "3+4". It runs only if one of them
     # is to be averaged in this backward pass.
     slots: str = ""

@@ -22,6 +22,7 @@ from comms.transport.shared_memory import SharedMemory
 
 _groups = compat.groups
 _LONGEST_LOG = 4096
+_VOTE_SECONDS = 3.0
 T = TypeVar("T")
 
 
@@ -41,10 +42,11 @@ class BoundSpec:
         self.transports: dict[object, Transport] = {}  # by `_key`
         self.line = ""  # of the script, where a profile wants it and the plan does not say
 
-    def admit(self, patience: float = math.inf) -> int:
+    def admit(self, asynchronous: bool) -> int:
         """Takes the collective's place in the group's order. Gives its tag once it may start.
 
-        The tag is the ledger's hash, so it also differs if any earlier collective did.
+        The tag is the ledger's hash, so it also differs if any earlier collective did. An
+        `asynchronous` one does not wait for its vote, or only briefly where no tag is compared.
         """
         communicator = self.communicator
         if communicator.job.verdict:
@@ -59,8 +61,8 @@ class BoundSpec:
         ledger = communicator.ledger
         communicator.position = position = ledger.cursor
         ledger.cursor = position + 1
-        if position < ledger.gate and not communicator.links.compares_tags:
-            communicator.await_vote(position, patience)
+        if position < ledger.gate and not (asynchronous and communicator.links.compares_tags):
+            communicator.await_vote(position, _VOTE_SECONDS if asynchronous else math.inf)
         return ledger.hash_of(position)
 
     def _key(self, inputs: list[Tensor]) -> object:
@@ -127,7 +129,7 @@ class BoundSpec:
         """Asynchronously. The inputs belong to the collective until it is done."""
 
         def begin() -> Outcome:
-            tag = self.admit()
+            tag = self.admit(asynchronous=True)
             if not self._must_defer(inputs, asynchronous=True):
                 return send(self._transport_for(inputs), tag)
             return Transfer(
@@ -144,7 +146,7 @@ class BoundSpec:
         asynchronous: bool = False,
     ) -> Outcome:
         """`inputs` must be contiguous. Unless it is `asynchronous`, it may wait for peers."""
-        communicator = self.communicator
+        communicator, asynchronous = self.communicator, asynchronous or self.spec.asynchronous > 0
         if not (meter := communicator.meter):
             return self._start(inputs, splits, donated, asynchronous)
         dtype = inputs[0].dtype
@@ -165,7 +167,7 @@ class BoundSpec:
     def _start(
         self, inputs: list[Tensor], splits: Sequence[int], donated: int, asynchronous: bool
     ) -> Outcome:
-        spec, tag = self.spec, self.admit()
+        spec, tag = self.spec, self.admit(asynchronous)
         donated = donated or spec.donated
         if spec.kind != "all_reduce":
             _require_fit(spec, inputs, splits)

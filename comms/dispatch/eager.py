@@ -23,7 +23,6 @@ from comms.transport.backend import REDUCE_OPS
 from comms.transport.shared_memory import SharedMemory
 
 _groups, _profiler = compat.groups, compat.profiler
-_VOTE_SECONDS = 3.0
 T = TypeVar("T")
 
 
@@ -111,14 +110,10 @@ class Call:
         return self.communicator.track(self.bound.gather_pieces(targets, inputs))
 
     def carry(self, inputs: list[Tensor], send: Callable[[], T]) -> T:
-        """For a collective that the caller carries by itself, with `send`, which may read `tag`.
-
-        Stock PyTorch would not wait for other ranks before it starts one. So if the vote takes
-        long, this goes ahead, and a mismatch is raised at the latest by the optimizer's step.
-        """
+        """For a collective that the caller carries by itself, with `send`, which may read `tag`."""
 
         def begin() -> T:
-            self.tag = self.bound.admit(_VOTE_SECONDS)
+            self.tag = self.bound.admit(asynchronous=True)
             if self.communicator.last_deferred:
                 self.communicator.await_starter()
             own_calls.has_meter = True

@@ -77,7 +77,7 @@ class Links:
         # Waiting for Gloo blocks the host. Waiting for NCCL only orders two streams.
         self.gloo = owner.checked and bool(device) and compat.is_gloo(group, device)
         self.nccl = bool(device) and compat.is_nccl(group, device)
-        # Every link sends the ledger's hash with the data, so no collective waits for a vote.
+        # Whether every link sends a collective's tag with its data.
         self.compares_tags = self.gloo and device == "cpu"
         self._neighbours: dict[int, list[str]] = {}  # processes that share memory, by job's rank
         self._timeout = 0.0  # of our NCCL backends

@@ -45,14 +45,14 @@ def _check_directly(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
     return _SPARE_TICKET
 
 
-def _begin(bound: BoundSpec, inputs: Tensors, splits: Sizes, asynchronous: bool) -> Outcome:
+def _begin(bound: BoundSpec, inputs: Tensors, splits: Sizes) -> Outcome:
     if bound.spec.slots:
         return conditional.current().start(bound, inputs, splits)
-    return bound.start(inputs, splits, 0, asynchronous)
+    return bound.start(inputs, splits)
 
 
 def _start_and_wait(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensors:
-    outcome = _begin(bound := bind(spec), inputs, splits, False)
+    outcome = _begin(bound := bind(spec), inputs, splits)
     return outcome if isinstance(outcome, list) else bound.communicator.finish(outcome)
 
 
@@ -63,7 +63,7 @@ def _stays_local(spec: str) -> bool:
 
 
 def _start(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensor:
-    outcome = _begin(bound := bind(spec), inputs, splits, True)
+    outcome = _begin(bound := bind(spec), inputs, splits)
     pending, ticket = bound.communicator.track(outcome), _ticket(inputs[0].device)
     started, address = bound.communicator.job.started, ticket.data_ptr()
     watch = weakref.ref(ticket.untyped_storage(), functools.partial(_orphan, started, address))

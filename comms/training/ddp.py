@@ -33,7 +33,8 @@ class _Bucket(NamedTuple):
     def start(self) -> None:
         while self.unstarted:
             call, inputs = self.unstarted.pop(0)
-            self.started.append((call.pending(inputs, overwrite=True, asynchronous=True), inputs))
+            gloo = call.communicator.links.gloo  # `Averager` sees to what would block on NCCL.
+            self.started.append((call.pending(inputs, overwrite=True, asynchronous=gloo), inputs))
 
     def finish(self) -> None:
         for pending, inputs in self.started:

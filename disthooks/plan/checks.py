@@ -44,7 +44,8 @@ def add_checks(graph: Graph, lineage: Lineage, pipeline: Pipeline, summary: dict
     tags = {c.node: entry.tag or 1 for planned in by_rank_set.values() for entry, c in planned if c}
     for collective in collectives:
         if collective.node in tags:
-            respecify(collective, tag=tags[collective.node])
+            spans_fence = region[collective.node] != region[collective.wait]
+            respecify(collective, tag=tags[collective.node], asynchronous=int(spans_fence))
 
 
 def _batches(planned: Sequence[Planned], region: dict[Node, int]) -> list[list[Planned]]:

@@ -10,10 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 import comms
 import disthooks
 from comms import compat
-from comms.dispatch import eager
+from comms.dispatch import bound
 from comms.dispatch.eager import Way, call_for
 from tests import modelled_gpu
-from tests.helpers import cpu_only, on_ranks
+from tests.helpers import all_reduce, c10d, cpu_only, on_ranks
 
 pytestmark = cpu_only
 
@@ -58,22 +58,30 @@ def test_ranks_may_start_one_after_another(hosts):
     on_ranks(start_in_turn, hosts, timeout=120)
 
 
-def opposite_orders():
-    groups = [dist.new_group().group_name for _ in range(2)]
-    c10d = torch.ops._c10d_functional
-
-    def both(x, y):
-        pairs = list(zip((x, y), groups, strict=True))[:: 1 if dist.get_rank() else -1]
-        started = {group: c10d.all_reduce(value, "sum", group) for value, group in pairs}
-        return [c10d.wait_tensor(started[group]) for group in groups]
-
-    compiled, inputs = disthooks.HookRegistry("same_host").compile(both), torch.randn(2, 8).unbind()
-    for _ in range(2):
-        torch.testing.assert_close(compiled(*inputs), both(*inputs))
+@torch.library.custom_op("tests::pass_on", mutates_args=["token"])
+def pass_on(token: torch.Tensor, sends: bool) -> None:
+    dist.send(token, 0) if sends else dist.recv(token, 1)
 
 
-def test_a_graph_may_start_two_groups_collectives_in_either_order():
-    on_ranks(opposite_orders, 2, timeout=200)
+def send_within_a_graph():
+    def sender(x, token):
+        started = c10d.all_reduce(x, "sum", "0")
+        pass_on(token, True)
+        return c10d.wait_tensor(started)
+
+    def receiver(x, token):
+        pass_on(token, False)
+        return all_reduce(x + token)
+
+    program = sender if dist.get_rank() else receiver
+    compiled = disthooks.HookRegistry().compile(program)
+    for _ in range(3):
+        assert compiled(torch.ones(4), torch.full((1,), 5.0 * dist.get_rank())).tolist() == [7] * 4
+
+
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_a_graph_may_send_between_a_start_and_its_wait(hosts):
+    on_ranks(send_within_a_graph, hosts, timeout=120)
 
 
 class Relay(torch.autograd.Function):
@@ -125,7 +133,7 @@ def unshard_in_turn(on_nccl):
     weight = (model := nn.Linear(6, 6)).weight.detach().clone()
     if on_nccl:
         compat.is_gloo, compat.is_nccl = lambda *_: False, lambda *_: True
-        eager._VOTE_SECONDS = 0.1
+        bound._VOTE_SECONDS = 0.1
     disthooks.HookRegistry().attach(fully_shard(model, mesh=dist.init_device_mesh("cpu", (3,))))
     for _ in range(2):
         in_turn(lambda: model.unshard(async_op=True)).wait()
