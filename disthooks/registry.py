@@ -19,6 +19,7 @@ from disthooks.driver.export import rewrite_exported
 from disthooks.driver.snapshot import Snapshot
 from disthooks.errors import unknown
 from disthooks.instruments import _adapt
+from disthooks.parallel import model_numbers
 from disthooks.pipeline import Hook
 
 H = TypeVar("H")
@@ -47,6 +48,7 @@ class HookRegistry:
         self._dump_dir = dump_dir
         self._check_ranks = check_ranks
         self._capture_data_dependent = capture_data_dependent
+        model_numbers.follow_construction()
 
     @overload
     def register(

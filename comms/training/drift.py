@@ -19,7 +19,7 @@ from comms.agreement.status import Status
 from comms.dispatch.communicator import communicator_for
 from comms.dispatch.readback import Readback
 from comms.job import state
-from comms.text import name_ranks
+from comms.text import name_ranks, warn_once
 from comms.training.parameter import memory_order
 
 _PASSES_APART, _FEWEST_PARTS = 8, 8  # So a step reads a 64th of the weights at most.
@@ -39,14 +39,22 @@ class WeightWatch:
     def __init__(self, group_name: str, parameters: Callable[[], Mapping[str, Tensor]]) -> None:
         self._group_name, self._parameters = group_name, parameters
         self._model, self._passes = next(_models[group_name]), 0
+        self._has_failed = False
         self._parts: list[list[Stretch]] = []  # still to come in this round of the model
         self._unread: deque[tuple[str, str, list[str], Readback]] = deque(maxlen=_PUBLISHED)
 
     def backward_passed(self, compares: bool) -> None:
         """Call it at the same point of each pass that averages, also if it is only to count."""
         self._passes += 1
-        if self._passes % _PASSES_APART:
+        if self._passes % _PASSES_APART or self._has_failed:
             return
+        try:
+            self._add_up_a_part(compares)
+        except Exception as error:
+            self._has_failed = True
+            warn_once(f"a model's weights are no longer compared between ranks, after {error!r}")
+
+    def _add_up_a_part(self, compares: bool) -> None:
         communicator, weights = communicator_for(self._group_name), self._weights()
         if not (communicator.checked and weights):
             return

@@ -49,9 +49,11 @@ class Routing:
     checked: bool = True
     gradients: tuple[Encoding, ...] = ()  # A piece gets the first that takes it.
     weights: tuple[Encoding, ...] = ()
+    model: Callable[[], str] | None = None  # gives a label that tells the model from others like it
 
     def way(self, kind: str, source: str) -> Way:
-        return Way(kind, "same_host" if self.same_host else "backend", self.checked, source)
+        route = "same_host" if self.same_host else "backend"
+        return Way(kind, route, self.checked, source, (self.model(),) if self.model else ())
 
 
 def divide(

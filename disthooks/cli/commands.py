@@ -1,10 +1,11 @@
-"""Parses the arguments, and runs a command. Only `run`, `replay` and `doctor` import torch."""
+"""Parses the arguments, and runs a command. Only `replay` and `doctor` import torch."""
 
 import argparse
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NoReturn
 
 from disthooks.cli.report import report_on
 from disthooks.dump.diff import conclusion
@@ -22,9 +23,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
 
 
+class _ShowVersions(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from disthooks.cli.versions import summary
+
+        _show(summary())
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="disthooks", description="Communication-aware passes for torch.compile."
+        prog="disthooks",
+        description="Communication-aware passes for torch.compile.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--version", action=_ShowVersions, nargs=0, help="show our version, torch's and FBGEMM's"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -82,13 +96,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(options: argparse.Namespace) -> int:
+def _run(options: argparse.Namespace) -> NoReturn:
     from disthooks.cli.run import run
 
     if options.profile:  # The ranks that the script starts inherit it, in whatever folder.
         os.environ["DISTHOOKS_PROFILE"] = os.path.abspath(options.profile)
     run(options.script, options.module, options.passes, options.dump, not options.no_attach)
-    return 0
 
 
 def _show(text: str) -> None:

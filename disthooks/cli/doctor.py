@@ -1,10 +1,9 @@
 """`disthooks doctor`: what is installed, what works, and how to mend the rest."""
 
-import importlib.metadata
 import os
 import platform
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,7 @@ import torch.distributed as dist
 import comms
 from comms import fbgemm, native
 from comms.transport import memory_file
+from disthooks.cli import versions
 from disthooks.cli.trials import Trials
 from disthooks.dump.layout import table
 
@@ -19,10 +19,7 @@ from disthooks.dump.layout import table
 def examine() -> int:
     """Returns 1 if anything is broken."""
     checks: list[tuple[str, Callable[[], str]]] = [
-        (
-            "disthooks",
-            lambda: ", ".join(_installed("disthooks")) or "not installed; run from source",
-        ),
+        ("disthooks", versions.ours),
         ("python", platform.python_version),
         ("torch", lambda: torch.__version__),
         ("FBGEMM", _fbgemm),
@@ -51,16 +48,8 @@ def examine() -> int:
     return int(broken)
 
 
-def _installed(*packages: str) -> Iterator[str]:
-    for package in packages:
-        try:
-            yield f"{package} {importlib.metadata.version(package)}"
-        except importlib.metadata.PackageNotFoundError:
-            continue
-
-
 def _fbgemm() -> str:
-    found = list(_installed("fbgemm-gpu", "fbgemm-gpu-cpu", "fbgemm-gpu-genai"))
+    found = versions.installed(*versions.FBGEMM)
     if not found:
         return f"none; only the int8 and int4 codecs need it: {fbgemm.install_command()}"
     cpu_among_others = len(found) > 1 and any("-cpu" in package for package in found)

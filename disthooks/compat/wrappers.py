@@ -1,4 +1,4 @@
-"""The insides of DDP and FSDP2: when a model first runs, and what its collectives hold."""
+"""The insides of DDP and FSDP2: their hooks, and what their collectives hold."""
 
 import functools
 import weakref
@@ -7,54 +7,55 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from comms import compat
-from disthooks.compat.private import FSDPState, fsdp_collectives
+from disthooks.compat import events
+from disthooks.compat.private import fsdp_collectives
 
 StockAllGather: Any = fsdp_collectives.DefaultAllGather
 StockReduceScatter: Any = fsdp_collectives.DefaultReduceScatter
 STOCK_COLLECTIVES = (StockAllGather, StockReduceScatter)
 register_comm_hook = dist._register_comm_hook  # unlike DDP's method, it leaves nothing in a pickle
+_register_builtin_comm_hook = dist._register_builtin_comm_hook
+_BUILT_IN_HOOKS = {
+    dist.BuiltinCommHookType.ALLREDUCE: default_hooks.allreduce_hook,
+    dist.BuiltinCommHookType.FP16_COMPRESS: default_hooks.fp16_compress_hook,
+}
+CommHook = Callable[[dist.ProcessGroup, dist.GradBucket], Any]
 
 
-def on_first_forward(listener: Callable[[nn.Module], object]) -> None:
-    """For the rest of the process, hear of each DDP model and FSDP2 root before it communicates.
+@functools.cache
+def on_comm_hook(takes: Callable[[Any, CommHook, str], bool]) -> None:
+    """DDP allows one hook. `takes` gets the reducer, each later hook and its name, and may keep it.
 
-    By then the script has given it any hook of its own. PyTorch has no extension point for this.
+    For a hook that is written in C++, it gets the Python function that does the same.
     """
-    _follow(DistributedDataParallel, "_lazy_init", listener)
-    _follow(FSDPState, "_init_fqns", lambda state: listener(state._modules[0]))
-    _follow(
-        DistributedDataParallel, "__setstate__", lambda ddp: vars(ddp).update(_lazy_init_ran=False)
-    )
 
+    def register(reducer: Any, state: Any, comm_hook: Any) -> None:
+        name = getattr(comm_hook, "__qualname__", repr(comm_hook))
+        if not takes(reducer, lambda _, bucket: comm_hook(state, bucket), name):
+            register_comm_hook(reducer, state, comm_hook)
 
-def _follow(owner: type, name: str, listener: Callable[[Any], object]) -> None:
-    method = getattr(owner, name)
+    def register_built_in(reducer: Any, comm_hook_type: Any) -> None:
+        hook = _BUILT_IN_HOOKS.get(comm_hook_type)
+        if not (hook and takes(reducer, hook, str(comm_hook_type))):
+            _register_builtin_comm_hook(reducer, comm_hook_type)
 
-    @functools.wraps(method)
-    def followed(self: Any, *args: Any) -> None:
-        method(self, *args)
-        listener(self)
-
-    setattr(owner, name, compat.without_dynamo(followed))
-
-
-def on_comm_hook(takes: Callable[[Any, Any, Any], bool]) -> None:
-    """DDP allows one hook. `takes` gets the reducer, state and hook of each, and may keep it."""
-
-    def register(reducer: Any, state: Any, hook: Any) -> None:
-        if not takes(reducer, state, hook):
-            register_comm_hook(reducer, state, hook)
-
-    dist._register_comm_hook = register  # type: ignore[assignment]
+    dist._register_comm_hook = register
+    dist._register_builtin_comm_hook = register_built_in
 
 
 def comm_hook_of(ddp: Any) -> str:
     """The name of a hook that was registered through DDP's own methods, or ""."""
     return str(ddp._get_ddp_logging_data().get("comm_hook", ""))
+
+
+def steps_in_backward(ddp: Any) -> bool:
+    """Whether DDP's first forward pass registers a hook that runs the optimizer."""
+    return any(hasattr(each, "_in_backward_optimizers") for each in ddp._module_parameters)
 
 
 def inside_ddp() -> Literal["plain", "hooked"] | None:
@@ -99,20 +100,20 @@ class ShardSet:
     """The parameters that FSDP2 gathers together. It calls that a parameter group."""
 
     def __init__(self, group: Any) -> None:
-        self._group, self.parameters = group, group.fsdp_params
+        self.stock, self.parameters = group, group.fsdp_params
         self.device = group.device
-        self.process_group: Any = getattr(group.mesh_info, "shard_process_group", None)
+        self.process_group: Any = events.shard_group_of(group)
         replicas = getattr(group.mesh_info, "replicate_process_group", None)
         self.is_replicated = replicas is not None and replicas.size() > 1
 
     @property
     def collectives(self) -> tuple[Any, Any]:
-        return self._group._all_gather_comm, self._group._reduce_scatter_comm
+        return self.stock._all_gather_comm, self.stock._reduce_scatter_comm
 
     @collectives.setter
     def collectives(self, both: tuple[Any, Any]) -> None:
         """The public setters refuse a module with several sets."""
-        self._group._all_gather_comm, self._group._reduce_scatter_comm = both
+        self.stock._all_gather_comm, self.stock._reduce_scatter_comm = both
 
     def places(self) -> Iterator[list[tuple[nn.Module, str]]]:
         """For each parameter, the modules that have it, and its name in them."""
@@ -125,7 +126,7 @@ class ShardSet:
 
     def before_reducing(self, listener: Callable[[list[bool]], None]) -> None:
         """Tells which parameters have a piece in the next reduce-scatter."""
-        group = self._group
+        group = self.stock
         post_backward = functools.partial(type(group).post_backward, group)
 
         def has_gradient(each: Any) -> bool:
@@ -140,6 +141,11 @@ class ShardSet:
             post_backward(*args)
 
         group.post_backward = announced
+
+    def restore(self) -> None:
+        """Gives the set PyTorch's own collectives again, and undoes `before_reducing`."""
+        self.collectives = StockAllGather(), StockReduceScatter()
+        vars(self.stock).pop("post_backward", None)
 
 
 def shard_sets(model: nn.Module) -> list[ShardSet]:

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import comms
 import disthooks
-from comms import compat
+from comms import compat, text
 from comms.job import state
 from tests.attached import (
     Net,
@@ -220,6 +220,95 @@ def test_it_steps_aside_and_rank_0_says_so_once():
         "left DDP(Net) alone: its process group has one rank",
         "left DDP(Net) alone: with no codec, gloo is quickest by itself",
     ]
+
+
+class Overriding(Net):
+    """As TorchRec's lookups do. If it `fails`, so does a call after DDP has been made."""
+
+    fails = False
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rank", torch.zeros(()))
+
+    def named_parameters(self, prefix="", recurse=True, remove_duplicate=True):
+        assert remove_duplicate and not self.fails
+        return super().named_parameters(prefix, recurse)
+
+
+def attaching_fails():
+    beside_stock(Overriding)
+    assert "embed.weight" in codecs_by_name("all_reduce")
+    rank, before = dist.get_rank(), started()
+    for failing in ([1], range(dist.get_world_size())):
+        model, stock = (DDP(Overriding()) for _ in range(2))
+        model.module.fails = rank in failing
+        with messages_logged() as said:
+            text.warn_once.cache_clear()
+            attach(model)
+        model.module.fails = False
+        model.module.rank.fill_(rank)
+        assert_alike(train(model), train(stock), 0)
+        assert model.module.rank == 0
+        failures = [line for line in said if "attaching it failed with AssertionError" in line]
+        assert len(failures) == (rank in failing)
+    assert started() == before
+
+    model = attach(DDP(Overriding()))
+    model.module.fails = True  # Now it is the comparison of weights that fails.
+    with messages_logged() as said:
+        for number in range(17):
+            model(batch(number)).backward()
+    assert ["no longer compared" in line for line in said] == [True]
+
+
+def late_hooks():
+    def own(model):
+        model.register_comm_hook(None, fp16_compress_hook)
+
+    def built_in(kind):
+        return lambda model: model._register_builtin_comm_hook(kind)
+
+    for register in (own, *map(built_in, dist.BuiltinCommHookType.__members__.values())):
+
+        def run(model, register=register):
+            train(model)
+            register(model)
+            before, found = started(), train(model)
+            assert started() == before
+            with pytest.raises(RuntimeError, match="can only be called once"):
+                register(model)
+            return found
+
+        beside_stock(run=run, tolerance=0)
+
+
+def failures_and_late_hooks():
+    attaching_fails()
+    late_hooks()
+
+
+@pytest.mark.parametrize("ranks", [2, "aab"])
+def test_the_job_goes_on_if_attaching_fails_or_a_hook_comes_late(ranks):
+    on_ranks(failures_and_late_hooks, ranks)
+
+
+def twins():
+    hooks, rank = disthooks.HookRegistry(), dist.get_rank()
+    models = [DDP(Net()), DDP(Net())]
+    for model in models[:: -1 if rank else 1]:
+        hooks.attach(model)
+    for model in models:
+        assert_alike(train(model), train(DDP(Net())))
+    assert "embed.weight" in codecs_by_name("all_reduce")
+    models = [hooks.attach(DDP(Net())) for _ in range(2)]
+    with pytest.raises(comms.RankMismatchError, match=r"(?s)\(DDP model 6\).*another model"):
+        models[rank == 1](batch(0)).backward()
+
+
+@pytest.mark.parametrize("ranks", [2, "aab"])
+def test_two_models_of_one_class_are_told_apart(ranks):
+    assert [each.error for each in outcomes(twins, ranks)] == [None] * (2 if ranks == 2 else 3)
 
 
 def test_other_things_are_refused():

@@ -1,6 +1,7 @@
 """`hooks.attach` on FSDP2, beside the same model without it."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import comms
+from disthooks.compat.wrappers import ShardSet, shard_sets
 from tests.attached import (
     Net,
     announced,
@@ -279,3 +281,43 @@ def test_ranks_with_other_gradients_get_an_error():
     for outcome in outcomes(other_parameters, 2):
         assert isinstance(outcome.error, comms.RankMismatchError)
         assert "of blocks.0.tiny  in FSDP2" in str(outcome.error)
+
+
+def attaching_fails_half_way():
+    model, shapes = sharded(), ShardSet.shard_shapes
+    answers = [*map(shapes, shard_sets(model))]
+    if dist.get_rank() == 1:
+        answers[-1] = OSError("no")
+    with (
+        messages_logged() as said,
+        mock.patch.object(ShardSet, "shard_shapes", side_effect=answers),
+    ):
+        attach(model)
+    assert_alike(train(model), train(sharded()), 0)
+    assert not started()
+    if dist.get_rank() == 1:
+        assert said == ["disthooks: left FSDP2(Net) alone: attaching it failed with OSError('no')"]
+        assert {type(each.collectives[0]) for each in shard_sets(model)} == {DefaultAllGather}
+
+
+@pytest.mark.parametrize("ranks", [2, "aab"])
+def test_if_one_rank_fails_to_attach_all_go_on_with_stock(ranks):
+    on_ranks(attaching_fails_half_way, ranks)
+
+
+def swapping(what):
+    odd = dist.get_rank() == 1
+    models = [attach(sharded()) for _ in range(2)]
+    if odd and what == "blocks":
+        models[0].blocks = models[0].blocks[::-1]
+    models[odd and what == "models"](batch(0))
+
+
+@pytest.mark.parametrize(
+    ("what", "ranks", "words"),
+    [("models", "aab", "(FSDP2 model 2)"), ("blocks", 2, "blocks.1.tiny")],
+)
+def test_identical_models_and_blocks_are_told_apart(what, ranks, words):
+    for outcome in outcomes(swapping, ranks, what):
+        assert isinstance(outcome.error, comms.RankMismatchError)
+        assert words in str(outcome.error)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.helpers import cpu_only, free_port, python, torchrun
+from tests.helpers import ROOT, cpu_only, free_port, python, torchrun
 
 pytestmark = cpu_only
 RUN = ("-m", "disthooks", "run")
@@ -175,13 +175,107 @@ def test_other_threads_are_hooked_and_other_processes_are_not(tmp_path):
     assert not said(result)
 
 
-def test_a_module_runs_as_under_python_m(tmp_path):
-    (package := tmp_path / "package").mkdir()
-    (package / "__init__.py").touch()
-    (package / "train.py").write_text(
-        "import sys; from . import __name__ as up; print(up, __name__, __spec__.name, sys.argv)"
+COMPILES_FIRST = """
+import sys, torch
+from torch.fx.experimental.proxy_tensor import make_fx
+x = torch.ones(2, 2)
+if sys.argv[1] == "Inductor alone":
+    import torch._inductor
+    torch._inductor.compile(make_fx(lambda x: (x @ x,))(x), [x])
+else:
+    import disthooks
+    disthooks.HookRegistry().compile(lambda x: x @ x)(x)
+"""
+
+
+@pytest.mark.parametrize(("how", "flag"), [("Inductor alone", "-E"), ("its own registry", "-u")])
+def test_the_first_graph_is_hooked_however_it_is_compiled(how, flag, tmp_path):
+    """Under -E, only the working folder leads to our packages."""
+    (tmp_path / "mine.py").write_text("def hook(graph, ctx):\n    print('my hook ran')")
+    (job := tmp_path / "job.py").write_text(COMPILES_FIRST)
+    result = python(flag, *RUN, "--passes", "mine.hook", job, how, cwd=ROOT)
+    assert result.stdout == "my hook ran\n"
+
+
+def test_a_pass_that_fails_to_load_in_the_script_leaves_it_unhooked(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os\nassert 'BREAK' not in os.environ\ndef hook(graph, ctx): pass"
     )
-    arguments = ["-m", "package.train", "-m", "--passes"]
-    assert python(*RUN, *arguments, cwd=tmp_path).stdout == python(*arguments, cwd=tmp_path).stdout
-    result = python(*RUN, "-m", "package", cwd=tmp_path, status=2)
-    assert said(result) == ["there is no module package to run"]
+    body = "os.environ['BREAK'] = '1'\nrank_main(int(os.environ['RANK']))"
+    result = torchrun(2, *RUN, "--passes", "mine.hook", script(tmp_path, body))
+    assert [each["by"] for each in reports(result)] == ["c10d"]
+    assert said(result) == ["this process goes on without hooks, after AssertionError()"] * 2
+
+
+UNEVEN = """
+import atexit, copy
+
+class Model(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).square().sum()
+
+def step(model):
+    model.zero_grad()
+    model(torch.ones(4) * (1 + rank)).backward()
+
+@atexit.register
+def last_step():
+    step(first)
+    log.write(f"{first.module.weight.grad.sum():.4f}")
+    if "comms" in sys.modules:
+        log.write("" if sys.modules["comms"].job.state.latest is job else " in another job")
+    log.close()
+    dist.barrier()
+
+init_process_group("gloo")
+rank = dist.get_rank()
+torch.manual_seed(0)
+log = open(f"{sys.argv[1]}{rank}", "w")
+pair = dist.new_group([0, 1])
+if rank < 2:
+    step(DDP(Model(4, 4), process_group=pair))
+torch.manual_seed(0)
+first, second, joining = (DDP(Model(4, 4)) for _ in range(3))
+if rank == 0:
+    with torch.no_grad():
+        second(torch.ones(4))
+        copy.deepcopy(second)(torch.ones(4))
+shards = [fully_shard(Model(4, 4)) for _ in range(2)]
+for model in (first, second, *shards):
+    step(model)
+    log.write(f"{next(model.parameters()).grad.sum().item():.4f} ")
+optimizer = torch.optim.SGD(joining.parameters(), 0.01)
+with joining.join():
+    for _ in range(rank):
+        step(joining)
+        optimizer.step()
+log.write(f"{joining.module.weight.sum():.4f} ")
+job = "comms" in sys.modules and sys.modules["comms"].job.state.latest
+"""
+
+
+def test_ranks_that_differ_in_their_models_and_data_leave_stocks_files(tmp_path):
+    job = script(tmp_path, UNEVEN)
+    torchrun(3, job, tmp_path / "stock")
+    assert len(said(torchrun(3, *RUN, job, tmp_path / "ours"))) == 2
+    for rank in range(3):
+        stock, ours = (
+            [float(word) for word in (tmp_path / f"{name}{rank}").read_text().split()]
+            for name in ("stock", "ours")
+        )
+        assert len(stock) == 6
+        assert ours == pytest.approx(stock, abs=2e-4)
+
+
+TWINS = """
+init_process_group("gloo")
+twins = [fully_shard(net()) for _ in range(2)]
+twins[dist.get_rank()](torch.ones(8))
+report(returned=True)
+"""
+
+
+def test_two_models_of_one_class_are_told_apart(tmp_path):
+    result = torchrun(2, *RUN, script(tmp_path, TWINS), status=1)
+    assert not reports(result)
+    assert re.search(r"rank 1 .*\(FSDP2 model 2\).*\n.*runs another model", result.stderr)

@@ -9,7 +9,6 @@ import sys
 import pytest
 import torch
 
-from disthooks.cli import main
 from tests.helpers import ROOT, cpu_only, graphs_compiled, needs_fbgemm, on_ranks, python, torchrun
 
 SCRIPT = """
@@ -61,12 +60,12 @@ def test_run_an_unchanged_script(tmp_path):
     assert len(list((tmp_path / "trace").glob("*rank*"))) == 2
 
 
-def test_run_keeps_the_exit_code_and_refuses_bad_input(tmp_path, capfd):
+def test_run_keeps_the_exit_code_and_refuses_bad_input(tmp_path):
     (script := tmp_path / "job.py").write_text("raise SystemExit(7)")
     assert "never ran" in python("-m", "disthooks", "run", script, status=7).stderr
     assert "no script" in python("-m", "disthooks", "run", "absent.py", status=2).stderr
-    assert on_ranks(main, 1, ["run", "--passes", "buckit", str(script)]) == [2]
-    assert "'bucket'?" in capfd.readouterr().err
+    refused = python("-m", "disthooks", "run", "--passes", "buckit", script, status=2)
+    assert refused.stderr == "disthooks: unknown pass 'buckit'; did you mean 'bucket'?\n"
 
 
 @cpu_only

@@ -1,0 +1,96 @@
+"""Hooks a process under `disthooks run`. Each part loads when the script first needs it.
+
+So PyTorch's modules read the environment no earlier than they would without us.
+"""
+
+import atexit
+import contextlib
+import importlib
+import json
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from disthooks.cli.startup.sitecustomize import ROOT, Process, call_with_path, try_to_hook, warn
+from disthooks.compat import events
+
+if TYPE_CHECKING:
+    from disthooks.driver.snapshot import Snapshot
+
+
+class Request(NamedTuple):
+    """What `run` was asked for. It reaches each process in the environment."""
+
+    passes: str
+    dump: str | None
+    attach: bool
+    folders: list[str]  # where the passes that the text names may be
+
+    def hooks(self) -> "Snapshot":
+        def load() -> "Snapshot":
+            from disthooks.registry import HookRegistry
+
+            return HookRegistry(self.passes, dump_dir=self.dump)._snapshot()
+
+        return call_with_path([ROOT, *self.folders], load)
+
+
+class Hooking:
+    """The hooks of one process. A forked process inherits them, and they are never removed."""
+
+    def __init__(self, process: Process) -> None:
+        self._process, self._request = process, Request(*json.loads(process.request))
+        self._hooks: Snapshot | None = None
+        self._lock = threading.RLock()
+        self._is_watching = self._has_tried = False
+        self.close_job: Callable[[], object] = lambda: None
+        self._rank_id: int | None = None  # of the process that made a default group
+
+    def watch_compiler(self) -> None:
+        if not self._is_watching:
+            self._is_watching = True
+            events.before_compiling(self._process.after_import, self._install_once)
+
+    def join(self) -> None:
+        """This process has made its default group."""
+        call_with_path([ROOT], lambda: importlib.import_module("comms.job"))
+        from comms.job import presence, state
+        from disthooks.parallel import model_numbers
+
+        is_first, self._rank_id = self._rank_id is None, os.getpid()
+        atexit.unregister(state.close_at_exit)  # The script's own exit handlers may need the job.
+        self.close_job = state.close_at_exit
+        self.watch_compiler()
+        if is_first and self._request.attach:
+            model_numbers.follow_construction(self._process.after_import)
+            events.on_first_use(self._process.after_import, self._attach)
+        if not self._process.runs_the_script():
+            with contextlib.suppress(OSError):  # The script may have ended, or be on another host.
+                os.kill(self._process.script_id, 0)
+                open(self._process.receipt, "x").close()
+        presence.sign_in()
+
+    def _install_once(self) -> None:
+        with self._lock:
+            if not self._has_tried:
+                self._has_tried = True
+                try_to_hook(self._install)
+
+    def _install(self) -> None:
+        hooks = self._request.hooks()
+        from disthooks.compat import inductor
+
+        inductor.install_everywhere(hooks)
+        self._hooks = hooks
+
+    def _attach(self, model: Any) -> None:
+        self._install_once()
+        if self._hooks:
+            self._hooks.attach(model, again=False)
+
+    def warn_if_idle(self) -> None:
+        is_idle = not self._hooks.used if self._hooks else not self._has_tried
+        if is_idle and os.getpid() in (self._process.script_id, self._rank_id):
+            models = ", and ran no DDP or FSDP2 model" if self._request.attach else ""
+            warn(f"the hooks never ran: the script compiled nothing with Inductor{models}")

@@ -1,0 +1,56 @@
+"""Numbers DDP and FSDP2 models alike on all ranks, so that the check can tell two models apart.
+
+Each process group counts its own models, in the order in which they were made. FSDP2 makes a model
+without a collective, so one rank may have more of them than another. Its parameter groups are
+therefore counted apart for each layout.
+"""
+
+import functools
+import weakref
+from collections import Counter
+from typing import Any
+
+import torch.distributed as dist
+
+from comms.text import warn_once
+from disthooks.compat import events
+
+_counts: weakref.WeakKeyDictionary[dist.ProcessGroup, Counter[object]] = weakref.WeakKeyDictionary()
+_labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_is_following = False
+
+
+def follow_construction(after_import: events.AfterImport = events.import_now) -> None:
+    """From now on, a model gets its number when it is made. An older one gets it when asked."""
+    global _is_following
+    if not _is_following:
+        _is_following = True
+        ddp, shard_set = (functools.partial(_try, f) for f in (label_of_ddp, label_of_shard_set))
+        events.on_construction(after_import, ddp, shard_set)
+
+
+def has_label(ddp: Any) -> bool:
+    return ddp.reducer in _labels
+
+
+def label_of_ddp(ddp: Any) -> str:
+    return _label(ddp.reducer, ddp.process_group, "DDP", ())
+
+
+def label_of_shard_set(shard_set: Any) -> str:
+    return _label(shard_set, events.shard_group_of(shard_set), "FSDP2", events.layout_of(shard_set))
+
+
+def _try(give_label: events.Listener, made: Any) -> None:
+    try:
+        give_label(made)
+    except Exception as error:
+        warn_once(f"a model was not numbered when it was made, after {error!r}")
+
+
+def _label(owner: Any, group: dist.ProcessGroup, kind: str, layout: object) -> str:
+    if owner not in _labels:
+        counts = _counts.setdefault(group, Counter())
+        counts[layout] += 1
+        _labels[owner] = f"{kind} model {counts[layout]}"
+    return _labels[owner]
