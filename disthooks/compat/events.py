@@ -68,7 +68,7 @@ def on_first_use(after_import: AfterImport, listener: Listener) -> None:
         kind = module.DistributedDataParallel
         _follow(kind, "_lazy_init", listener)
         _follow(kind, "join_hook", listener)  # A rank with no data runs no forward pass.
-        _follow(kind, "__setstate__", lambda ddp: vars(ddp).update(_lazy_init_ran=False))
+        _follow(kind, "__setstate__", lambda ddp: setattr(ddp, "_lazy_init_ran", False))
 
     def follow_fsdp(module: Any) -> None:
         _follow(module.FSDPState, "_init_fqns", lambda state: listener(state._modules[0]))

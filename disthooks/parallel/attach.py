@@ -157,7 +157,7 @@ def _average_as_ddp_does(ddp: Any, bucket: dist.GradBucket) -> Future[Tensor]:
             "only some ranks could attach it, or its group has been destroyed. Leave it unattached"
         )
     group = ddp.process_group
-    work = group.allreduce([bucket.buffer().div_(group.size())])
+    work = group.allreduce([bucket.buffer().mul_(1 / group.size())])
     return work.get_future().then(lambda done: done.value()[0])
 
 

@@ -315,7 +315,7 @@ def swapping(what):
 
 @pytest.mark.parametrize(
     ("what", "ranks", "words"),
-    [("models", "aab", "(FSDP2 model 2)"), ("blocks", 2, "blocks.1.tiny")],
+    [("models", "aab", "(FSDP2 model 2)"), ("blocks", 2, "of blocks.1.up.weight")],
 )
 def test_identical_models_and_blocks_are_told_apart(what, ranks, words):
     for outcome in outcomes(swapping, ranks, what):
