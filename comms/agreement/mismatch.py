@@ -128,6 +128,9 @@ def _advice(planned: _Planned) -> list[str]:
         return [SKIP_ADVICE]
     if any(entry.kind == BLOCK for entry in entries):
         return ["All ranks must run the same parts of a sharded model, and compile them alike."]
+    models = {entry.notes for entry, pipeline in planned.values() if entry.notes and not pipeline}
+    if len(models) > 1:
+        return ["A rank runs another model. All must make and run their models in one order."]
     but_for_widths = {replace(entry, widths=()) for entry in entries}
     if len(but_for_widths) == 1 and len({entry.widths for entry in entries}) > 1:
         return ["A codec scales rows and columns, so give the tensor one shape on all ranks."]

@@ -33,6 +33,7 @@ class Way(NamedTuple):
     route: str = "same_host"
     checked: bool = True
     source: str = ""  # who calls, for errors
+    notes: tuple[str, ...] = ()  # which model it is of; ranks compare this
 
 
 class Call:
@@ -53,7 +54,7 @@ class Call:
         group = member_group(group)
         name, dtype = group.group_name, str(example.dtype).removeprefix("torch.")
         entry = Entry(way.kind, name, op, dtype, None, codec=codec, route=way.route, names=names)
-        self._plan = Plan([replace(entry, source=way.source)], name)
+        self._plan = Plan([replace(entry, source=way.source, notes=way.notes)], name)
         self._is_users = not (way.source or names)
         self._alone = group.size() == 1 and compat.has_fixed_members(group)
         tag = entry.tag if way.checked and not self._alone else 0

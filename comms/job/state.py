@@ -357,12 +357,16 @@ def uncaught_exception() -> BaseException | None:
     return getattr(sys, "last_value", None)
 
 
+def close_at_exit() -> None:
+    close_without_raising(uncaught_exception())
+
+
 def _renew_lock() -> None:
     global _lock
     _lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_renew_lock)
-atexit.register(lambda: close_without_raising(uncaught_exception()))
+atexit.register(close_at_exit)
 # By the time that anything else noticed, the script might have made its next group and store.
 compat.before_default_group_ends(_close_with_the_group)

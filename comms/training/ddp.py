@@ -1,7 +1,9 @@
 """Carries the buckets and the buffers of stock DistributedDataParallel."""
 
+import itertools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +24,8 @@ from comms.training.parameter import memory_order
 from comms.training.routing import Encoding, Piece, Routing, Share, divide
 from comms.transport.gloo import Gloo
 from comms.transport.speeds import usual_bucket
+
+_hooks_made: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()  # by group
 
 
 class _Bucket(NamedTuple):
@@ -162,7 +166,6 @@ def broadcast_buffers(
     group: dist.ProcessGroup,
     source: int,
     stock: Callable[[], None],
-    names: tuple[str, ...] = (),
 ) -> None:
     """Gives all ranks the buffers of `source`: within a host by ourselves, and else by `stock`."""
 
@@ -176,7 +179,7 @@ def broadcast_buffers(
         return by_stock()
     dense = [each.detach().resolve_conj().contiguous() for each in tensors]
     run = list(map(as_bytes, dense))
-    call, nbytes = call_for(run[0], "", group, None, names, way), sum(map(len, run))
+    call, nbytes = call_for(run[0], "", group, None, (), way), sum(map(len, run))
 
     def send() -> None:
         communicator, links = call.communicator, call.communicator.links
@@ -208,4 +211,9 @@ def ddp_hook(
     """
     if codec is not None:
         codec_named(codec).require()
-    return Averager(Routing(gradients=(Encoding(codec),) if codec else ()), group), _average_bucket
+    routing = Routing(gradients=(Encoding(codec),) if codec else ())
+    # Each group numbers its hooks, so that ranks can tell the buckets of two models apart.
+    if isinstance(counted := group or dist.group.WORLD, dist.ProcessGroup):
+        label = f"ddp_hook {next(_hooks_made.setdefault(counted, itertools.count(1)))}"
+        routing = replace(routing, model=lambda: label)
+    return Averager(routing, group), _average_bucket

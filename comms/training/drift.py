@@ -19,7 +19,7 @@ from comms.agreement.status import Status
 from comms.dispatch.communicator import communicator_for
 from comms.dispatch.readback import Readback
 from comms.job import state
-from comms.text import name_ranks, warn_once
+from comms.text import name_ranks, warn_of_failure
 from comms.training.parameter import memory_order
 
 _PASSES_APART, _FEWEST_PARTS = 8, 8  # So a step reads a 64th of the weights at most.
@@ -52,7 +52,7 @@ class WeightWatch:
             self._add_up_a_part(compares)
         except Exception as error:
             self._has_failed = True
-            warn_once(f"a model's weights are no longer compared between ranks, after {error!r}")
+            warn_of_failure("comparing a model's weights between ranks", error)
 
     def _add_up_a_part(self, compares: bool) -> None:
         communicator, weights = communicator_for(self._group_name), self._weights()

@@ -25,7 +25,6 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._ops import _OpNamespace as OpNamespace
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives as fsdp_collectives
-from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils import _pytree as pytree
 from torch.utils._config_module import _UNSET_SENTINEL as UNSET

@@ -134,10 +134,6 @@ class _Hook:
         averager = self._averager
         averager.group = group
         averager.counts_joined = wrappers.counts_joined_ranks(ddp)
-        # Starting a bucket can block until the peers have theirs. If they use other parameters,
-        # they may first need this rank for a collective on another group.
-        uneven = ddp.find_unused_parameters or ddp.static_graph
-        averager.holds_back = uneven and compat.groups_made() > 1
         if bucket.index() == 0:  # Outside a backward pass, this rank has run out of data.
             self._watch.backward_passed(averager.routing.checked and autograd.is_in_backward())
         return averager.average(bucket)
