@@ -102,11 +102,6 @@ def _has_communicator(nccl: Any) -> bool:
     return bool(getattr(nccl, "comm_ptr", 0))  # In torch 2.14, ProcessGroupNCCL2 does not tell.
 
 
-def groups_made() -> int:
-    """How many process groups the job has made, with or without this rank."""
-    return _c10d._world.group_count
-
-
 def reduction_of(op: Any) -> tuple[str, float]:
     """A sum or an average as our name for it, and a factor for its result."""
     if op == dist.ReduceOp.PREMUL_SUM:

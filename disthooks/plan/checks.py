@@ -44,8 +44,19 @@ def add_checks(graph: Graph, lineage: Lineage, pipeline: Pipeline, summary: dict
     tags = {c.node: entry.tag or 1 for planned in by_rank_set.values() for entry, c in planned if c}
     for collective in collectives:
         if collective.node in tags:
-            spans_fence = region[collective.node] != region[collective.wait]
-            respecify(collective, tag=tags[collective.node], asynchronous=int(spans_fence))
+            asynchronous = int(_spans_an_effect(collective, region))
+            respecify(collective, tag=tags[collective.node], asynchronous=asynchronous)
+
+
+def _spans_an_effect(collective: Collective, region: dict[Node, int]) -> bool:
+    """Whether an op that may communicate runs between its start and its wait.
+
+    A custom op that mutates is no fence at this stage, since PyTorch has wrapped it in a pure one.
+    """
+    node = collective.node
+    while node is not collective.wait and not str(node.target).startswith("auto_functionalized"):
+        node = node.next
+    return node is not collective.wait or region[node] != region[collective.node]
 
 
 def _batches(planned: Sequence[Planned], region: dict[Node, int]) -> list[list[Planned]]:

@@ -259,7 +259,7 @@ def attaching_fails():
     with messages_logged() as said:
         for number in range(17):
             model(batch(number)).backward()
-    assert ["no longer compared" in line for line in said] == [True]
+    assert ["comparing a model's weights between ranks failed" in line for line in said] == [True]
 
 
 def late_hooks():
