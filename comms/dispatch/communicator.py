@@ -113,9 +113,11 @@ class Communicator:
         if group is None or group not in compat.groups():
             return self.job.timeout or 600.0
         seconds = compat.timeout_of(group, self._device)
-        if group is not dist.group.WORLD and seconds == compat.default_timeout(group):
-            return self.job.timeout or seconds
-        return seconds or self.job.timeout or 600.0
+        is_default = group is dist.group.WORLD
+        replaced = self.job.replaced_timeout if is_default else compat.default_timeout(group)
+        if self.job.timeout and seconds in (replaced, None):
+            return self.job.timeout
+        return seconds or compat.timeout_of(group) or self.job.timeout or 600.0
 
     def new_wait(self) -> Wait:
         return self._wait_at(self.position)

@@ -80,6 +80,7 @@ class Job:
         self._process = os.getpid()
         self.rank, self.size = group.rank(), group.size()
         self.timeout: float | None = None  # of `init_comms`, for groups that were given none
+        self.replaced_timeout: float | None = None  # that the default group had at that call
         self.verdict: Verdict | None = None  # why no collective can run any more
         self.teardown = Teardown()
         self.reporter = Reporter(self.rank)

@@ -169,10 +169,10 @@ def init_comms(
     if not adopting or timeout != 600:  # By default, an adopted group keeps its own.
         job.timeout = seconds
     assert dist.group.WORLD
-    inherited = job.timeout or compat.timeout_of(dist.group.WORLD) or seconds
-    for group in (dist.group.WORLD, *world._made) if backend != "fake" else ():
-        if compat.timeout_of(group) not in (None, inherited):
-            compat.set_timeout(group, inherited)
+    job.replaced_timeout = compat.timeout_of(dist.group.WORLD)
+    inherited = job.timeout or job.replaced_timeout or seconds
+    for group in world._made if backend != "fake" else ():
+        compat.set_timeout(group, inherited)
     job.reporter.group_names = {name: world.group(name).group_name for name in shape}
     if custom:
         job.peer_buffers = custom_all_reduce.set_up(device)

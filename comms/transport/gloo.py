@@ -1,4 +1,4 @@
-"""Collectives of CPU tensors over a Gloo group of our own. Each begins with an `Exchange`."""
+"""Collectives of CPU tensors over a Gloo group of our own. They compare the ranks' tags first."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,6 +30,8 @@ class Gloo(Backend):
         self._later = later
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
+        if not tag:  # Ranks are not checked.
+            return super().all_reduce(inputs, op, tag, donated)
         require_reducible(inputs[0], op)
         shapes, values = [value.shape for value in inputs], pack(inputs, 1, donated).detach()[0]
         size, nbytes = self.size, values.nbytes
@@ -61,9 +63,6 @@ class Gloo(Backend):
         """A collective that carries nothing."""
         nothing = [torch.empty(0, device="cpu")] * self.size
         return Transfer(self._exchange(nothing, nothing, tag), list)
-
-    def uncounted(self) -> "Gloo":
-        return Gloo(self.backend, lambda peer: False, lambda: self._later().uncounted())
 
     def _gather(self, output: Tensor, mine: Tensor, lengths: Sequence[int], tag: int) -> Outcome:
         rooms = as_bytes(output).split([*lengths])
