@@ -1,7 +1,9 @@
 """The private interfaces of autograd: the running backward pass, and the hooks of parameters."""
 
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -82,11 +84,67 @@ def _will_run(leaf_node: Any) -> bool | None:
         return None
 
 
-def leaves_of_running_node() -> dict[int, torch.Tensor]:
-    """The leaves whose `.grad` the running autograd function adds to, by place among its inputs."""
+def leaves_of_running_node() -> dict[int, Any]:
+    """The `AccumulateGrad` nodes that the running autograd function feeds, by input's place."""
     node: Any = torch._C._current_autograd_node()
     places = (place for place, needed in enumerate(getattr(node, "needs_input_grad", ())) if needed)
     edges = (edge for edge, _ in getattr(node, "next_functions", ()) if edge is not None)
     leaves = ((p, e) for p, e in zip(places, edges, strict=False) if hasattr(e, "variable"))
     plain = torch.autograd._is_checkpoint_valid()  # It is a `backward()` without `inputs`.
-    return {place: edge.variable for place, edge in leaves if plain or _will_run(edge)}
+    return {place: edge for place, edge in leaves if plain or _will_run(edge)}
+
+
+def has_prehooks(node: Any) -> bool:
+    """All Python prehooks of a node share one table, which only a new hook's handle reveals."""
+    with node.register_prehook(has_prehooks) as handle:
+        return len(handle.hooks_dict_ref()) > 1
+
+
+def gradient_parts() -> Counter[int]:
+    """How many gradients the running backward pass adds up for each leaf, by the leaf's id.
+
+    The engine does not tell. So this walks the graph from the tensors that the pass began with,
+    which are on the stack of the thread that began it. It is empty if C++ began the pass.
+    """
+    running, begin = running_node(), torch.autograd.graph._engine_run_backward.__code__
+    threads = (sys._getframe(), *sys._current_frames().values())
+    for frame in (frame for innermost in threads for frame in _calls_of(begin, innermost)):
+        edges = [_node_of(output) for output in frame.f_locals["t_outputs"]]
+        nodes = set()
+        for node in edges:  # The list grows on the way.
+            if node not in nodes:
+                nodes.add(node)
+                edges += [edge for edge, _ in node.next_functions if edge is not None]
+        if running in nodes:
+            return Counter(id(edge.variable) for edge in edges if hasattr(edge, "variable"))
+    return Counter()
+
+
+def _node_of(output: Any) -> Any:
+    return torch.autograd.graph._get_grad_fn_or_grad_acc(output)
+
+
+def _calls_of(code: CodeType, frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        if frame.f_code is code:
+            yield frame
+        frame = frame.f_back
+
+
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def is_in_inner_step() -> bool:
+    """In an optimizer's hook: whether another optimizer's `step` has called this one's."""
+    return len(list(_calls_of(_HOOKED_STEP, sys._getframe()))) > 1
+
+
+def is_transformed() -> bool:
+    """Whether tensors may be stand-ins: under `torch.func`, fake tensors or `torch.jit.trace`."""
+    fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return bool(fake or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Stops the device's stream at this point if `condition` is false. The host does not wait."""
+    torch._assert_async(condition, message)

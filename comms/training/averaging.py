@@ -90,20 +90,23 @@ class Averaging:
                     warn_once(f"{_PASS_SKIPPED} {piece.cause}")
                 piece.tensor = results[result]
                 tracked.hand_over(piece)
+                results[result] = piece.tensor
         return results
 
     def _find_parameters(self) -> tuple[_Choice, dict[int, tuple[Tracked, Piece]]]:
         leaves, pieces, live = autograd.leaves_of_running_node(), {}, {}
         replica, backward, syncing = None, 0, False
         for slot, _, group, _ in self._slots:
-            tracked = by_parameter.get(id(leaves.get(slot)))
+            node = leaves.get(slot)
+            tracked = node and by_parameter.get(id(node.variable))
             if tracked is None or tracked.wrapper():
                 continue
             if tracked.replica is not replica:
                 replica = tracked.replica
                 backward, syncing = replica.enter(), replica.syncing
                 replica.checked = self._checked
-            cause = tracked.why_not_in_graph(backward) if replica.group_name == group else UNHOOKED
+            ours = replica.group_name == group
+            cause = tracked.why_not_in_graph(backward, node) if ours else UNHOOKED
             pieces[slot] = (tracked, Piece(backward, False, cause or REFUSED))
             if syncing and not cause:
                 live[slot] = tracked
@@ -116,7 +119,7 @@ class Averaging:
 
     def _choose(self, live: dict[int, Tracked]) -> _Choice:
         communicators = list(map(communicator_for, self._groups)) if live else []
-        key = (*communicators, *live, *(tracked.name for tracked in live.values()))
+        key = (*communicators, *live, *(tracked.title for tracked in live.values()))
         known = self._choices.get(key)
         if known and known.holds(live):
             return known

@@ -21,6 +21,7 @@ SEVERAL = (
     "used on both sides of a graph break. Compile all its uses as one graph"
 )
 SUBCLASS = "they are DTensors with tensor hooks"
+PREHOOK = "their `AccumulateGrad` nodes have prehooks, which must see a rank's own gradient"
 CHANGED = "a hook changes their `.grad` after it has been averaged, so it is averaged again"
 REFUSED = (
     "the ranks' backward graphs differ, as when one rank alone has a graph break or runs uncompiled"
@@ -45,19 +46,19 @@ class Piece:
     averaged: bool
     cause: str
     tensor: Tensor | None = None  # Holding it stops autograd from adding into it in place.
-    whole: bool = False  # It arrived with nothing added.
     took_grad: bool = False  # The average includes what `.grad` held.
-    around_hooks: tuple[Tensor, Tensor] | None = None  # the local gradient, before and after
+    hooked: bool = False  # The tensor hooks have run, ahead of the average.
+    withheld: Tensor | None = None  # the local gradient, if zeros were sent in its place
 
 
 class _Skippable:
-    """Stands in for a tensor hook that has already seen the piece."""
+    """Stands in for a tensor hook that has already seen the gradient."""
 
-    def __init__(self, hook: Callable[..., Any], piece: Piece) -> None:
-        self.hook, self._piece = hook, piece
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        self.hook = hook
 
-    def __call__(self, gradient: Tensor) -> Any:
-        return None if self._piece.whole else self.hook(gradient)
+    def __call__(self, gradient: Tensor) -> None:
+        return None
 
 
 class Tracked:
@@ -65,6 +66,7 @@ class Tracked:
 
     def __init__(self, name: str, parameter: Tensor, replica: Any) -> None:
         self.name, self.parameter, self.replica = name, parameter, replica
+        self.title = name + replica.suffix  # which no other model of the group has
         self.local = False  # `.grad` holds something that is not averaged yet
         self.cause = UNHOOKED
         self.piece: Piece | None = None
@@ -78,16 +80,17 @@ class Tracked:
 
     @property
     def label(self) -> str:
-        """The name, with what else the ranks must not differ in."""
+        """The title, with what else the ranks must not differ in."""
         order = memory_order(compat.local_part(self.parameter))
-        return self.name if order == sorted(order) else f"{self.name} (dims {order})"
+        return self.title if order == sorted(order) else f"{self.title} (dims {order})"
 
-    def why_not_in_graph(self, backward: int) -> str:
+    def why_not_in_graph(self, backward: int, node: object) -> str:
+        """`node` is the parameter's `AccumulateGrad`."""
         if self._several or (self.piece and self.piece.backward == backward):
             return SEVERAL
         if compat.local_part(self.parameter) is not self.parameter and self._has_user_hooks():
             return SUBCLASS
-        return ""
+        return PREHOOK if autograd.has_prehooks(node) else ""
 
     def needs_preparing(self) -> bool:
         return self.parameter.grad is not None or self._has_user_hooks()
@@ -95,56 +98,59 @@ class Tracked:
     def prepare(self, gradient: Tensor, piece: Piece) -> Tensor:
         """What DDP would send: the gradient after the tensor hooks, plus what `.grad` holds.
 
-        Both are in memory order, and `gradient` is left as it is.
+        Both are in memory order, and `gradient` is left as it is. Tensor hooks must see only the
+        whole gradient. If this is a part of it, it stays here, and zeros keep the ranks in step.
         """
         order = memory_order(compat.local_part(self.parameter))
         total = gradient.permute(inverse(order))
         if self._has_user_hooks():
             self._restore_hooks()
-            before, total = total.clone(), total.clone()
+            total = total.clone()
+            if not self.replica.comes_whole(self.parameter):
+                piece.withheld = total
+                return gradient.new_zeros(gradient.shape)
             for hook in list(autograd.tensor_hooks(self.parameter).values())[1:]:
                 total = total if (changed := hook(total)) is None else changed
-            piece.around_hooks = (before, total)
+            piece.hooked = True
         if self.parameter.grad is not None:
             piece.took_grad = True
             return (total + compat.local_part(self.parameter.grad)).permute(order).contiguous()
         return total.permute(order).clone(memory_format=torch.contiguous_format)
 
     def hand_over(self, piece: Piece) -> None:
-        """The graph has run to its end. Until then, an exception leaves `.grad` as it was."""
+        """The graph has run to its end. Until then, an exception leaves `.grad` as it was.
+
+        Afterwards `piece.tensor` is what autograd is to get.
+        """
         if self.piece and self.piece.backward == piece.backward:
             return
         self.piece = piece
-        if piece.averaged:
+        if piece.withheld is not None:
+            # The peers now hold the average in place of their parts. With this rank's copy of it,
+            # the sum over the ranks is right again.
+            self._correction, piece.tensor = piece.tensor, piece.withheld
+        elif piece.averaged:
             self.local = False
         if piece.took_grad and self.parameter.grad is not None:
             compat.local_part(self.parameter.grad).zero_()
-        if piece.around_hooks:
+        if piece.hooked:
             hooks = autograd.tensor_hooks(self.parameter)
             for key in list(hooks)[1:]:
-                hooks[key] = _Skippable(hooks[key], piece)
+                hooks[key] = _Skippable(hooks[key])
 
-    def arrive(self, gradient: Tensor, backward: int) -> Tensor | None:
-        """Autograd has the whole gradient. Returns what the user's hooks should see instead."""
+    def arrive(self, gradient: Tensor, backward: int) -> None:
+        """Autograd has the whole gradient."""
         piece, self.piece = self.piece, None
         if piece is None or piece.tensor is None or piece.backward != backward:
             self.local, self.cause = True, UNHOOKED
-            return None
+            return
         sent, piece.tensor = piece.tensor, None
-        piece.whole = compat.local_part(gradient).data_ptr() == sent.data_ptr()
-        self._several = not piece.whole
-        if not (piece.whole and piece.averaged):
-            self.local, self.cause = True, piece.cause if piece.whole else SEVERAL
-        if not piece.around_hooks:
-            return None
-        self._restore_hooks()
-        if piece.whole:
-            return None
-        # The hooks saw only a part. They get the whole local gradient now, and the difference
-        # between what was sent and what came back keeps the sum over the ranks right.
-        before, after = piece.around_hooks
-        self._correction = sent - after
-        return gradient - sent + before
+        added_to = compat.local_part(gradient).data_ptr() != sent.data_ptr()
+        self._several = added_to or piece.withheld is not None
+        if self._several or not piece.averaged:
+            self.local, self.cause = True, SEVERAL if self._several else piece.cause
+        if piece.hooked:
+            self._restore_hooks()  # Autograd has already read its list of them.
 
     def take_local(self) -> Tensor | None:
         """`.grad`, if it is still to be averaged. The caller does that in place."""

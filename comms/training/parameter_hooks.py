@@ -3,7 +3,7 @@
 import collections
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,8 +36,10 @@ class _Alarm:
 class ParameterHooks:
     """Our tensor hook on each parameter of one model. `hook` gets its name and its gradient."""
 
-    def __init__(self, model: nn.Module, hook: Callable[[str, Tensor], Any]) -> None:
-        self._model = model
+    def __init__(
+        self, model: nn.Module, ignored: Collection[str], hook: Callable[[str, Tensor], Any]
+    ) -> None:
+        self._model, self._ignored = model, ignored
         self.parameters = self._floats()
         self._hooks = {id(p): functools.partial(hook, name) for name, p in self.parameters.items()}
         self._canaries: dict[str, weakref.ref[_Canary]] = {}
@@ -87,7 +89,12 @@ class ParameterHooks:
     def _floats(self) -> dict[str, Tensor]:
         # `functional_call` puts plain tensors in the parameters' places for a while.
         named = ((n, p) for n, p in self._model.named_parameters() if isinstance(p, nn.Parameter))
-        return {name: p for name, p in named if p.is_floating_point() or p.is_complex()}
+        # As under DDP, a tied parameter is ignored only if all of its names are.
+        every = self._model.named_parameters(remove_duplicate=False)
+        kept = {id(p) for name, p in every if name not in self._ignored}
+        return {
+            n: p for n, p in named if id(p) in kept and (p.is_floating_point() or p.is_complex())
+        }
 
     def _members(self) -> list[object]:
         return [item for table in self._tables for item in table.values()]

@@ -30,7 +30,7 @@ def require_whole(name: str, tensor: Tensor, group: dist.ProcessGroup) -> None:
 
 def require_alike(tensors: dict[str, Tensor], group: dist.ProcessGroup) -> None:
     """A broadcast between tensors of different sizes would abort the process."""
-    if _is_alone(group):
+    if is_alone(group):
         return
     local = {name: compat.local_part(tensor) for name, tensor in tensors.items()}
     lines = [f"{n} {t.dtype} {list(t.shape)}{' on meta' * t.is_meta}" for n, t in local.items()]
@@ -44,7 +44,7 @@ def require_alike(tensors: dict[str, Tensor], group: dist.ProcessGroup) -> None:
 
 @torch.no_grad()
 def copy_from_first(tensor: Tensor, group: dist.ProcessGroup) -> None:
-    if _is_alone(group) or tensor.is_meta:
+    if is_alone(group) or tensor.is_meta:
         return
     local = compat.local_part(tensor)
     dense = local.resolve_conj().resolve_neg().contiguous()
@@ -52,5 +52,5 @@ def copy_from_first(tensor: Tensor, group: dist.ProcessGroup) -> None:
     local.copy_(dense)
 
 
-def _is_alone(group: dist.ProcessGroup) -> bool:
+def is_alone(group: dist.ProcessGroup) -> bool:
     return group.size() == 1 or dist.get_backend(group) == "fake"

@@ -8,7 +8,7 @@ from torch import nn
 
 from comms.dispatch.eager import member_group
 from disthooks.compat import tracing
-from disthooks.parallel.replicate import replicate
+from disthooks.parallel.replicate import ignored_names, replicate
 from disthooks.parallel.sharded.sharding import shard_model
 
 M = TypeVar("M", bound=nn.Module)
@@ -18,8 +18,9 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None, *, shard: bo
     """Average the model's gradients over `group`, and return the same model.
 
     The group's first rank gives all others its weights and buffers. The model gains DDP's
-    `no_sync()` and `require_backward_grad_sync`. Call this once the model is on its device, and
-    before compiling it.
+    `no_sync()` and `require_backward_grad_sync`. Its buffers are broadcast as DDP's are, and its
+    `_ddp_params_and_buffers_to_ignore` are left alone. Call this once the model is on its device,
+    and before compiling it.
 
     With `shard=True`, each rank keeps only its part of each parameter, as a new DTensor. So make
     the optimizer afterwards. The model may then be on the meta device.
@@ -31,20 +32,27 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None, *, shard: bo
     if tracing.is_compiled(model):
         raise ValueError("the model is already compiled: use hooks.compile(data_parallel(model))")
     group = member_group(group)
-    _refuse_fsdp(model)
+    ignored = ignored_names(model)
+    if shard and ignored:
+        raise ValueError(
+            f"{min(ignored)} is in the model's _ddp_params_and_buffers_to_ignore, but shard=True "
+            "would replace it with a part of the first rank's. Shard only the other modules"
+        )
+    _refuse_fsdp(model, ignored)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if nn.parameter.is_lazy(tensor):
+        if nn.parameter.is_lazy(tensor) and name not in ignored:
             raise ValueError(f"{name} has no values yet; initialize the model before data_parallel")
     (shard_model if shard else replicate)(model, group)
     return model
 
 
-def _refuse_fsdp(model: nn.Module) -> None:
+def _refuse_fsdp(model: nn.Module, ignored: set[str]) -> None:
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    for name, module in model.named_modules(prefix="model") if fsdp else ():
+    for name, module in model.named_modules() if fsdp else ():
         if fsdp and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel):
-            example = next((name for name, _ in module.named_parameters(prefix=name)), name)
-            raise ValueError(
-                f"{example.removeprefix('model.')} is sharded by FSDP, which averages its own "
-                "gradients: leave data_parallel out"
-            )
+            names = [n for n, _ in module.named_parameters(prefix=name) if n not in ignored]
+            if names:
+                raise ValueError(
+                    f"{names[0]} is sharded by FSDP, which averages its own gradients: leave "
+                    "data_parallel out"
+                )

@@ -147,7 +147,39 @@ def noise_after_accumulation(run, model, step):
         loss(run(batch(step))).backward()
 
 
+def prehook_of_the_node(run, model, step):
+    node = torch.autograd.graph.get_gradient_edge(model.b.weight).node
+    with node.register_prehook(lambda gradients: (gradients[0] * (1 + dist.get_rank()),)):
+        loss(run(batch(step))).backward()
+
+
+def assert_hooks_see_the_same(hooks):
+    """The parts of a gradient change from step to step."""
+    jobs = (empty_batch, called_twice, empty_batch, empty_batch, use_outside, graph_break_and_tie)
+    for hooked in (True, is_odd()):
+        torch.compiler.reset()
+        mine, theirs, seen = disthooks.data_parallel(Net()), Net(), ([], [])
+        runs = [(hooks.compile(mine), mine), (DistributedDataParallel(theirs), theirs)]
+        for (run, model), calls in zip(runs, seen, strict=True):
+            if hooked:
+                model.c.weight.register_hook(lambda g, calls=calls: calls.append(g + 0) or g.tanh())
+            for step, job in enumerate(jobs):  # The gradients add up.
+                job(run, model, step)
+        assert len(seen[1]) == len(jobs) * hooked
+        torch.testing.assert_close(*seen)
+        torch.testing.assert_close(mine.c.weight.grad, theirs.c.weight.grad)
+
+
+def use_outside(run, model, step):
+    (loss(model.c.weight * batch(step, 1)) + loss(run(batch(step)))).backward()
+
+
+def graph_break_and_tie(run, model, step):
+    loss(run(model.c(batch(step)), True)).backward()
+
+
 def jobs_like_ddp(passes):
+    assert_hooks_see_the_same(disthooks.HookRegistry(passes))
     for job in (
         hook_registered_late,
         hook_on_one_rank,
@@ -164,6 +196,7 @@ def jobs_like_ddp(passes):
         eager_on_all_ranks_then_by_turns,
         local_values_in_grad,
         noise_after_accumulation,
+        prehook_of_the_node,
     ):
         assert_like_ddp(job, disthooks.HookRegistry(passes))
 
