@@ -25,6 +25,17 @@ def add_hidden_pre_hook(module: Any, hook: Callable[..., None]) -> None:
     # The table itself must stay, since the handles of earlier hooks refer to it.
     hooks.__reduce_ex__ = lambda protocol: others().__reduce_ex__(protocol)
     hooks.values = lambda: others().values()  # TorchScript reads these, and a call reads `items`.
+    # Dynamo would reuse code that it compiled for a plain copy, since it has no guard on an empty
+    # table of hooks. It does have one on the type of these two tables.
+    for name in ("_parameters", "_modules"):
+        if type(table := vars(module).get(name)) is dict:
+            vars(module)[name] = _ordered_until_copied(table)
+
+
+def _ordered_until_copied(table: dict[str, Any]) -> Any:
+    ordered: Any = OrderedDict(table)
+    ordered.__reduce_ex__ = lambda protocol: (dict, (), None, None, iter(ordered.items()))
+    return ordered
 
 
 class TracedModule:
@@ -36,7 +47,7 @@ class TracedModule:
 
     def __init__(self, name: str) -> None:
         self._graph: Any = InstructionTranslator.current_tx().output
-        self._variable = self._graph.current_tx.symbolic_locals[name].realize()
+        self._variable: Any = self._graph.current_tx.symbolic_locals[name].realize()
         self.module = self._variable.value
 
     def can_call_ahead(self) -> bool:

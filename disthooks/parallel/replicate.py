@@ -40,9 +40,9 @@ def replicate(model: nn.Module, group: dist.ProcessGroup) -> None:
     if any(name in tensors for name, _ in model.named_buffers()) and not broadcast.is_alone(group):
         key = objects_from_all(secrets.token_hex(8), group)[0]
         buffers = Buffers(model, ignored, group.group_name, f"the buffers{suffix}", key)
+    forward.watch(model)
     replica = Replica(model, group, ignored, suffix, buffers)
     vars(model).update(no_sync=replica, require_backward_grad_sync=True)
-    forward.watch(model)
 
 
 class _Models(state.Attachment):

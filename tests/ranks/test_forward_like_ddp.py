@@ -89,6 +89,7 @@ def buffers_like_ddp():
     for how in (lambda model: model, lambda model: hooks.compile(model, fullgraph=True)):
         mine, theirs = disthooks.data_parallel(stateful()), stateful()
         ddp, call = DistributedDataParallel(theirs), how(mine)
+        how(copy.deepcopy(mine))(batch(0))  # The code of a plain copy must not serve the model.
         for job in (
             *(trains, trains, accumulates, calls_twice, evaluates_changed_buffers),
             *(trains, evaluates_on_the_first_rank, trains, evaluates_changed_buffers),
