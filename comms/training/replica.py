@@ -16,7 +16,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from comms import compat
 from comms.compat import autograd
@@ -89,7 +88,7 @@ class Replica:
         self._missed: dict[str, str] | None = {}  # causes by name, until the warning is given
         by_parameter.update({id(each.parameter): each for each in self.tracked.values()})
         _replicas.add(self)
-        _watch_modules_and_optimizers()
+        _watch_modules()
 
     @property
     def syncing(self) -> bool:
@@ -288,10 +287,9 @@ def _on_accumulated(parameter: Tensor) -> None:
 
 
 @functools.cache
-def _watch_modules_and_optimizers() -> None:
+def _watch_modules() -> None:
     nn.modules.module.register_module_parameter_registration_hook(_on_parameter)
     nn.modules.module.register_module_module_registration_hook(_on_module)
-    register_optimizer_step_pre_hook(_on_step)
 
 
 def _on_parameter(owner: nn.Module, name: str, parameter: Tensor | None) -> None:
@@ -325,27 +323,8 @@ def _step_aside(ddp: Any, module: nn.Module) -> None:
 
 
 @compat.without_dynamo
-def _on_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+def check_gradients(optimizer: torch.optim.Optimizer) -> None:
     """The last chance, for gradients that came by a way with no hook of ours on it."""
-    if not _replicas or autograd.is_in_inner_step():
-        return None
-    closure = args[1] if args[1:] else kwargs.get("closure")
-    if not callable(closure):
-        return _check_gradients(optimizer)
-
-    @functools.wraps(closure)
-    def checked(*its_args: Any, **its_kwargs: Any) -> Any:
-        loss = closure(*its_args, **its_kwargs)
-        _check_gradients(optimizer)
-        return loss
-
-    if args[1:]:
-        return (args[0], checked, *args[2:]), kwargs
-    return args, kwargs | {"closure": checked}
-
-
-@compat.without_dynamo
-def _check_gradients(optimizer: torch.optim.Optimizer) -> None:
     for replica in _replicas:
         if _steps_on(optimizer, replica.hooks.late().values()):
             replica.hooks.check()

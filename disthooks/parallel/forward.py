@@ -10,7 +10,7 @@ from comms import compat
 from comms.compat import autograd
 from comms.training.replica import Replica
 from disthooks.compat import tracing
-from disthooks.compat.module_hooks import TracedModule, add_hidden_pre_hook
+from disthooks.compat.hooks import Traced, add_hidden_pre_hook
 
 
 def watch(model: nn.Module) -> None:
@@ -51,12 +51,12 @@ def _begin_ahead_of_graph(has_gradients: bool) -> bool | None:
     Returns whether the model's previous call in this graph leaves its buffers due for a broadcast,
     or None if its flag decides that.
     """
-    model = TracedModule("model")
+    model = Traced("model")
     if not model.can_call_ahead():
         return False
     *_, (had_gradients, synced) = (False, None), *model.calls_ahead()
     model.call_ahead(begin, has_gradients, model.assigned("require_backward_grad_sync"))
-    has_buffers = next(model.module.buffers(), None) is not None
+    has_buffers = next(model.value.buffers(), None) is not None
     return had_gradients and has_buffers and not model.is_in_subgraph() and synced
 
 

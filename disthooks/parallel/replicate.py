@@ -10,7 +10,7 @@ from comms.job import state
 from comms.training.buffers import Buffers
 from comms.training.replica import Replica, by_parameter
 from comms.transport.backend import objects_from_all
-from disthooks.parallel import broadcast, forward
+from disthooks.parallel import broadcast, forward, stepping
 
 
 def ignored_names(model: nn.Module) -> set[str]:
@@ -41,6 +41,7 @@ def replicate(model: nn.Module, group: dist.ProcessGroup) -> None:
         key = objects_from_all(secrets.token_hex(8), group)[0]
         buffers = Buffers(model, ignored, group.group_name, f"the buffers{suffix}", key)
     forward.watch(model)
+    stepping.watch()
     replica = Replica(model, group, ignored, suffix, buffers)
     vars(model).update(no_sync=replica, require_backward_grad_sync=True)
 

@@ -49,10 +49,23 @@ def in_a_hook_of_the_node(run, model):
     loss(run(batch(0))).backward()
 
 
+class Own(torch.optim.Optimizer):
+    """Unlike PyTorch's, it compiles into one graph."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter -= group["lr"] * parameter.grad
+
+
 def steps_on_the_average():
-    def check(write, how, step):
+    def check(write, how, step, kind=torch.optim.SGD):
         model = disthooks.data_parallel(Net())
-        run, optimizer, expected = how(model), torch.optim.SGD(model.parameters(), 1.0), []
+        run, optimizer, expected = how(model), kind(model.parameters(), 1.0), []
 
         def closure():
             optimizer.zero_grad()
@@ -75,8 +88,13 @@ def steps_on_the_average():
             check(write, how, lambda optimizer, closure: optimizer.step(closure))
         check(in_a_hook_of_the_node, how, plainly)
     check(by_autograd_grad, how, lambda optimizer, closure: optimizer.step(closure=closure))
-    compiled = lambda optimizer: torch.compile(optimizer.step, backend="eager")  # noqa: E731
-    check(by_autograd_grad, how, lambda optimizer, closure: (closure(), compiled(optimizer)()))
+
+    def compiled(optimizer, closure):
+        closure()
+        torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=type(optimizer) is Own)()
+
+    for kind in (torch.optim.SGD, Own):
+        check(by_autograd_grad, how, compiled, kind)
 
 
 def large_gradients():

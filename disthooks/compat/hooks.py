@@ -1,4 +1,4 @@
-"""A forward pre-hook that leaves no trace in a model's copies, nor in its compiled graphs."""
+"""Hooks that leave no trace in a model's copies, nor in compiled graphs."""
 
 import weakref
 from collections import OrderedDict
@@ -9,7 +9,7 @@ from disthooks.compat.private import InstructionTranslator, dynamo
 
 _KEY = -1  # of our hook. It is the same in all models, so that they can share compiled code.
 _calls: weakref.WeakKeyDictionary[Any, dict[int, list[tuple[Any, ...]]]] = (
-    weakref.WeakKeyDictionary()  # by graph, and by the module's id
+    weakref.WeakKeyDictionary()  # by graph, and by the object's id
 )
 
 
@@ -38,8 +38,8 @@ def _ordered_until_copied(table: dict[str, Any]) -> Any:
     return ordered
 
 
-class TracedModule:
-    """The module in a local variable of the function that Dynamo is tracing now.
+class Traced:
+    """The object in a local variable of the function that Dynamo is tracing now.
 
     With it, a hook can have Python code run ahead of the graph. A graph break would cost the
     overlap, and an op in the graph would keep identical models from sharing that graph.
@@ -48,11 +48,14 @@ class TracedModule:
     def __init__(self, name: str) -> None:
         self._graph: Any = InstructionTranslator.current_tx().output
         self._variable: Any = self._graph.current_tx.symbolic_locals[name].realize()
-        self.module = self._variable.value
+        self.value = self._variable.value
 
     def can_call_ahead(self) -> bool:
-        """False in an export, and for a module that the traced code itself has made."""
+        """False in an export, and for an object that the traced code itself has made."""
         return not self._graph.export and self._variable.source is not None
+
+    def may_break_graph(self) -> bool:
+        return not self._graph.root_tx.one_graph
 
     def is_in_subgraph(self) -> bool:
         """As in the body of a checkpoint or of `torch.cond`."""
@@ -66,12 +69,12 @@ class TracedModule:
         return effects.load_attr(self._variable, attribute).as_python_constant()
 
     def calls_ahead(self) -> list[tuple[Any, ...]]:
-        """The constants of each `call_ahead` for this module in this graph."""
-        by_module = _calls.setdefault(self._graph.tracing_context, {})
-        return by_module.setdefault(id(self.module), [])
+        """The constants of each `call_ahead` for this object in this graph."""
+        by_object = _calls.setdefault(self._graph.tracing_context, {})
+        return by_object.setdefault(id(self.value), [])
 
     def call_ahead(self, function: Callable[..., None], *constants: Any) -> None:
-        """Each run of the compiled code begins with `function(module, *constants)`."""
+        """Each run of the compiled code begins with `function(value, *constants)`."""
         self.calls_ahead().append(constants)
         code = dynamo.codegen.PyCodegen(self._graph.root_tx)
         code.add_push_null(lambda: code.load_import_from(function.__module__, function.__name__))
