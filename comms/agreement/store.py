@@ -2,10 +2,10 @@
 
 import contextlib
 import json
+import socket
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -25,10 +25,18 @@ class JobStore:
     that there is nothing else to read.
     """
 
-    def __init__(self, store: dist.Store, wanted: Callable[[], bool] = lambda: True) -> None:
-        """A call that fails is tried again, on a new connection, while it is `wanted`."""
+    def __init__(
+        self, store: dist.Store, wanted: Callable[[], bool] = lambda: True, may_return: bool = True
+    ) -> None:
+        """A call that fails is tried again, on a new connection, while it is `wanted`.
+
+        That goes on for `PATIENCE` if the store `may_return`, and else for two seconds.
+        """
+        self.is_lost = False  # From then on, every call raises a `DistError` at once.
+        self._cause = "it no longer answers"
+        self._reconnecting = threading.Lock()
         self._store: Any = store
-        self._wanted = wanted
+        self._wanted, self._patience = wanted, PATIENCE if may_return else 2.0
         self._failing_since: float | None = None
         self.root = dist.PrefixStore("disthooks", store)
         self.epoch = self.root.add("epoch", 1)
@@ -40,8 +48,9 @@ class JobStore:
         self.ring()
 
     def seconds_down(self) -> float:
+        """For how long the store has been tried again. 0 once it is lost."""
         since = self._failing_since
-        return 0.0 if since is None else time.monotonic() - since
+        return 0.0 if since is None or self.is_lost else time.monotonic() - since
 
     def ring(self) -> None:
         self._call("add", "news", 1)
@@ -128,33 +137,43 @@ class JobStore:
         self._call("append", f"list/{name}", f"{json.dumps(value)},")
 
     def listed(self, name: str) -> list[Any]:
-        return parse_list(self._call("compare_set", f"list/{name}", "?", "?"))
+        entries = self._call("compare_set", f"list/{name}", "?", "?")
+        return _parse(b"[%s]" % entries[:-1]) or []
+
+    def count(self, name: str, amount: int) -> int:
+        """Add to a counter that all epochs share."""
+        return int(self._call("add", f"count/{name}", amount))
 
     def add(self, key: str, amount: int) -> int:
         return int(self._call("add", self._key(key), amount))
 
     def _call(self, method: str, *args: Any) -> Any:
-        while True:
+        while not self.is_lost:
             try:
-                result = getattr(self.root, method)(*args)
-            except (dist.DistError, OSError):
-                self._failing_since = self._failing_since or time.monotonic()
-                if self.seconds_down() > PATIENCE or not self._wanted():
-                    raise
-                time.sleep(min(0.05 + self.seconds_down(), 2))
-                self._reconnect()
+                result = getattr(root := self.root, method)(*args)
+            except (dist.DistError, OSError) as error:
+                with self._reconnecting:
+                    if self.root is root:  # Or another thread has seen to it.
+                        self._reconnect(str(error).partition("\n")[0])
             else:
                 self._failing_since = None
                 return result
+        raise dist.DistStoreError(self._cause)
 
-    def _reconnect(self) -> None:
-        timeout = self._store.timeout
-        self._store.set_timeout(timedelta(seconds=1))  # A clone takes this long to give up.
-        with contextlib.suppress(dist.DistError, OSError):
-            fresh = own_connection(self._store)
-            fresh.set_timeout(timeout)
-            self.root = dist.PrefixStore("disthooks", fresh)
-        self._store.set_timeout(timeout)
+    def _reconnect(self, cause: str) -> None:
+        """Ends with a new connection, or with the store lost."""
+        self._failing_since = self._failing_since or time.monotonic()
+        while not self.is_lost:
+            if self.seconds_down() > self._patience or not self._wanted():
+                self._cause, self.is_lost = cause, True
+                return
+            time.sleep(min(0.05 + self.seconds_down() / 4, 1))
+            # PyTorch would try for minutes, and print a stack trace each time.
+            inner = without_prefixes(self._store)
+            if not isinstance(inner, dist.TCPStore) or listens(inner.host, inner.port):
+                with contextlib.suppress(dist.DistError, OSError):
+                    self.root = dist.PrefixStore("disthooks", own_connection(self._store))
+                    return
 
     def _key(self, key: str) -> str:
         return f"{self.epoch}/{key}"
@@ -170,10 +189,23 @@ def own_connection(store: Any) -> Any:
         return store
 
 
-def can_be_monitored(store: dist.Store) -> bool:
-    """Whether the store has the methods that `JobStore` needs. `EtcdStore` does not."""
+def listens(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
+def without_prefixes(store: dist.Store) -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
+    return store
+
+
+def can_be_monitored(store: dist.Store) -> bool:
+    """Whether the store has the methods that `JobStore` needs. `EtcdStore` does not."""
+    store = without_prefixes(store)
     if isinstance(store, dist.TCPStore | dist.FileStore | dist.HashStore):
         return True
     probe: Any = dist.PrefixStore("disthooks/probe", store)
@@ -192,8 +224,3 @@ def _parse(data: bytes) -> Any:
         return json.loads(data)
     except ValueError:
         return None
-
-
-def parse_list(data: bytes) -> list[Any]:
-    """Takes JSON values that were appended to one key, each with a comma behind it."""
-    return _parse(b"[%s]" % data[:-1]) or []
