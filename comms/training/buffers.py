@@ -40,7 +40,7 @@ class Buffers:
         self._collective_due = True  # Unlike `_due`, this is the same on all ranks.
         self._published: list[str] = []  # keys in the store
         self._expired: list[str] = []  # those that no rank will read any more
-        self._awaits_readers = True
+        self._has_store = self._awaits_readers = True
 
     def before_training(self, syncs: bool) -> None:
         """All ranks are beginning a forward pass with gradients."""
@@ -52,8 +52,7 @@ class Buffers:
     def before_evaluating(self) -> None:
         """This rank is beginning a forward pass without gradients."""
         if self._due:
-            has_store = communicator_for(self._group_name).checked
-            self._share(self._through_store if has_store else self._broadcast)
+            self._share(self._through_store)
         self._due = False
 
     def broadcast(self) -> None:
@@ -88,13 +87,18 @@ class Buffers:
         return call.pending([mine], overwrite=True).result()[0].view(torch.uint8)
 
     def _through_store(self, flat: Tensor) -> Tensor:
+        """With no store, all ranks must make the call, as under DDP."""
+        if not (self._has_store and communicator_for(self._group_name).checked):
+            return self._broadcast(flat)
         store, prefix = compat.default_store(), f"{self._key}/{self._round}"
         on_cpu = flat.cpu()
         values = {f"{prefix}/{n}": each for n, each in enumerate(on_cpu.split(_VALUE_BYTES))}
-        if compat.group_named(self._group_name).rank():
-            self._read(store, prefix, values)
-        else:
-            self._publish(store, prefix, values)
+        exchange = self._read if compat.group_named(self._group_name).rank() else self._publish
+        try:
+            exchange(store, prefix, values)
+        except dist.DistError:
+            self._has_store = False
+            return self._broadcast(flat)
         return on_cpu
 
     def _publish(self, store: dist.Store, prefix: str, values: dict[str, Tensor]) -> None:
@@ -107,9 +111,10 @@ class Buffers:
         self._published += [*values, f"{prefix}/size", f"{prefix}/readers"]
         # The store may end with this process. If the others stay away once, they are not expected.
         others = compat.group_named(self._group_name).size() - 1
-        self._awaits_readers = self._awaits_readers and wait_briefly(
-            lambda: store.add(f"{prefix}/readers", 0) == others, _SECONDS_FOR_READERS
-        )
+        with contextlib.suppress(dist.DistError):  # They may have read it all the same.
+            self._awaits_readers = self._awaits_readers and wait_briefly(
+                lambda: store.add(f"{prefix}/readers", 0) == others, _SECONDS_FOR_READERS
+            )
 
     def _read(self, store: dist.Store, prefix: str, values: dict[str, Tensor]) -> None:
         communicator = communicator_for(self._group_name)
@@ -129,4 +134,5 @@ class Buffers:
             )
         for key, value in values.items():
             value.copy_(torch.frombuffer(bytearray(store.get(key)), dtype=torch.uint8))
-        store.add(f"{prefix}/readers", 1)
+        with contextlib.suppress(dist.DistError):
+            store.add(f"{prefix}/readers", 1)

@@ -204,8 +204,8 @@ def swapped(what, compiles, first_swap):
     [
         ("models", False, 3, 2),
         ("models", True, 0, "aab"),
-        ("models", True, 3, 3),
-        ("blocks", True, 3, 2),
+        ("models", True, 3, "aab"),
+        ("blocks", True, 3, "ab"),
     ],
 )
 def test_twins_are_told_apart(what, compiles, first_swap, ranks):

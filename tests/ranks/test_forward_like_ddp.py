@@ -15,7 +15,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import disthooks
-from tests.helpers import assert_same_on_all_ranks, graphs_compiled, on_ranks, started
+from tests.helpers import (
+    assert_same_on_all_ranks,
+    cpu_only,
+    free_port,
+    graphs_compiled,
+    on_ranks,
+    started,
+)
+from tests.ranks.test_do_no_harm import at_a_store_that_goes_away
 from tests.ranks.test_like_ddp import Net, batch, loss
 
 
@@ -127,6 +135,26 @@ def buffers_like_ddp():
 @pytest.mark.parametrize("ranks", [2, "aab"])
 def test_buffers_follow_ddps_rule(ranks):
     on_ranks(buffers_like_ddp, ranks)
+
+
+def large_buffers_and_a_lost_store(port):
+    take_away = at_a_store_that_goes_away(port)
+    model = nn.Linear(4, 4)
+    model.register_buffer("table", torch.zeros(3_000_001))
+    disthooks.data_parallel(model)
+    for step in range(3):
+        if step == 2:
+            take_away()
+        model(batch(0)).sum().backward()
+        model.table.fill_(step + dist.get_rank())
+        with torch.no_grad():
+            model(batch(0))
+        assert model.table.unique() == step
+
+
+@cpu_only
+def test_evaluation_with_large_buffers_and_without_the_store():
+    on_ranks(large_buffers_and_a_lost_store, "aab", free_port())
 
 
 def no_sync_like_ddp():
