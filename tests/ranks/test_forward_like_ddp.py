@@ -44,6 +44,14 @@ class Codebook(nn.Linear):
         return y
 
 
+class CallableTwice(DistributedDataParallel):
+    """In torch 2.11, DDP's broadcast makes autograd refuse a second call of BatchNorm."""
+
+    def _sync_buffers(self):
+        with torch.autograd._unsafe_preserve_version_counter(tuple(self.module.buffers())):
+            super()._sync_buffers()
+
+
 def stateful():
     torch.manual_seed(0)
     return nn.Sequential(Codebook(), nn.BatchNorm1d(4))
@@ -96,7 +104,7 @@ def buffers_like_ddp():
     hooks = disthooks.HookRegistry()
     for how in (lambda model: model, lambda model: hooks.compile(model, fullgraph=True)):
         mine, theirs = disthooks.data_parallel(stateful()), stateful()
-        ddp, call = DistributedDataParallel(theirs), how(mine)
+        ddp, call = CallableTwice(theirs), how(mine)
         how(copy.deepcopy(mine))(batch(0))  # The code of a plain copy must not serve the model.
         for job in (
             *(trains, trains, accumulates, calls_twice, evaluates_changed_buffers),
@@ -116,7 +124,7 @@ def buffers_like_ddp():
 
     compiled, before = hooks.compile(twice, fullgraph=True), graphs_compiled()
     mine, theirs = disthooks.data_parallel(stateful()), stateful()
-    ddp = DistributedDataParallel(theirs)
+    ddp = CallableTwice(theirs)
     for step in range(3):
         compiled(mine, batch(step)).backward(), twice(ddp, batch(step)).backward()
         assert_same_state(mine, theirs, "twice in a graph")
