@@ -47,7 +47,8 @@ class Traced:
 
     def __init__(self, name: str) -> None:
         self._graph: Any = InstructionTranslator.current_tx().output
-        self._variable: Any = self._graph.current_tx.symbolic_locals[name].realize()
+        variables: Any = self._graph.current_tx.symbolic_locals
+        self._variable = variables[name].realize()
         self.value = self._variable.value
 
     def can_call_ahead(self) -> bool:
