@@ -1,7 +1,6 @@
 """`disthooks replay`: runs passes again on dumped graphs, on a fake process group."""
 
 import contextlib
-import json
 import os
 import sys
 import tempfile
@@ -15,7 +14,9 @@ from comms.job import state
 from disthooks import pipeline
 from disthooks.compat import tracing
 from disthooks.driver.runner import Runner, Settings
+from disthooks.dump import limits
 from disthooks.dump.reader import RECORD, Dump, GraphDump, open_dump, open_graph
+from disthooks.dump.records import read_json
 from disthooks.dump.report import render_report, title
 from disthooks.errors import BadInput, PassError
 from disthooks.graph import serialize
@@ -101,7 +102,9 @@ def _load(folder: Path, stages: tuple[str, str]) -> GraphModule:
     for path in (folder / f"{stage}.graph.json" for stage in stages):
         if path.exists():
             try:
-                return serialize.from_json(json.loads(path.read_bytes()))
+                nodes = read_json(path)
+                limits.require_at_most(len(nodes), limits.LINES, "nodes")
+                return serialize.from_json(nodes)
             except Exception as error:
-                raise BadInput(f"{path} is damaged: {error!r}") from error
+                raise BadInput(f"{path} is damaged or too large: {error!r}") from error
     raise BadInput(f"{folder} holds no graph to replay")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from disthooks.dump import limits
 from disthooks.dump.layout import name_ranks, printable, table
 from disthooks.dump.reader import Dump, GraphDump
 
@@ -63,7 +64,8 @@ def conclusion(dump: Dump) -> tuple[Verdict, str]:
 def compare(dump: Dump) -> tuple[Verdict, str]:
     """Whether the ranks agree, and the words for it."""
     # A rank that lacks one of its graphs would seem to part from the others.
-    whole = {rank: own for rank, own in dump.ranks.items() if rank not in dump.unreadable.values()}
+    lacking = set(dump.unreadable.values())
+    whole = {rank: own for rank, own in dump.ranks.items() if rank not in lacking}
     parting = _parting(replace(dump, ranks=whole))
     if dump.unreadable:
         records = table([(str(path),) for path in dump.unreadable])
@@ -123,7 +125,7 @@ def _comparable(dump: Dump) -> Iterator[tuple[str, dict[int, list[GraphDump]]]]:
         for c in s["collectives"]
     }
     for rank_set in sorted(rank_sets):
-        members[rank_set] = {rank for rank in dump.ranks if rank in _members(rank_set)}
+        members[rank_set] = _present(_members(rank_set), dump)
     # A backward graph may compile early or late, so it lines up only with other backward graphs.
     for rank_set, backward, again in itertools.product(members, (False, True), (False, True)):
         chosen = {
@@ -143,10 +145,16 @@ def _comparable(dump: Dump) -> Iterator[tuple[str, dict[int, list[GraphDump]]]]:
             yield rank_set, chosen
 
 
+def _present(members: Sequence[int], dump: Dump) -> set[int]:
+    if isinstance(members, range):
+        return {rank for rank in dump.ranks if rank in members}
+    return dump.ranks.keys() & members
+
+
 def _members(rank_set: str) -> Sequence[int]:
     try:
         if ":" in rank_set:
-            return range(*map(int, rank_set.split(":")))
+            return range(*map(int, rank_set.split(":")))[: limits.RANKS]
         return [int(rank) for rank in rank_set.split(",")]
     except (TypeError, ValueError):
         return []
@@ -161,20 +169,22 @@ def _streams(
         if (last := key_of(graph.steps[-1])) in keys:
             keys = keys[: keys.index(last) + 1]
     streams: Streams = {rank: [] for rank in graphs_by_rank}
+    wanted = set(keys)
     for rank, own in graphs_by_rank.items():
         for graph in own:
-            steps = [step for step in graph.steps if key_of(step) in keys] or graph.steps[:1]
+            steps = [step for step in graph.steps if key_of(step) in wanted] or graph.steps[:1]
             streams[rank] += [c for c in steps[-1]["collectives"] if c["circle"] == rank_set]
     return streams
 
 
 def _first_difference(streams: Streams, rank_set: str) -> int | None:
+    members = _members(rank_set)
     for position, row in enumerate(itertools.zip_longest(*streams.values())):
         if None in row:
             return position
         entries = [_DEFAULTS | collective["entry"] for collective in row]
         splits = {rank: entry["splits"] for rank, entry in zip(streams, entries, strict=True)}
-        if not (_alike(entries) and _splits_fit(splits, _members(rank_set))):
+        if not (_alike(entries) and _splits_fit(splits, members)):
             return position
     return None
 

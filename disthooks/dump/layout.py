@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from typing import Any, TextIO
 
+_WIDEST_PADDING = 200  # One very long cell must not lengthen every row.
+
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 3`, or `ranks 0-2, 5`. `comms` has its like, but importing that imports torch."""
@@ -19,7 +21,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*rows, strict=True)]
     lines = ("  ".join(cell.ljust(w) for cell, w in zip(row, widths, strict=True)) for row in rows)
     return "\n".join(f"  {printable(line.rstrip())}" for line in lines)
 
@@ -32,7 +34,9 @@ def html_table(rows: Sequence[Sequence[str]], headings: Sequence[str] = ()) -> s
 
 def printable(text: str) -> str:
     """A dump may come from anyone, so its text must not steer the terminal."""
-    return "".join(char if char.isprintable() else "?" for char in text)
+    if text.isprintable():
+        return text
+    return text.translate({ord(char): "?" for char in set(text) if not char.isprintable()})
 
 
 def printable_lines(text: str) -> str:

@@ -1,6 +1,5 @@
 """`disthooks report --html`: one page, with no script and nothing to fetch."""
 
-import difflib
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import Any
 from disthooks.dump import report
 from disthooks.dump.diff import Verdict, compare, step_keys
 from disthooks.dump.layout import html_table, name_ranks, size_text
+from disthooks.dump.lines import changed_lines
 from disthooks.dump.reader import Dump, GraphDump
 
 _MAX_COLUMNS = 8  # variants of one graph that are shown in full
@@ -73,29 +73,39 @@ def _summary(graphs: Sequence[GraphDump]) -> str:
 
 
 def _graph(graph: GraphDump) -> str:
-    texts = [graph.text(step) for step in graph.steps]
-    parts = [_timeline(graph.steps[-1])]
-    parts.append(f"<details><summary>input</summary><pre>{escape(texts[0])}</pre></details>")
-    for step, (before, after) in zip(graph.steps[1:], itertools.pairwise(texts), strict=True):
+    parts, before, files = [_timeline(graph.steps[-1])], None, set()
+    for step in graph.steps:
         name = escape(step["name"])
-        if before == after:
-            parts.append(f"<div class=faint>{name}: no change</div>")
-            continue
-        lines = list(
-            difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=2)
-        )[2:]
-        added, removed = (sum(line[0] == sign for line in lines) for sign in "+-")
-        tags = {"+": "ins", "-": "del"}
-        body = "\n".join(
-            f"<{(tag := tags.get(line[0], 'span'))}>{escape(line)}</{tag}>" for line in lines
-        )
-        parts.append(
-            f"<details><summary>{name}: +{added} &minus;{removed}</summary>"
-            f"<pre>{body}</pre></details>"
-        )
+        try:
+            if step["file"] in files:
+                raise ValueError("it belongs to an earlier step")
+            after = graph.lines(step)
+        except ValueError as error:
+            note = escape(f"left out {step['file']}: {error}")
+            parts.append(f"<div class=faint>{name}: {note}</div>")
+            after = None
+        else:
+            parts.append(_step(name, before, after))
+        before = after
+        files.add(step["file"])
     if graph.failure:
         parts.append(f"<pre class=part>{escape(graph.failure)}</pre>")
     return "".join(parts)
+
+
+def _step(name: str, before: list[str] | None, after: list[str]) -> str:
+    """What the step changed. Without the graph before it, the whole graph."""
+    if before == after:
+        return f"<div class=faint>{name}: no change</div>"
+    if before is None:
+        shown = list(map(escape, after))
+    else:
+        lines, tags = list(changed_lines(before, after)), {"+": "ins", "-": "del"}
+        added, removed = (sum(line[0] == sign for line in lines) for sign in "+-")
+        name += f": +{added} &minus;{removed}"
+        shown = [f"<{(tag := tags.get(line[0], 'span'))}>{escape(line)}</{tag}>" for line in lines]
+    body = "\n".join(shown)
+    return f"<details><summary>{name}</summary><pre>{body}</pre></details>"
 
 
 def _timeline(step: dict[str, Any]) -> str:

@@ -1,11 +1,19 @@
 """Opens a dump folder as plain data. Imports no torch, and executes nothing that it finds."""
 
-import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from disthooks.dump.records import choose_run, find_runs, fits, missing_ranks, read_record
+from disthooks.dump import limits
+from disthooks.dump.records import (
+    choose_run,
+    find_runs,
+    fits,
+    missing_ranks,
+    read_json,
+    require_record,
+)
 from disthooks.errors import BadInput
 
 FORMAT = 1
@@ -68,14 +76,14 @@ class GraphDump:
         failure = self.record.get("failure")
         return str(failure.get("message")) if isinstance(failure, dict) else None
 
-    def text(self, step: dict[str, Any]) -> str:
+    def lines(self, step: dict[str, Any]) -> list[str]:
+        """The graph after that step. Raises ValueError, with the cause, if it cannot be read."""
         path = self.folder / Path(step["file"]).name
-        try:
-            if path.is_symlink():
-                return "(not a plain file)\n"
-            return path.read_text("utf-8-sig", "replace")
-        except (OSError, ValueError):
-            return "(this file is missing)\n"
+        if os.path.islink(path):
+            raise ValueError("it is not a plain file")
+        text = limits.read_bytes(path, limits.SMALL_FILE_BYTES).decode("utf-8-sig", "replace")
+        limits.require_at_most(len(lines := text.splitlines()), limits.LINES, "lines")
+        return lines
 
 
 @dataclass
@@ -94,15 +102,19 @@ class Dump:
 
 
 def open_graph(folder: Path) -> GraphDump:
-    return GraphDump(folder, read_record(folder / RECORD, FORMAT, _RECORD, folder))
+    record = require_record(read_json(folder / RECORD), FORMAT, _RECORD, folder)
+    limits.require_at_most(len(record["steps"]), limits.STEPS, "steps")
+    limits.require_at_most(len(record["passes"]), limits.STEPS, "passes")
+    rank_sets = {each["circle"] for step in record["steps"] for each in step["collectives"]}
+    limits.require_at_most(max(len(rank_sets), len(record["groups"])), limits.GROUPS, "groups")
+    return GraphDump(folder, record)
 
 
-def _read_traffic(path: Path) -> dict[str, Any] | None:
-    try:
-        traffic = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return None
-    return traffic if fits(traffic, _TRAFFIC) and traffic["host"] else None
+def _read_traffic(path: Path) -> dict[str, Any]:
+    traffic = read_json(path, limits.SMALL_FILE_BYTES)
+    if not (fits(traffic, _TRAFFIC) and traffic["host"]):
+        raise ValueError("it is damaged")
+    return traffic
 
 
 def open_dump(root: Path, run: str | None = None) -> Dump:
@@ -112,10 +124,11 @@ def open_dump(root: Path, run: str | None = None) -> Dump:
     run, notes = choose_run(root, runs, run)
     dump = Dump(run, {}, notes)
     for rank, folders in sorted(runs[dump.run].items()):
-        if traffic := _read_traffic(counts := folders[0].with_name(TRAFFIC)):
-            dump.traffic[rank] = traffic
-        elif counts.exists():
-            dump.notes.append(f"left out {counts}: it is damaged")
+        if (counts := folders[0].with_name(TRAFFIC)).exists():
+            try:
+                dump.traffic[rank] = _read_traffic(counts)
+            except ValueError as error:
+                dump.notes.append(f"left out {counts}: {error}")
         for folder in sorted(folders):
             try:
                 graph_dump = open_graph(folder)
@@ -130,6 +143,11 @@ def open_dump(root: Path, run: str | None = None) -> Dump:
                 dump.notes.append(f"rank {rank}: {ending}")
     if not dump.ranks:
         raise BadInput("\n".join([f"no record in {root} can be read", *dump.notes]))
+    steps = (step for graphs in dump.ranks.values() for graph in graphs for step in graph.steps)
+    if (count := len({(step["stage"], step["name"]) for step in steps})) > limits.STEPS:
+        raise BadInput(
+            f"run {run} has {count:,} different steps, and the limit is {limits.STEPS:,}"
+        )
     for graphs in dump.ranks.values():
         graphs.sort(key=lambda graph: graph.record["graph"])
     dump.notes += missing_ranks({*dump.ranks, *dump.unreadable.values()}, dump.world_size, "dump")

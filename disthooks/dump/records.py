@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from disthooks.dump import limits
 from disthooks.errors import BadInput
 
 Runs = dict[str, dict[int, list[Path]]]  # by run and rank
@@ -32,24 +33,29 @@ def choose_run(root: Path, runs: Collection[str], run: str | None) -> tuple[str,
     return run or max(runs), [note] if len(runs) > 1 and run is None else []
 
 
-def read_record(path: Path, version: int, shape: Any, named: Path) -> dict[str, Any]:
-    """Raises ValueError if the record is damaged, and BadInput if it is from the future."""
+def read_json(path: Path, limit: int = limits.FILE_BYTES) -> Any:
+    """Raises ValueError if the file is damaged or too large."""
     try:
-        record = json.loads(path.read_bytes())
-    except (OSError, RecursionError) as error:
+        return json.loads(limits.read_bytes(path, limit))
+    except (RecursionError, MemoryError) as error:
         raise ValueError(f"cannot read it ({type(error).__name__})") from error
+
+
+def require_record(record: Any, version: int, shape: Any, named: Path) -> dict[str, Any]:
+    """Raises ValueError if the record is damaged, and BadInput if it is from the future."""
     found = record.get("format") if isinstance(record, dict) else None
     if isinstance(found, int) and found > version:
         raise BadInput(
             f"{named} has format {found}; this disthooks reads up to {version}. Upgrade it"
         )
     if found != version or not fits(record, shape):
-        raise ValueError("it is not a disthooks record")
+        raise ValueError("it is not a disthooks record, or has an integer of over 64 bits")
+    limits.require_at_most(record["world_size"], limits.RANKS, "ranks")
     return record
 
 
 def fits(data: Any, shape: Any) -> bool:
-    """In a shape, a key with "?" may be absent."""
+    """In a shape, a key with "?" may be absent. An integer must fit in 64 bits."""
     if isinstance(shape, dict):
         return isinstance(data, dict) and all(
             fits(data[name], inner) if (name := key.rstrip("?")) in data else name != key
@@ -59,7 +65,8 @@ def fits(data: Any, shape: Any) -> bool:
         return data is None or (fits(data, shape[0]) and len(data) == len(shape[0]))
     if isinstance(shape, list):
         return isinstance(data, list) and all(fits(item, shape[0]) for item in data)
-    return isinstance(data, shape)
+    too_large = isinstance(data, int) and abs(data) > limits.LARGEST_INTEGER
+    return isinstance(data, shape) and not too_large
 
 
 def missing_ranks(present: Collection[int], size: int, what: str) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 from disthooks.dump.diff import StepKey, conclusion, key_of, step_keys
 from disthooks.dump.layout import name_ranks, printable, size_text, table
 from disthooks.dump.reader import Dump, GraphDump
+from disthooks.dump.records import fits
 from disthooks.errors import HIDDEN_COLLECTIVES
 
 HEADINGS = ("pass", "collectives", "payload", "compile time", "did")
@@ -48,7 +49,7 @@ def effects(graphs: Sequence[GraphDump]) -> list[tuple[str, ...]]:
                 effect.collectives[side] += len(carried(step))
                 effect.nbytes[side] += sum(each["bytes"] or 0 for each in step["collectives"])
             effect.seconds += after["seconds"]
-            effect.counts.update({k: n for k, n in after["counts"].items() if isinstance(n, int)})
+            effect.counts.update({k: n for k, n in after["counts"].items() if fits(n, int)})
     return [
         (
             name,

@@ -1,6 +1,7 @@
 import codecs
 import json
 import os
+import random
 import shlex
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import torch
 from disthooks import HookRegistry, PassError
 from disthooks.cli import main
 from disthooks.compat.tracing import fake_world
+from disthooks.dump.lines import changed_lines
 from tests.helpers import ROOT, all_gather, all_reduce, all_to_all, environment, python
 
 SAMPLE = ROOT / "tests/samples/dump-1"
@@ -206,6 +208,82 @@ def test_an_unreadable_record_neither_makes_nor_hides_a_difference(dump, cli):
     record = next(dump.glob("rank2/*/009_inference/record.json"))
     record.write_text(record.read_text().replace('"max"', '"min"'))
     assert "ranks part" in cli("diff", dump, status=2)
+
+
+def enlarge(path):
+    os.truncate(path, 4 << 30)  # It takes no room on the disk.
+
+
+def make_pipe(path):
+    path.unlink()
+    os.mkfifo(path)
+
+
+def with_keys(**changes):
+    return lambda path: path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (enlarge, "it has 4,294,967,296 bytes, and the limit is 512 MiB"),
+        (make_pipe, "it is not a plain file"),
+        (with_keys(world_size=10**9), "it has 1,000,000,000 ranks, and the limit is 1,048,576"),
+        (with_keys(groups=dict.fromkeys(range(1001))), "1,001 groups, and the limit is 1,000"),
+        (with_keys(graph=10**400), "an integer of over 64 bits"),
+    ],
+)
+def test_a_record_beyond_a_limit_is_left_out(dump, cli, damage, cause):
+    (record,) = dump.glob("rank1/*/*/record.json")
+    damage(record)
+    assert cause in cli("report", dump)
+    assert cause in cli("diff", dump, status=2)
+    assert cause in cli("replay", record.parent, status=2)
+
+
+def test_other_files_beyond_a_limit_are_left_out(dump, cli, tmp_path):
+    (graph,) = dump.glob("rank0/*/*/")
+    enlarge(graph / "00_input.txt")
+    make_pipe(graph / "02_merge.txt")
+    (graph / "04_same_host.txt").write_text("\n" * 500_001)
+    graph.with_name("traffic.json").write_text(f'{{"host": [0], "sent": {10**400}, "carried": 5}}')
+    assert "traffic.json: it is damaged" in cli("report", dump, "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    for text in ("limit is 64 MiB", "not a plain file", "limit is 500,000", "comms.check"):
+        assert text in page
+    enlarge(graph / "post.graph.json")
+    assert "the limit is 512 MiB" in cli("replay", dump, status=2)
+
+
+def test_a_rank_set_beyond_the_limit_is_still_compared(dump, cli):
+    for record in dump.rglob("record.json"):
+        record.write_text(record.read_text().replace('"0:3:1"', f'"0:{10**30}:1"'))
+    assert "ranks 0-2 agree" in cli("diff", dump)
+
+
+def test_the_page_shows_every_change_of_a_large_graph(dump, cli, tmp_path):
+    for step, path in enumerate(sorted(dump.glob("rank0/*/*/*.txt"))):
+        path.write_text("".join(f"v{i} = add({min(step, 1) * (i % 2)})\n" for i in range(50_000)))
+    cli("report", dump, "--html", page := tmp_path / "page.html")
+    assert "inductor: +25000 &minus;25000" in page.read_text()
+
+
+def test_the_changed_lines_turn_one_text_into_the_other():
+    chance = random.Random(0)
+    for _ in range(300):
+        before, after = (chance.choices("abcdefghij", k=chance.randrange(20)) for _ in range(2))
+        after = chance.choice([after, [*before, *after, *before]])
+        result, at = [], 0
+        for line in changed_lines(before, after):
+            if line[0] == "@":
+                start = int(line[4:].split(",")[0]) - 1
+                result, at = result + before[at:start], start
+            else:
+                assert line[0] == "+" or line[1] == before[at]
+                result, at = result + [line[1]] * (line[0] != "-"), at + (line[0] != "+")
+        assert result + before[at:] == after
+    moved = changed_lines([*"abcdefgh"], [*"bcdefgha"])
+    assert [line for line in moved if line[0] in "+-"] == ["-a", "+a"]
 
 
 def test_files_with_a_byte_order_mark_read_the_same(dump, cli, tmp_path):

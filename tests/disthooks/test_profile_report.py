@@ -1,6 +1,7 @@
 """`report` on the kept profile, in which rank 2 of 3 is 50 ms late, and on damaged copies of it."""
 
 import json
+import os
 import random
 import re
 import shutil
@@ -112,6 +113,15 @@ def test_a_terminal_without_accents_gets_the_report(folder):
     edit(folder, 0, lambda r: [s.update(source="modèle.py:3") for s in r["sites"]])
     out = python("-m", "disthooks", "report", str(folder), PYTHONIOENCODING="ascii").stdout
     assert "mod?le.py:3" in out
+
+
+def test_a_profile_that_is_too_large_or_no_plain_file_is_left_out(folder, report):
+    os.truncate(file_of(folder, 0), 4 << 30)
+    (pipe := file_of(folder, 1)).unlink()
+    os.mkfifo(pipe)
+    out = report(folder)
+    assert "it has 4,294,967,296 bytes, and the limit is 64 MiB" in out
+    assert f"left out {pipe}: it is not a plain file" in out
 
 
 def test_no_damage_gives_a_traceback(folder, report):

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from disthooks.dump.records import missing_ranks, read_record
+from disthooks.dump import limits
+from disthooks.dump.records import missing_ranks, read_json, require_record
 
 FORMAT = 1
 FILE = "profile.json"
+_LONGEST_LABEL = 1000  # characters. A timeline repeats it for each call.
 
 _SITE = dict.fromkeys(("group", "group_name", "kind", "op", "dtype", "source"), str)
 _STEPS = {"steps": int, "us": int, "sites": list}
@@ -50,12 +52,12 @@ class Place(NamedTuple):
     @property
     def what(self) -> str:
         words = (self.kind, self.op, self.dtype, self.codec and f"as {self.codec}")
-        return f"{' '.join(filter(None, words))} on {self.group_name!r}"
+        return f"{' '.join(filter(None, words))} on {self.group_name!r}"[:_LONGEST_LABEL]
 
     @property
     def where(self) -> str:
         names = "".join(self.names[:1]) + f" and {len(self.names) - 1} more" * (len(self.names) > 1)
-        return ", ".join(filter(None, (self.source, names))) or "no source line"
+        return ", ".join(filter(None, (self.source, names)))[:_LONGEST_LABEL] or "no source line"
 
 
 @dataclass
@@ -73,7 +75,7 @@ def open_profile(run: str, files: Mapping[int, list[Path]]) -> Profile:
     profile = Profile(run)
     for rank, (path, *_) in sorted(files.items()):
         try:
-            record = read_record(path, FORMAT, _RECORD, path)
+            record = require_record(read_json(path, limits.SMALL_FILE_BYTES), FORMAT, _RECORD, path)
             _require_tables(record)
         except ValueError as error:
             profile.notes.append(f"left out {path}: {error}")

@@ -28,13 +28,14 @@ def trace_of(profile: Profile) -> dict[str, Any]:
 
 
 def _events(rank: int, record: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    places, calls = list(map(Place.of, record["sites"])), record["recent_calls"]
+    labels = [(place.what, place.where) for place in map(Place.of, record["sites"])]
+    calls = record["recent_calls"]
     for began, ended, compiles in record["recent_steps"]:
         yield _span("step with compile time" if compiles else "step", _STEPS, began, ended)
     tracks = {_STEPS: "steps", _BLOCKED: "blocked"}
     busy: list[tuple[int, int]] = []  # until when, and which track
     for site, number, began, started, awaited, ended in sorted(calls, key=lambda call: call[2]):
-        what, details = places[site].what, {"where": places[site].where, "number": number}
+        what, details = labels[site][0], {"where": labels[site][1], "number": number}
         yield _span(what, _BLOCKED, began, started, args=details)
         if ended > started:
             yield _span(f"wait for {what}", _BLOCKED, awaited, ended, args=details)
