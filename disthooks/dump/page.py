@@ -73,7 +73,8 @@ def _summary(graphs: Sequence[GraphDump]) -> str:
 
 
 def _graph(graph: GraphDump) -> str:
-    parts, before, files = [_timeline(graph.steps[-1])], None, set()
+    parts, files = [_timeline(graph.steps[-1])], set()
+    before: list[str] | None = None
     for step in graph.steps:
         name = escape(step["name"])
         try:
@@ -83,10 +84,10 @@ def _graph(graph: GraphDump) -> str:
         except ValueError as error:
             note = escape(f"left out {step['file']}: {error}")
             parts.append(f"<div class=faint>{name}: {note}</div>")
-            after = None
+            before = None
         else:
             parts.append(_step(name, before, after))
-        before = after
+            before = after
         files.add(step["file"])
     if graph.failure:
         parts.append(f"<pre class=part>{escape(graph.failure)}</pre>")

@@ -83,7 +83,7 @@ class GraphDump:
             raise ValueError("it is not a plain file")
         text = limits.read_bytes(path, limits.SMALL_FILE_BYTES).decode("utf-8-sig", "replace")
         limits.require_at_most(len(lines := text.splitlines()), limits.LINES, "lines")
-        return lines
+        return [line for line in map(str.rstrip, lines) if line]
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import json
 import re
+import reprlib
 from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
@@ -37,6 +38,8 @@ def read_json(path: Path, limit: int = limits.FILE_BYTES) -> Any:
     """Raises ValueError if the file is damaged or too large."""
     try:
         return json.loads(limits.read_bytes(path, limit))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON ({error})") from error
     except (RecursionError, MemoryError) as error:
         raise ValueError(f"cannot read it ({type(error).__name__})") from error
 
@@ -48,25 +51,44 @@ def require_record(record: Any, version: int, shape: Any, named: Path) -> dict[s
         raise BadInput(
             f"{named} has format {found}; this disthooks reads up to {version}. Upgrade it"
         )
-    if found != version or not fits(record, shape):
-        raise ValueError("it is not a disthooks record, or has an integer of over 64 bits")
+    if found != version:
+        raise ValueError("it is not a disthooks record")
+    if problem := _misfit(record, shape):
+        raise ValueError(f"its {problem.removeprefix('/')}")
     limits.require_at_most(record["world_size"], limits.RANKS, "ranks")
     return record
 
 
 def fits(data: Any, shape: Any) -> bool:
-    """In a shape, a key with "?" may be absent. An integer must fit in 64 bits."""
-    if isinstance(shape, dict):
-        return isinstance(data, dict) and all(
-            fits(data[name], inner) if (name := key.rstrip("?")) in data else name != key
-            for key, inner in shape.items()
-        )
-    if isinstance(shape, tuple):  # a list of just this shape, or null
-        return data is None or (fits(data, shape[0]) and len(data) == len(shape[0]))
-    if isinstance(shape, list):
-        return isinstance(data, list) and all(fits(item, shape[0]) for item in data)
+    return _misfit(data, shape) is None
+
+
+def _misfit(data: Any, shape: Any) -> str | None:
+    """The path to the first value that does not fit, and what is wrong with it.
+
+    In a shape, a key with "?" may be absent, and a tuple stands for a list of one length or null.
+    """
+    if isinstance(shape, dict) and isinstance(data, dict):
+        for key, inner in shape.items():
+            if (name := key.rstrip("?")) not in data:
+                if name == key:
+                    return f"/{name} is missing"
+            elif problem := _misfit(data[name], inner):
+                return f"/{name}{problem}"
+        return None
+    if isinstance(shape, list) and isinstance(data, list):
+        for index, item in enumerate(data):
+            if problem := _misfit(item, shape[0]):
+                return f"/{index}{problem}"
+        return None
+    if isinstance(shape, tuple):
+        if isinstance(data, list) and len(data) == len(shape[0]):
+            return _misfit(data, shape[0])
+        return None if data is None else f" is not a list of {len(shape[0])}"
+    if isinstance(shape, dict | list) or not isinstance(data, shape):
+        return f" cannot be {reprlib.repr(data)}"
     too_large = isinstance(data, int) and abs(data) > limits.LARGEST_INTEGER
-    return isinstance(data, shape) and not too_large
+    return " is an integer of over 64 bits" if too_large else None
 
 
 def missing_ranks(present: Collection[int], size: int, what: str) -> list[str]:

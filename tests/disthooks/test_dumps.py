@@ -230,10 +230,12 @@ def with_keys(**changes):
         (make_pipe, "it is not a plain file"),
         (with_keys(world_size=10**9), "it has 1,000,000,000 ranks, and the limit is 1,048,576"),
         (with_keys(groups=dict.fromkeys(range(1001))), "1,001 groups, and the limit is 1,000"),
-        (with_keys(graph=10**400), "an integer of over 64 bits"),
+        (with_keys(graph=10**400), "its graph is an integer of over 64 bits"),
+        (with_keys(rank=1.0), "its rank cannot be 1.0"),
+        (with_keys(passes=[{}]), "its passes/0/name is missing"),
     ],
 )
-def test_a_record_beyond_a_limit_is_left_out(dump, cli, damage, cause):
+def test_a_record_that_is_left_out_is_named_with_the_cause(dump, cli, damage, cause):
     (record,) = dump.glob("rank1/*/*/record.json")
     damage(record)
     assert cause in cli("report", dump)
@@ -294,6 +296,8 @@ def test_files_with_a_byte_order_mark_read_the_same(dump, cli, tmp_path):
     plain = outputs()
     for path in (*dump.rglob("*.json"), *dump.rglob("*.txt")):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    for path in dump.rglob("03_bucket.txt"):  # as an editor may leave it
+        path.write_bytes(path.read_bytes().replace(b"\n", b" \r\n") + b"\r\n")
     assert outputs() == plain
     assert "ranks 0-2 agree" in cli("replay", dump)
 
