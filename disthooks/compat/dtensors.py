@@ -1,13 +1,20 @@
 """The insides of DTensor: meshes and placements as FSDP2 makes them, and its storage."""
 
-import operator
+import functools
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
 from disthooks.compat import private
+
+Handler = Callable[[Callable[[], Any], Any, Any, Any], Any]
+_table_lock = threading.RLock()
 
 
 def joined(group: dist.ProcessGroup, inner: DeviceMesh) -> DeviceMesh | None:
@@ -26,13 +33,58 @@ def rows_within(pieces: int) -> Placement:
 
 def set_values(tensor: DTensor, new: DTensor) -> None:
     """What `tensor.data = new` leaves undone."""
-    tensor._local_tensor, tensor._spec = new._local_tensor.detach(), new._spec
+    tensor._local_tensor, tensor._spec = new._local_tensor, new._spec
+    count_writes_in_shard(tensor)
 
 
-def is_detached_view(picked: DTensor, source: DTensor) -> bool:
-    """Whether indexing gave what counts as a view, but had to gather a copy for it."""
-    memories = (each._local_tensor.untyped_storage() for each in (picked, source))
-    return picked._is_view() and operator.is_not(*memories)
+def count_writes_in_shard(tensor: DTensor) -> None:
+    """Gives the local tensor, which a compiled graph saves, the DTensor's version counter."""
+    tensor._local_tensor = with_counter_of(tensor, tensor._local_tensor)
+
+
+def with_counter_of(tensor: DTensor, values: Tensor) -> Tensor:
+    """An alias of `values`. Autograd takes a write to `tensor` for a write to that alias."""
+    if tensor.is_inference() or values.is_inference():
+        return values
+    with private.without_subclasses():
+        alias = Tensor.detach(tensor)  # a plain tensor with the counter, and no memory
+    alias.data = values
+    return alias
+
+
+def is_view(tensor: DTensor) -> bool:
+    return tensor._is_view()
+
+
+def is_traced(tensor: DTensor) -> bool:
+    return type(tensor._local_tensor) is not Tensor
+
+
+def override(names: Iterable[str], handler: Handler) -> None:
+    """Has `handler(stock, op, args, kwargs)` run these ATen ops on DTensors, in all overloads.
+
+    `stock()` gives DTensor's own result.
+    """
+    for packet in (getattr(torch.ops.aten, name) for name in names):
+        for op in (getattr(packet, overload) for overload in packet.overloads()):
+            _handlers()[op] = functools.partial(_handle, handler)
+
+
+def _handlers() -> dict[Any, Any]:
+    return DTensor._op_dispatcher._custom_op_handlers
+
+
+def _handle(handler: Handler, op: Any, args: Any, kwargs: Any) -> Any:
+    def stock() -> Any:
+        """DTensor has no entry that passes over its table of handlers."""
+        with _table_lock:
+            ours = _handlers().pop(op)
+            try:
+                return op(*args, **kwargs)
+            finally:
+                _handlers()[op] = ours
+
+    return handler(stock, op, args, kwargs)
 
 
 without_overrides = private.without_overrides

@@ -17,6 +17,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import TensorVariable, VariableTracker
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as without_transforms
@@ -30,10 +31,12 @@ from torch.distributed.tensor.placement_types import _StridedShard as StridedSha
 from torch.utils import _pytree as pytree
 from torch.utils._config_module import _UNSET_SENTINEL as UNSET
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 functional_ops = torch.ops._c10d_functional
 native_autograd: Any = torch._C._autograd
 without_overrides: Any = torch._C.DisableTorchFunctionSubclass
+without_subclasses: Any = torch._C._DisableTorchDispatch
 
 
 def fake_store() -> torch.distributed.Store:

@@ -30,6 +30,7 @@ leaves, map_leaves = private.pytree.tree_leaves, private.pytree.tree_map
 functional_ops = private.functional_ops
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
 ENTRY = "disthooks_entry"  # in the meta of a graph's output: what `entry.wrap` is to get
+_STAND_INS = "disthooks_stand_ins"  # on Dynamo's output: the parameter that a node stands for
 E = TypeVar("E", bound=Exception)
 
 
@@ -58,6 +59,23 @@ def is_compiled(model: torch.nn.Module) -> bool:
 
 def is_fake(item: object) -> bool:
     return isinstance(item, FakeTensor)
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """A sparse tensor has none, nor has one inside a `torch.func` transform."""
+    return torch._C._has_storage(tensor)
+
+
+def is_wrapper_subclass(item: object) -> bool:
+    return private.is_traceable_wrapper_subclass(item)
+
+
+def composite_ops() -> dict[OpOverload, Callable[..., Any]]:
+    """The part of export's decompositions that eager PyTorch applies too."""
+    table = torch.export.default_decompositions().materialize()
+    return {
+        op: how for op, how in table.items() if isinstance(op, OpOverload) and op._can_decompose()
+    }
 
 
 def is_piece_of_split(tensor: torch.Tensor) -> bool:
@@ -180,16 +198,42 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
-    """In code that Dynamo traces: `isinstance(tensor, nn.Parameter)` holds from here on."""
+def as_parameter(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """In code that Dynamo traces: makes `tensor` stand for `parameter`.
+
+    It counts as an `nn.Parameter`, and has the parameter's `grad` and Python attributes. Setting
+    one of those breaks the graph.
+    """
     private.comptime(_relabel)
     return tensor
 
 
 def _relabel(context: Any) -> None:
-    variable = context.get_local("tensor")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    variable, parameter = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+        for name in ("tensor", "parameter")
+    )
     if variable.class_type is torch.Tensor:
         variable.class_type = torch.nn.Parameter
+    variable.mutation_type = None
+    _forward_attributes()
+    output = private.InstructionTranslator.current_tx().output
+    vars(output).setdefault(_STAND_INS, {})[variable.proxy.node] = parameter
+
+
+@functools.cache
+def _forward_attributes() -> None:
+    """Dynamo calls `dynamic_getattr` for `grad`, and for the names that a tensor's class lacks."""
+    stock, build = private.TensorVariable.dynamic_getattr, private.VariableTracker.build
+
+    def dynamic_getattr(variable: Any, tx: Any, name: str) -> Any:
+        parameter = vars(tx.output).get(_STAND_INS, {}).get(variable.proxy.node)
+        if parameter is None or (name != "grad" and hasattr(variable.class_type, name)):
+            return stock(variable, tx, name)
+        parameter.call_obj_hasattr(tx, name)  # It guards on a missing attribute too.
+        return build(tx, getattr).call_function(tx, [parameter, build(tx, name)], {})
+
+    private.TensorVariable.dynamic_getattr = dynamic_getattr  # type: ignore[assignment]
 
 
 def leave_to_eager(reason: str) -> None:
