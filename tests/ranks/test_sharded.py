@@ -190,6 +190,53 @@ def test_gathered_weights_act_as_the_parameters(compiled):
     on_ranks(like_parameters, 2, compiled)
 
 
+class Marked(nn.Linear):
+    """It reads its weight's gradient, and attributes that the script has set on that weight."""
+
+    counts = False
+
+    def forward(self, x):
+        if self.counts:
+            self.weight.scale += 1
+        scale = self.weight.scale * getattr(self.weight, "late", 1)
+        return super().forward(x) * (scale if self.weight.grad is None else -2 * scale)
+
+
+def marked(compiled):
+    model, reference = pair(lambda: Marked(7, 7))
+    run, x = disthooks.HookRegistry().compile(model) if compiled else model, batches(4, 7)[0]
+    model.weight.scale = reference.weight.scale = 2
+    for step in range(5):
+        outputs = run(x), reference(x)
+        torch.testing.assert_close(*outputs)
+        for each, output in zip((model, reference), outputs, strict=True):
+            output.sum().backward()
+            vars(each.weight).update({"late": 3} if step else {})
+            each.counts = step >= 2
+    assert model.weight.scale == reference.weight.scale == 4
+    torch.testing.assert_close(whole(model.weight.grad), reference.weight.grad)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gathered_weight_has_the_grad_and_attributes_of_its_parameter(compiled):
+    on_ranks(marked, 2, compiled)
+
+
+def head_in_the_loss():
+    model, reference = pair(lambda: stack(2))
+
+    def with_head(each, read):
+        return lambda x: each(x) @ read(each[0].up.weight).t() + read(each[1].up.bias.norm())
+
+    plain = with_head(reference, lambda weight: weight)
+    plain.zero_grad, plain.parameters = reference.zero_grad, reference.parameters
+    step_both(with_head(model, lambda weight: weight.full_tensor()), model, plain, batches(4, 7))
+
+
+def test_the_gradient_through_full_tensor_is_averaged():
+    on_ranks(head_in_the_loss, 3)
+
+
 class Pooling(nn.Module):
     def __init__(self, with_whole):
         super().__init__()

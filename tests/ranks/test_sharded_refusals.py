@@ -69,8 +69,29 @@ class Caching(nn.Linear):
         return x @ self.kept
 
 
+class SettingGrad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        weight.grad = gradient.t() @ x
+        return gradient @ weight, None
+
+
+class OwnGradient(nn.Linear):
+    def forward(self, x):
+        return SettingGrad.apply(x, self.weight)
+
+
 def late_errors():
     x = torch.ones(2, 7)
+    with pytest.raises(RuntimeError, match="sets the grad of a sharded weight"):
+        shard(OwnGradient(7, 7))(x).sum().backward()
+
     optimizer = torch.optim.SGD((model := Block()).parameters())
     shard(model)(x).sum().backward()
     with pytest.raises(RuntimeError, match=r"still uses up\.weight .* Make optimizers after"):
@@ -91,6 +112,8 @@ def late_errors():
     torch.optim.SGD(model.parameters()).step()
     with pytest.raises(RuntimeError, match="cannot keep one from an earlier step"):
         model(x).sum().backward()
+    with pytest.raises(RuntimeError, match="cannot keep one from an earlier"), torch.no_grad():
+        model(x)
 
     with pytest.raises(TypeError, match="sparse gradient of weight"):
         shard(nn.Embedding(4, 4, sparse=True))(torch.tensor([0])).sum().backward()
@@ -156,15 +179,63 @@ def test_nor_do_ranks_that_run_different_models(make_second):
         assert "RankMismatchError" in str(outcome)
 
 
-def step_before_backward():
-    run = disthooks.HookRegistry().compile(model := shard(Block()))
-    x = torch.ones(2, 7)
-    run(x).sum().backward()
-    output = run(x)
-    torch.optim.SGD(model.parameters()).step()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        output.sum().backward()
+def step(model, **options):
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.AdamW(model.parameters(), **options).step()
 
 
-def test_backward_does_not_gather_weights_that_a_step_has_changed():
-    on_ranks(step_before_backward, 2)
+LATE_WRITES = {
+    "step": step,
+    "fused step": lambda model: step(model, fused=True),
+    "clamp": lambda model: model.down.weight.clamp_(-0.1, 0.1),
+    "data": lambda model: model.down.weight.data.clamp_(-0.1, 0.1),
+    "assigned": lambda model: assign_data(model.down),
+    "row": lambda model: model.down.weight[0].zero_(),
+    "shard": lambda model: model.down.weight.to_local().zero_(),
+    "initializer": lambda model: model.down.reset_parameters(),
+    "load": lambda model: model.load_state_dict(Block().state_dict()),
+}
+
+
+def loaded(model):
+    model.load_state_dict(Block().state_dict(), assign=True)
+    return model
+
+
+def emptied(model):
+    return model.to_empty(device=torch.get_default_device())
+
+
+def frozen(model):
+    return model.requires_grad_(False)
+
+
+def write_before_backward(compiled):
+    hooks = disthooks.HookRegistry()
+    for prepare in (lambda model: model, copy.deepcopy, loaded, emptied, frozen):
+        for name, write in LATE_WRITES.items():
+            model = prepare(shard(Block()))
+            run = hooks.compile(model) if compiled else model
+            output = run(torch.ones(2, 7, requires_grad=True))
+            with torch.no_grad():
+                write(model)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                output.sum().backward()
+                pytest.fail(f"{name}, {prepare}")
+
+
+@pytest.mark.parametrize(("ranks", "compiled"), [(2, False), ("ab", True)])
+def test_a_write_between_forward_and_backward(ranks, compiled):
+    on_ranks(write_before_backward, ranks, compiled)
+
+
+def read_norm_alone():
+    model = shard(Block())
+    norm = model.up.weight.norm()
+    return model(torch.ones(7)) if dist.get_rank() else norm.item()
+
+
+def test_a_rank_that_reads_a_norm_alone_gets_no_part_of_it():
+    for outcome in outcomes(read_norm_alone, 2):
+        assert "RankMismatchError" in str(outcome)

@@ -9,12 +9,13 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import comms
 import disthooks
-from tests.helpers import on_ranks, relative_error
+from tests.helpers import on_ranks, relative_error, use_device_of
 from tests.ranks.test_models import gpt2, loss
-from tests.sharded import batches, flat, pair, stack, step_both
+from tests.sharded import Block, batches, flat, pair, stack, step_both, whole
 
 
 def adam(model):
@@ -83,11 +84,11 @@ def from_meta(assign):
         model = disthooks.data_parallel(stack(), shard=True)
     if not assign:
         model.to_empty(device=torch.get_default_device())
-        torch.manual_seed(dist.get_rank())
+        torch.manual_seed(0)
         for module in (each for each in model.modules() if isinstance(each, nn.Linear)):
             module.reset_parameters()
-        values = flat(model.parameters())
-        assert values.abs().max() < 7**-0.5 and len(values.unique()) == len(values)
+        assert torch.equal(flat(model.parameters()), flat(reference.parameters()))
+        nn.init.zeros_(model[0].up.weight)
     model.load_state_dict(reference.state_dict(), assign=assign)
     assert all(type(each) is torch.Tensor for each in reference.state_dict().values())
     step_both(model, model, reference, batches(4, 7))
@@ -96,6 +97,71 @@ def from_meta(assign):
 def test_a_model_on_meta_is_sharded_and_then_initialized_or_loaded():
     on_ranks(from_meta, 3, False)
     on_ranks(from_meta, 2, True)
+
+
+def own_generator(weight):
+    weight.normal_(generator=torch.Generator(weight.device).manual_seed(3))
+
+
+INITIALIZERS = {
+    "kaiming": nn.init.kaiming_uniform_,
+    "truncated": lambda weight: nn.init.trunc_normal_(weight, a=-1, b=1),
+    "orthogonal": nn.init.orthogonal_,
+    "eye": nn.init.eye_,
+    "generator": own_generator,
+    "noise": lambda weight: weight.add_(torch.randn_like(weight)),
+    "mask": lambda weight: weight.mul_(torch.bernoulli(weight.sigmoid())),
+    "exponential": lambda weight: weight.data.exponential_(),
+    "transposed": lambda weight: weight.t().normal_(),
+    "rows": lambda weight: weight[1:4].normal_(),
+    "chunks": lambda weight: [nn.init.xavier_uniform_(each) for each in weight.chunk(3)],
+    "split": lambda weight: torch.split(weight.data, [2, 5])[1].narrow(0, 1, 2).zero_(),
+    "diagonal": lambda weight: weight.diagonal().fill_(1),
+    "norm": lambda weight: weight.div_(weight.norm().item() + float(weight.max())),
+}
+
+
+@torch.no_grad()
+def initialize():
+    for name, initializer in INITIALIZERS.items():
+        results = []
+        for each in pair(lambda: nn.Linear(4, 7)):
+            torch.manual_seed(5)
+            initializer(each.weight)
+            results.append((whole(each.weight), torch.rand(3)))
+        torch.testing.assert_close(*results, msg=name)
+
+
+@pytest.mark.parametrize("ranks", [2, "aab"])
+def test_initializers_give_the_plain_values_and_keep_the_generators_in_step(ranks):
+    on_ranks(initialize, ranks)
+
+
+def initialize_with_tensor_parallel():
+    world = comms.init_comms({"dp": 2, "tp": 2})
+    use_device_of(world)
+    model, reference = (nn.Sequential(nn.Linear(7, 7), Block()) for _ in range(2))
+    plan = {"1.up": ColwiseParallel(), "1.down": RowwiseParallel()}
+    parallelize_module(model, world.mesh["tp"], plan)
+    disthooks.data_parallel(model, world.group("dp"), shard=True)
+    for each in (model, reference):
+        torch.manual_seed(0)
+        for parameter in each.parameters():
+            nn.init.normal_(parameter)
+    assert torch.equal(flat(model.parameters()), flat(reference.parameters()))
+
+    torch.manual_seed(dist.get_rank())
+    copies = [nn.init.normal_(model[0].weight).detach().to_local(), None]
+    dist.all_gather_object(copies, copies[0].cpu(), group=world.group("tp"))
+    assert torch.equal(*copies)
+
+    model[1].up.register_forward_hook(lambda module, *_: setattr(module.weight, "grad", None))
+    with pytest.raises(RuntimeError, match="sets the grad of a sharded weight"):
+        model(torch.ones(2, 7))
+
+
+def test_initializers_with_tensor_parallel_keep_replicas_equal():
+    on_ranks(initialize_with_tensor_parallel, 4)
 
 
 def in_several_calls():

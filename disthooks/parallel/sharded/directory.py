@@ -5,13 +5,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from comms import compat
 from disthooks.parallel.sharded.weight import Weight
 
 members: weakref.WeakSet[Any] = weakref.WeakSet()  # the modules of all sharded models
+meshes: weakref.WeakSet[DeviceMesh] = weakref.WeakSet()  # those of their parameters
 _by_storage: weakref.WeakKeyDictionary[Any, Weight | None] = weakref.WeakKeyDictionary()
+
+
+def is_on_our_mesh(tensor: object) -> bool:
+    return isinstance(tensor, DTensor) and tensor.device_mesh in meshes
 
 
 def sharded_in(module: Any) -> Iterator[tuple[DTensor, Weight]]:

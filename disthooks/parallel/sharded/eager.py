@@ -6,18 +6,22 @@ differs between the ranks, as over experts, runs the same collectives on all.
 
 import functools
 import threading
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from comms import compat
 from comms.compat import autograd
 from comms.shapes import as_bytes
 from comms.training.shards import GATHER, warn_that_it_is_kept
-from disthooks.compat import tracing
+from disthooks.compat import dtensors, tracing
 from disthooks.parallel.sharded.weight import Weight
+
+_stock_grad: Any = Tensor.grad
 
 
 def written(name: str) -> RuntimeError:
@@ -32,11 +36,12 @@ class _Read(NamedTuple):
     weight: Weight
     parameter: DTensor
     gathered: Tensor
-    state: object  # of `gathered`, when it was new
+    whole: Tensor  # what the module gets: `gathered`, or a DTensor of it
+    state: object  # of both, when they were new
 
 
 def _state(tensor: Tensor) -> object:
-    layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    layout = compat.local_part(tensor).data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
     return (
         compat.writes_to(tensor),
         layout,
@@ -57,6 +62,8 @@ class _Running(threading.local):
 
 
 _running = _Running()
+# For the memory of each gathered weight: a function that raises if the parameter has changed since.
+_checks: weakref.WeakKeyDictionary[Any, Callable[[], None]] = weakref.WeakKeyDictionary()
 
 
 def is_in_forward() -> bool:
@@ -79,11 +86,20 @@ def leave(module: Any, returned: bool) -> None:
     if returned and (reads or _running.differences):
         with tracing.unobserved():
             _check(reads)
+    if returned and _checks:
+        _check_kept(module)
+
+
+def _check_kept(module: Any) -> None:
+    """A weight that the module keeps from an earlier call may never meet a backward pass."""
+    for item in (*vars(module).values(), *module.buffers(recurse=False)):
+        if type(item) in (Tensor, _Gathered) and tracing.has_storage(item):
+            _checks.get(item.untyped_storage(), lambda: None)()
 
 
 def _check(reads: Reads) -> None:
-    for weight, parameter, gathered, state in reads.values():
-        if _state(gathered) != state:
+    for weight, parameter, gathered, whole, state in reads.values():
+        if (_state(gathered), _state(whole)) != state:
             raise written(weight.name)
         # A write through `.data` shows only in the values.
         copy, shard = weight.own_rows(gathered.detach()), compat.local_part(parameter).detach()
@@ -108,9 +124,7 @@ def read(parameter: DTensor, weight: Weight) -> Tensor:
             known = scopes[-1][id(parameter)] = _gather(parameter, weight)
         if trains:
             warn_that_it_is_kept(known.gathered, weight.mesh.size(0))
-        whole = weight.as_read(known.gathered)
-    vars(whole).update(vars(parameter))  # With this, it also counts as an `nn.Parameter`.
-    return whole
+    return known.whole
 
 
 def _recomputed() -> Reads:
@@ -121,16 +135,53 @@ def _recomputed() -> Reads:
 
 
 def _gather(parameter: DTensor, weight: Weight) -> _Read:
+    if torch.compiler.is_exporting():
+        raise RuntimeError("a model that data_parallel has sharded exports only with strict=True")
     gathered: Tensor = GATHER(parameter.to_local(), weight.named_layout)
+    check = functools.partial(_require_fresh, parameter, weight, compat.writes_to(parameter))
+    _checks[gathered.untyped_storage()] = check
     if gathered.requires_grad:
-        writes = compat.writes_to(parameter)
-        gathered.register_hook(functools.partial(_require_fresh, parameter, weight, writes))
-    return _Read(weight, parameter, gathered, _state(gathered))
+        gathered.register_hook(check)
+    else:  # It takes no hook, so autograd itself must see a write to the parameter.
+        gathered = dtensors.with_counter_of(parameter, gathered)
+    whole = weight.as_read(gathered)
+    whole.grad = parameter.grad
+    whole.__dict__ = vars(parameter)  # With this, it also counts as an `nn.Parameter`.
+    if whole is gathered:
+        whole.__class__ = _Gathered
+    return _Read(weight, parameter, gathered, whole, (_state(gathered), _state(whole)))
 
 
-def _require_fresh(parameter: Tensor, weight: Weight, writes: int, gradient: Tensor) -> None:
+def _set_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
+    if isinstance(tensor, _Gathered) or (isinstance(tensor, nn.Parameter) and not tensor.is_leaf):
+        raise RuntimeError(
+            "the script sets the grad of a sharded weight that a forward pass has gathered, so it "
+            "would reach only that copy. Return the gradient from the autograd function, or set "
+            "the grad of what model.parameters() gives"
+        )
+    _stock_grad.__set__(tensor, gradient)
+
+
+compat.never_compile_alone(_set_gradient)
+
+
+class _Gathered(Tensor):
+    """A whole weight, whose `grad` cannot be set."""
+
+    __slots__ = ()
+    __torch_function__ = nn.Parameter.__torch_function__  # Results are plain tensors.
+    grad = property(_stock_grad.__get__, _set_gradient, _stock_grad.__delete__)
+
+
+def install() -> None:
+    """Under tensor parallelism, the whole weight is a DTensor."""
+    DTensor.grad = _Gathered.grad  # type: ignore[assignment]
+
+
+def _require_fresh(parameter: Tensor, weight: Weight, writes: int, gradient: object = None) -> None:
     if compat.writes_to(parameter) != writes:
         raise RuntimeError(
-            f"{weight.name} has changed since the forward pass gathered it. A module of a sharded "
-            "model must read its weights in each step, and cannot keep one from an earlier step"
+            f"{weight.name} has been modified by an inplace operation since the forward pass "
+            "gathered it. Change a sharded weight only after the backward pass. A module must read "
+            "its weights in each step, and cannot keep one from an earlier step"
         )

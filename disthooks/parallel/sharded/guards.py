@@ -101,13 +101,13 @@ def _retired(own: type) -> type:
 
 
 def _count_step_as_write(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-    """A backward graph gathers from the shard that it saved, so autograd must see that change."""
+    """A fused optimizer does not tell autograd of its writes."""
     if not torch.compiler.is_compiling():
         stepped = (each for group in optimizer.param_groups for each in group["params"])
         ours = (
             p for p in stepped if isinstance(p, DTensor) and p.grad is not None and weight_of(p)
         )
-        torch.autograd.graph.increment_version(list(map(compat.local_part, ours)))
+        torch.autograd.graph.increment_version(list(ours))
 
 
 class _Watch:

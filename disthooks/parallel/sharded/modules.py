@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from comms import compat
 from comms.training.shards import GATHER
-from disthooks.compat import tracing
+from disthooks.compat import dtensors, tracing
 from disthooks.parallel.sharded import eager, traced
-from disthooks.parallel.sharded.directory import members
+from disthooks.parallel.sharded.directory import members, sharded_in
 from disthooks.parallel.sharded.weight import Weight
 
 
@@ -38,6 +38,16 @@ class Sharded:
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
         members.add(self)
+        _count_writes(self)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        result = super()._apply(*args, **kwargs)  # type: ignore[misc]
+        _count_writes(self)
+        return result
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)  # type: ignore[misc]
+        _count_writes(self)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Takes whole tensors too, as the plain model saves them. `state` is PyTorch's copy."""
@@ -46,9 +56,19 @@ class Sharded:
             if type(whole) in (Tensor, nn.Parameter) and whole.shape == weight.shape:
                 state[prefix + name] = weight.shard_of(_inner_part(whole, weight))
         super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[misc]
+        _count_writes(self)
 
 
 compat.never_compile_alone(Sharded.__call__)
+
+
+def _count_writes(module: Any) -> None:
+    """A backward graph gathers from the shard that it saved, so autograd must see a write to that.
+
+    This is needed again whenever the module's parameters get new memory.
+    """
+    for parameter, _ in sharded_in(module):
+        dtensors.count_writes_in_shard(parameter)
 
 
 def _inner_part(whole: Tensor, weight: Weight) -> Tensor:
@@ -88,7 +108,8 @@ def _reader(name: str) -> property:
         if not _traces_forward():
             return parameter
         with torch.enable_grad():
-            return weight.as_read(tracing.as_parameter(GATHER(parameter.to_local(), weight.layout)))
+            whole = weight.as_read(GATHER(parameter.to_local(), weight.layout))
+        return tracing.as_parameter(whole, parameter)
 
     compat.never_compile_alone(read)
     return property(read)
@@ -113,3 +134,4 @@ def convert(module: Any, weights: dict[str, Weight]) -> None:
         module.__class__ = _subclass(own, tuple(weights))
     vars(module)["_sharded"] = weights
     members.add(module)
+    _count_writes(module)

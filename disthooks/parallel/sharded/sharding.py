@@ -1,6 +1,7 @@
 """Replaces a model's parameters with shards."""
 
 import contextlib
+import functools
 from collections import Counter, defaultdict
 
 import torch
@@ -14,8 +15,8 @@ from comms.job import state
 from disthooks.compat import dtensors
 from disthooks.parallel import broadcast
 from disthooks.parallel.naming import Listing
-from disthooks.parallel.sharded import guards, modules, writes
-from disthooks.parallel.sharded.directory import sharded_in
+from disthooks.parallel.sharded import eager, fills, guards, modules, reads, writes
+from disthooks.parallel.sharded.directory import meshes, sharded_in
 from disthooks.parallel.sharded.weight import Weight
 
 
@@ -43,7 +44,8 @@ def shard_model(model: nn.Module, group: dist.ProcessGroup) -> None:
         for module, attribute in places[id(old)]:
             setattr(module, attribute, new)
         guards.retire(old, name)
-        writes.honour_on(weight.mesh)
+        meshes.add(weight.mesh)
+    _correct_dtensor()
     for buffer in buffers.values():
         if not buffer.is_meta and buffer.device.type != device:
             buffer.data = buffer.to(device)
@@ -57,6 +59,12 @@ def shard_model(model: nn.Module, group: dist.ProcessGroup) -> None:
     # Keeping gradients local would take the memory that sharding saves, and give the same sum.
     vars(model).update(no_sync=contextlib.nullcontext, require_backward_grad_sync=True)
     guards.watch()
+
+
+@functools.cache
+def _correct_dtensor() -> None:
+    for part in (eager, fills, reads, writes):
+        part.install()
 
 
 def _device(model: nn.Module, group: dist.ProcessGroup) -> str:

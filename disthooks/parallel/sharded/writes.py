@@ -1,38 +1,42 @@
-"""Honours two kinds of write that DTensor silently drops, on the meshes of sharded models.
+"""Honours the writes that DTensor silently drops, on the meshes of sharded models.
 
 Hand-written updates assign to `.data`. Initializers write to some rows, as in `weight[0].zero_()`.
 """
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from comms import compat
 from disthooks.compat import dtensors, tracing
+from disthooks.parallel.sharded.directory import is_on_our_mesh
 
-_meshes: weakref.WeakSet[DeviceMesh] = weakref.WeakSet()
 _stock_data: Any = Tensor.data
+# The ops that take a view of some rows, for which DTensor gathers a copy.
+_VIEWS = ("slice", "select", "split", "split_with_sizes", "unbind", "diagonal", "unfold")
 
 
-def honour_on(mesh: DeviceMesh) -> None:
-    if not _meshes:
-        for name, ours in (
-            ("data", property(_stock_data.__get__, _set_data)),
-            ("__getitem__", _get_item),
-            ("__setitem__", _set_item),
-        ):
-            setattr(DTensor, name, ours)
-    _meshes.add(mesh)
+def install() -> None:
+    for name, ours in (
+        ("data", property(_get_data, _set_data)),
+        ("__getitem__", _get_item),
+        ("__setitem__", _set_item),
+    ):
+        setattr(DTensor, name, ours)
+    dtensors.override(_VIEWS, _take_view)
+
+
+def _get_data(tensor: DTensor) -> Any:
+    """Autograd sees a write to the result, so one between forward and backward is an error."""
+    return tensor.detach() if is_on_our_mesh(tensor) else _stock_data.__get__(tensor)
 
 
 def _set_data(tensor: DTensor, new: Tensor) -> None:
-    if tensor.device_mesh not in _meshes:
+    if not is_on_our_mesh(tensor):
         return _stock_data.__set__(tensor, new)
     if not isinstance(new, DTensor) or _cut(new) != _cut(tensor):
         raise TypeError(
@@ -41,6 +45,7 @@ def _set_data(tensor: DTensor, new: Tensor) -> None:
         )
     _stock_data.__set__(tensor, new)
     dtensors.set_values(tensor, new)
+    torch.autograd.graph.increment_version(tensor)
 
 
 def _cut(tensor: DTensor) -> object:
@@ -49,14 +54,19 @@ def _cut(tensor: DTensor) -> object:
 
 def _is_ours(tensor: DTensor) -> bool:
     sharded = not all(each.is_replicate() or each.is_partial() for each in tensor.placements)
-    return sharded and tensor.device_mesh in _meshes and not torch.compiler.is_compiling()
+    return sharded and is_on_our_mesh(tensor) and not torch.compiler.is_compiling()
 
 
 def _set_item(tensor: DTensor, index: Any, new: Any) -> None:
     if not _is_ours(tensor) or (tensor.requires_grad and torch.is_grad_enabled()):
         return Tensor.__setitem__(tensor, index, new)
-    whole, mesh = _whole(tensor.detach()), tensor.device_mesh
+    whole = _whole(tensor.detach())
     whole[tracing.map_leaves(_whole, index)] = _whole(new)
+    _copy_from_whole(tensor, whole)
+
+
+def _copy_from_whole(tensor: DTensor, whole: Tensor) -> None:
+    mesh = tensor.device_mesh
     tensor.copy_(DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim))
 
 
@@ -66,10 +76,32 @@ def _whole(item: Any) -> Any:
 
 def _get_item(tensor: DTensor, index: Any) -> Any:
     picked: Any = Tensor.__getitem__(tensor, index)
-    if _is_ours(tensor) and dtensors.is_detached_view(picked, tensor):
+    if _is_ours(tensor) and dtensors.is_view(picked) and _is_copy(picked, tensor):
         source: Any = tensor.detach()
         _storing(picked, functools.partial(_set_item, source, index, picked.detach()))
     return picked
+
+
+def _take_view(stock: Callable[[], Any], op: Any, args: Any, kwargs: Any) -> Any:
+    """Covers `chunk`, `narrow` and the like, as methods and as functions."""
+    result, (tensor, *rest) = stock(), args
+    if not _is_ours(tensor) or dtensors.is_traced(tensor):
+        return result
+
+    def store(place: int, source: DTensor, rows: DTensor) -> None:
+        whole = _whole(source)
+        tracing.leaves(op(whole, *rest, **kwargs))[place].copy_(_whole(rows))
+        _copy_from_whole(source, whole)
+
+    for place, view in enumerate(tracing.leaves(result)):
+        if _is_copy(view, tensor):
+            _storing(view, functools.partial(store, place, tensor.detach(), view.detach()))
+    return result
+
+
+def _is_copy(view: DTensor, source: DTensor) -> bool:
+    mine, theirs = (compat.local_part(each).untyped_storage() for each in (view, source))
+    return mine is not theirs
 
 
 def _storing(tensor: DTensor, store: Callable[[], None]) -> None:
@@ -99,5 +131,5 @@ class _Rows(DTensor):
         return result
 
 
-for _function in (_set_data, _get_item, _set_item):
+for _function in (_get_data, _set_data, _get_item, _set_item):
     compat.never_compile_alone(_function, nor_callees=True)
