@@ -1,5 +1,8 @@
 """Initializing, saving and loading sharded models."""
 
+import contextlib
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -162,6 +165,47 @@ def initialize_with_tensor_parallel():
 
 def test_initializers_with_tensor_parallel_keep_replicas_equal():
     on_ranks(initialize_with_tensor_parallel, 4)
+
+
+class Codebook(nn.Module):
+    """Its output depends on buffers that it updates."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(7, 7), nn.BatchNorm1d(7)
+        self.register_buffer("code", torch.zeros(7))
+
+    def forward(self, x):
+        x = self.linear(x) + self.code
+        self.code.add_(x.detach().mean(0))
+        return self.norm(x) + x
+
+
+def buffers_like_ddp(how):
+    model, reference = pair(Codebook)
+    hooks, ddp = disthooks.HookRegistry(), nn.parallel.DistributedDataParallel(reference)
+    runs = {
+        "a copy": lambda: copy.deepcopy(model),
+        "compiled": lambda: hooks.compile(model, fullgraph=True),
+        "inside a graph": lambda: hooks.compile(lambda x: model(x), fullgraph=True),
+    }
+    run, x = runs[how](), batches(4, 7)[dist.get_rank()]
+    for call in ("sync", "sync", "no_sync", "sync", "no_grad", "no_grad", "sync"):
+        outputs = []
+        for each, owner in ((run, run if how == "a copy" else model), (ddp, ddp)):
+            contexts = {"no_sync": owner.no_sync, "no_grad": torch.no_grad}
+            with contexts.get(call, contextlib.nullcontext)():
+                outputs.append(each(x))
+                if outputs[-1].requires_grad:
+                    outputs[-1].sum().backward()
+        torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "how"), [(3, "a copy"), ("ab", "compiled"), (2, "inside a graph")]
+)
+def test_buffers_follow_the_rule_of_ddp(ranks, how):
+    on_ranks(buffers_like_ddp, ranks, how)
 
 
 def in_several_calls():

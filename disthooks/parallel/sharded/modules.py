@@ -10,9 +10,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed.tensor import DTensor, Replicate
 
 from comms import compat
+from comms.training.buffers import Buffers
 from comms.training.shards import GATHER
 from disthooks.compat import dtensors, tracing
-from disthooks.parallel.sharded import eager, traced
+from disthooks.parallel.sharded import buffers, eager, traced
 from disthooks.parallel.sharded.directory import members, sharded_in
 from disthooks.parallel.sharded.weight import Weight
 
@@ -22,10 +23,15 @@ class Sharded:
 
     _parameters: dict[str, Any]
     _sharded: Mapping[str, Weight] = {}  # by the parameter's name in this module
+    _shared_buffers: Buffers | None = None  # only on the model that data_parallel was given
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
+            if self._shared_buffers is not None:
+                buffers.before_traced_call(self)
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        if self._shared_buffers is not None:
+            buffers.before_call(self, torch.is_grad_enabled())
         eager.enter()
         returned = False
         try:

@@ -1,6 +1,5 @@
 """Replaces a model's parameters with shards."""
 
-import contextlib
 import functools
 from collections import Counter, defaultdict
 
@@ -15,7 +14,8 @@ from comms.job import state
 from disthooks.compat import dtensors
 from disthooks.parallel import broadcast
 from disthooks.parallel.naming import Listing
-from disthooks.parallel.sharded import eager, fills, guards, modules, reads, writes
+from disthooks.parallel.replicate import ignored_names
+from disthooks.parallel.sharded import buffers, eager, fills, guards, modules, reads, writes
 from disthooks.parallel.sharded.directory import meshes, sharded_in
 from disthooks.parallel.sharded.weight import Weight
 
@@ -24,13 +24,14 @@ def shard_model(model: nn.Module, group: dist.ProcessGroup) -> None:
     """Parameters that an earlier call has sharded stay as they are, under this model's names."""
     weights = {id(p): weight for module in model.modules() for p, weight in sharded_in(module)}
     whole = {name: p for name, p in model.named_parameters() if id(p) not in weights}
-    buffers = dict(model.named_buffers())
+    ignored = ignored_names(model)
+    shared = {name: buffer for name, buffer in model.named_buffers() if name not in ignored}
     guards.require_shardable(model, whole)
-    for name, tensor in (whole | buffers).items():
+    for name, tensor in (whole | shared).items():
         broadcast.require_whole(name, tensor, group)
     device = _device(model, group)
     mesh_for = _meshes(model, whole, group, device)
-    broadcast.require_alike(whole | buffers, group)
+    broadcast.require_alike(whole | shared, group)
 
     places = defaultdict(list)
     for module in model.modules():
@@ -46,18 +47,18 @@ def shard_model(model: nn.Module, group: dist.ProcessGroup) -> None:
         guards.retire(old, name)
         meshes.add(weight.mesh)
     _correct_dtensor()
-    for buffer in buffers.values():
+    for buffer in model.buffers():
         if not buffer.is_meta and buffer.device.type != device:
             buffer.data = buffer.to(device)
+    for buffer in shared.values():
         broadcast.copy_from_first(buffer, group)
 
-    _name(model, weights, state.current().attachment(_Models).count(group))
+    _name(model, weights, number := state.current().attachment(_Models).count(group))
     for module in model.modules():
         if next(module.parameters(), None) is not None:
             own = module.named_parameters(recurse=False, remove_duplicate=False)
             modules.convert(module, {name: weights[id(parameter)] for name, parameter in own})
-    # Keeping gradients local would take the memory that sharding saves, and give the same sum.
-    vars(model).update(no_sync=contextlib.nullcontext, require_backward_grad_sync=True)
+    buffers.share(model, group, ignored, f"the buffers of sharded model {number}")
     guards.watch()
 
 
