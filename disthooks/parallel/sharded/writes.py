@@ -32,7 +32,10 @@ def install() -> None:
 
 def _get_data(tensor: DTensor) -> Any:
     """Autograd sees a write to the result, so one between forward and backward is an error."""
-    return tensor.detach() if is_on_our_mesh(tensor) else _stock_data.__get__(tensor)
+    if not is_on_our_mesh(tensor):
+        return _stock_data.__get__(tensor)
+    with torch.inference_mode(False):  # There, a DTensor cannot be detached.
+        return tensor.detach()
 
 
 def _set_data(tensor: DTensor, new: Tensor) -> None:
