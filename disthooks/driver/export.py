@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -16,6 +17,11 @@ _MODULES = "nn_module_stack"
 
 def rewrite_exported(exported: ExportedProgram, settings: Settings) -> ExportedProgram:
     """Gives `exported` itself, with a warning, where a rewritten program could not replace it."""
+    names = {*exported.graph_signature.user_inputs, *exported.graph_signature.user_outputs}
+    if _has_subclass(node for node in exported.graph.nodes if node.name in names):
+        return _unchanged(
+            exported, "PyTorch cannot unwrap a tensor subclass that it takes or gives"
+        )
     try:
         # Passes expect a graph of plain tensors, without mutation.
         program = exported.run_decompositions(_decompositions(exported))
@@ -32,8 +38,12 @@ def rewrite_exported(exported: ExportedProgram, settings: Settings) -> ExportedP
 
 def _decompositions(exported: ExportedProgram) -> dict[Any, Any]:
     """A tensor subclass, such as DTensor, may know only the ops that a composite op is made of."""
-    values = tracing.leaves([node.meta.get("val") for node in exported.graph.nodes])
-    return tracing.composite_ops() if any(map(tracing.is_wrapper_subclass, values)) else {}
+    return tracing.composite_ops() if _has_subclass(exported.graph.nodes) else {}
+
+
+def _has_subclass(nodes: Iterable[Node]) -> bool:
+    values = tracing.leaves([node.meta.get("val") for node in nodes])
+    return any(map(tracing.is_wrapper_subclass, values))
 
 
 def _unchanged(exported: ExportedProgram, reason: str) -> ExportedProgram:
