@@ -36,7 +36,8 @@ def _draw(stock: Callable[[], Any], op: Any, args: Any, kwargs: Any) -> Any:
     def whole(item: Any) -> Any:
         if item is target and unread and sum(each is target for each in operands) == 1:
             return compat.local_part(item).new_empty_strided(item.shape, item.stride())
-        return item.detach().full_tensor() if isinstance(item, DTensor) else item
+        detached: Any = item.detach() if isinstance(item, DTensor) else item
+        return detached.full_tensor() if isinstance(detached, DTensor) else item
 
     args, kwargs = tracing.map_leaves(whole, (args, kwargs))
     drawn = tracing.map_leaves(lambda each: _sharded_like(target, each), op(*args, **kwargs))
