@@ -35,7 +35,9 @@ def carve(flat: Tensor, shapes: Sequence[Sequence[int]], multiple: int) -> list[
         pieces.append(piece := flat[offset : offset + numel].view(shape).data)
         if len(shapes) > 1 and flat.is_cpu:  # `as_strided` counts offsets from a storage's start.
             start = piece.storage_offset() * flat.itemsize
-            piece.set_(flat.untyped_storage()[start : start + piece.nbytes], 0, shape)
+            piece.set_(
+                flat.untyped_storage()[start : start + piece.nbytes], 0, shape, piece.stride()
+            )
         offset += numel + -numel % multiple
     return pieces
 

@@ -34,8 +34,8 @@ TRACED = (
 )
 _AVERAGED_LATE = (
     "the replicas had different gradients for {} as they were about to be used, so those are now "
-    "averaged once more, with no overlap. Either the last backward pass was under no_sync, or "
-    "something other than a backward pass wrote different values to `.grad` on each rank. "
+    "averaged once more, with no overlap. Something "
+    "other than a backward pass wrote different values to `.grad` on each rank. "
     "Whatever read them before, such as clipping, saw the rank's own values"
 )
 _replicas: "weakref.WeakSet[Replica]" = weakref.WeakSet()
@@ -66,6 +66,7 @@ class Replica:
         self._buffers_missed = False  # The model has trained without being called.
         self._parts: dict[int, Counter[int]] = {}  # by backward pass
         self._has_warned = False
+        self._kept_local = False  # The latest backward pass ran to its end under `no_sync`.
         earlier_models = (vars(module).get("no_sync") for module in model.modules())
         for replica in (each for each in earlier_models if isinstance(each, Replica)):
             if replica.group_name == self.group_name:
@@ -97,6 +98,10 @@ class Replica:
         Where there was none, as when only parts of the model were called, it decides by itself.
         """
         return self._wants_sync() if self._forward_syncs is None else self._forward_syncs
+
+    def steps_alone(self) -> bool:
+        """Whether `no_sync` has asked for this rank's own gradients, as local SGD does."""
+        return not self.syncing if autograd.is_in_backward() else self._kept_local
 
     def _wants_sync(self) -> bool:
         return bool(vars(self._model).get("require_backward_grad_sync", True))
@@ -145,7 +150,7 @@ class Replica:
         """Identifies the running backward pass, and has `_finish` follow it."""
         if (backward := autograd.backward_id()) < 0:
             raise RuntimeError(TRACED)
-        self.has_run = True
+        self.has_run, self._kept_local = True, False
         if backward not in self._open:
             autograd.after_backward(_End(self, backward))
             self._open.add(backward)
@@ -210,7 +215,7 @@ class Replica:
                 self.buffers.gradients_averaged()
         self._open.discard(backward)
         self._parts.pop(backward, None)
-        self._forward_is_used = True
+        self._forward_is_used, self._kept_local = True, not syncing
         if autograd.running_node() is None:  # Or reentrant checkpointing has nested this pass.
             self._catch_up_on_buffers()
             # Several forward passes under `no_sync` may have their backward passes behind it.
@@ -335,7 +340,7 @@ def check_gradients(optimizer: torch.optim.Optimizer) -> None:
     stepped = (by_parameter.get(id(p)) for group in optimizer.param_groups for p in group["params"])
     by_group = defaultdict(list)
     for tracked in stepped:
-        if tracked and not tracked.wrapper():
+        if tracked and not (tracked.wrapper() or tracked.replica.steps_alone()):
             by_group[tracked.replica.group_name].append(tracked)
     for name in sorted(by_group.keys() & compat.groups().values()):
         chosen = sorted(by_group[name], key=lambda each: each.title)

@@ -33,10 +33,11 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None, *, shard: bo
         raise ValueError("the model is already compiled: use hooks.compile(data_parallel(model))")
     group = member_group(group)
     ignored = ignored_names(model)
-    if shard and ignored:
+    if shard and (parameters := ignored & dict(model.named_parameters()).keys()):
         raise ValueError(
-            f"{min(ignored)} is in the model's _ddp_params_and_buffers_to_ignore, but shard=True "
-            "would replace it with a part of the first rank's. Shard only the other modules"
+            f"{min(parameters)} is in the model's _ddp_params_and_buffers_to_ignore, but "
+            "shard=True would replace it with a part of the first rank's. Shard only the other "
+            "modules"
         )
     _refuse_fsdp(model, ignored)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):

@@ -35,11 +35,6 @@ def through_data_on_one_rank(run, model):
         model.b.weight.grad.data.mul_(2)
 
 
-def under_no_sync(run, model):
-    with run.no_sync():
-        loss(run(batch(0))).backward()
-
-
 def in_a_hook_of_the_node(run, model):
     def negate(*gradients):
         model.a.weight.grad.numpy()[:] *= -1 if is_odd() else 1
@@ -81,7 +76,7 @@ def steps_on_the_average():
         closure(), optimizer.step()
 
     for how in (lambda model: model, disthooks.HookRegistry().compile):
-        for write in (by_autograd_grad, through_data_on_one_rank, under_no_sync):
+        for write in (by_autograd_grad, through_data_on_one_rank):
             with messages_logged() as warnings:
                 check(write, how, plainly)
             assert sum("had different gradients" in each for each in warnings) == 1
@@ -95,6 +90,19 @@ def steps_on_the_average():
 
     for kind in (torch.optim.SGD, Own):
         check(by_autograd_grad, how, compiled, kind)
+
+
+def local_steps():
+    """Local SGD, with a number of steps for each rank."""
+    for how in (lambda model: model, disthooks.HookRegistry().compile):
+        mine, theirs = disthooks.data_parallel(Net()), Net()
+        for run in (how(mine), DistributedDataParallel(theirs)):
+            optimizer = torch.optim.SGD(run.parameters(), 0.1)
+            for step in range(2 + dist.get_rank()):
+                with run.no_sync():
+                    loss(run(batch(step))).backward()
+                optimizer.step(), optimizer.zero_grad()
+        torch.testing.assert_close(mine.state_dict(), theirs.state_dict())
 
 
 def large_gradients():

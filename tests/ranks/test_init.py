@@ -7,6 +7,7 @@ import torch.distributed as dist
 import comms
 import disthooks
 from comms import PeerError, RankMismatchError
+from comms.dispatch.communicator import communicator_for
 from comms.job import state
 from tests.helpers import cpu_only, messages_logged, on_ranks, outcomes
 
@@ -47,9 +48,9 @@ def test_only_its_own_groups_are_destroyed():
 
 def timeouts():
     with comms.init_comms():
-        assert state.current().timeout == 1800  # the adopted group's own
+        assert communicator_for("0").timeout == 1800  # the adopted group's own
     with comms.init_comms({"a": 1, "b": 2}, timeout=77) as world:
-        assert comms.compat.timeout_of(world.group("a")) == state.current().timeout == 77
+        assert comms.compat.timeout_of(world.group("a")) == communicator_for("0").timeout == 77
 
 
 def test_the_timeout_reaches_every_group():

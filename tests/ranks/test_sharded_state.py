@@ -208,6 +208,19 @@ def test_buffers_follow_the_rule_of_ddp(ranks, how):
     on_ranks(buffers_like_ddp, ranks, how)
 
 
+def own_buffers():
+    model = nn.BatchNorm1d(4)
+    model._ddp_params_and_buffers_to_ignore = ["running_mean"]
+    disthooks.data_parallel(model, shard=True)
+    for _ in range(2):
+        model(torch.full((2, 4), float(dist.get_rank()))).sum().backward()
+    return model.running_mean[0].item()
+
+
+def test_a_listed_buffer_stays_each_ranks_own():
+    assert on_ranks(own_buffers, 2) == pytest.approx([0, 0.19])
+
+
 def in_several_calls():
     torch.manual_seed(0)
     reference = stack()

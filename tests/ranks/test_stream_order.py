@@ -310,11 +310,11 @@ def layers():
     return nn.Sequential(*(Layer(*pair, bias=False) for pair in itertools.pairwise(widths)))
 
 
-def train(model, codec, forward=None):
+def train(model, codec, forward=None, steps=2):
     """Steps with an optimizer, beside a plain model that takes the batches of all ranks."""
     reference, rank = layers(), dist.get_rank()
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (model, reference)]
-    for step in range(2):
+    for step in range(steps):
         x = values_of_all_ranks(step, 4, 48)
         (forward or model)(x[rank]).backward(x[rank])
         reference(x).backward(x / len(x))
@@ -346,21 +346,23 @@ def test_data_parallel(backend, hosts):
 
 def attached_ddp(gpu):
     model = DistributedDataParallel(layers(), bucket_cap_mb=0.01)
-    train(disthooks.HookRegistry(GRADIENTS).attach(model), "int8")
+    train(disthooks.HookRegistry(GRADIENTS).attach(model), "int8", steps=3)
 
 
 def ddp_hook(codec, gpu, **options):
     model = DistributedDataParallel(layers(), **{"bucket_cap_mb": 0.01, **options})
-    state, hook = comms.ddp_hook(codec or None)
+    (state, hook), used = comms.ddp_hook(codec or None), set()
 
     def checked(state, bucket):
-        future = hook(state, bucket)
-        # On NCCL, a step that was left for later could land in a CUDA graph.
-        assert future.done() or communicator_for("0", "cpu").links.gloo
+        future, content = hook(state, bucket), tuple(map(id, bucket.parameters()))
+        # On NCCL, a step that was left for later could land in a CUDA graph. Only a bucket's first
+        # use waits, and DDP makes new buckets for its second step.
+        assert future.done() or content not in used or communicator_for("0", "cpu").links.gloo
+        used.add(content)
         return future
 
     model.register_comm_hook(state, checked)
-    train(model, codec)
+    train(model, codec, steps=3)
 
 
 def a_bucket_of_several_shares(gpu):
