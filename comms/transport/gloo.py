@@ -33,7 +33,7 @@ class Gloo(Backend):
         if not tag:  # Ranks are not checked.
             return super().all_reduce(inputs, op, tag, donated)
         require_reducible(inputs[0], op)
-        shapes, values = [value.shape for value in inputs], pack(inputs, 1, donated).detach()[0]
+        shapes, values = [value.shape for value in inputs], pack(inputs, 1, donated).data.view(-1)
         size, nbytes = self.size, values.nbytes
 
         def ring(_: list[Tensor]) -> Outcome:
@@ -79,11 +79,11 @@ class Gloo(Backend):
     def _reduce(self, shares: Sequence[Tensor], op: str, tag: int) -> Transfer:
         """Sends each rank its share. The result is the reduction of this rank's, in its place."""
         own = shares[self.rank]
-        room = buffers.take(own.nbytes * (self.size - 1)).view(own.dtype)
-        terms = list(room.view(self.size - 1, len(own)).unbind())
-        terms.insert(self.rank, own)
-        arriving, leaving = ([*map(as_bytes, each)] for each in (terms, shares))
-        return Transfer(self._exchange(arriving, leaving, tag), lambda: _combine(terms, op, own))
+        terms = [
+            own if rank == self.rank else buffers.take(own.nbytes).view(own.dtype)
+            for rank in range(self.size)
+        ]
+        return Transfer(self._exchange(terms, shares, tag), lambda: _combine(terms, op, own))
 
     def _exchange(
         self, arriving: Sequence[Tensor], leaving: Sequence[Tensor], tag: int

@@ -174,6 +174,7 @@ def a_gradient_on_some_ranks():
 def equal_replicas():
     for case in (
         steps_on_the_average,
+        local_steps,
         large_gradients,
         hooks_with_no_optimizer,
         ordinary_steps,
