@@ -72,12 +72,14 @@ class Monitor:
         self._wake = threading.Event()
         self._stopping = False
         self._thread: threading.Thread | None = None
+        self.store.publish(self._rank, reporter.status())
+        self.store.ring()
 
     def start(self, wanted: Callable[[], bool]) -> None:
         """Run until `stop`, or until `wanted` says that the process group is gone."""
-        self.store.publish(self._rank, self._reporter.status())
-        self.store.ring()
         self._wanted = wanted
+        if self.has_stopped:
+            return
         self._thread = threading.Thread(target=self._run, name="disthooks-monitor", daemon=True)
         self._thread.start()
 

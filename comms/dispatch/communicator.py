@@ -1,22 +1,15 @@
-"""Carries the collectives of one group: holds its links, keeps their order, and waits."""
+"""Carries the collectives of one group: holds its links, and keeps their order."""
 
-import contextlib
-import math
-import re
 import threading
 import time
-import weakref
 from collections.abc import Callable, Container
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from comms import compat
-from comms.agreement.confirmation import Confirmation
-from comms.agreement.diagnosis import Verdict
-from comms.agreement.proposal import Proposal
 from comms.agreement.reporter import Wait
 from comms.dispatch import step_guard, streams
 from comms.dispatch.connecting import Errand
@@ -27,12 +20,12 @@ from comms.dispatch.timing.lateness import Lateness
 from comms.dispatch.timing.meter import Meter, Running
 from comms.dispatch.timing.own_calls import OwnCalls
 from comms.dispatch.timing.pace import Pace
+from comms.dispatch.waiter import Waiter
 from comms.dispatch.worker import Worker, is_done, this_thread
 from comms.job import state
 from comms.job.state import Job, Traffic
 from comms.transport.base import HeadersDiffer, NoWork, Outcome, Transfer
 
-_LOST_PEER = re.compile("connect|closed|reset|broken pipe|read error|timed out", re.IGNORECASE)
 # The work of a first step that is to be taken on the communicator's starter thread.
 UNSTARTED = NoWork()
 T = TypeVar("T")
@@ -63,22 +56,16 @@ class Pending:
         return self.outcome
 
 
-class Communicator:
+class Communicator(Waiter):
     """This rank's end of one process group, for one type of device.
 
-    It has the group's ledger and its links, issues the steps of collectives in the same order as
-    its peers do, and waits for them with a deadline. With no device, it can only announce and vote.
+    It has the group's links, and issues the steps of collectives in the same order as its peers
+    do. With no device, it can only announce and vote.
     """
 
     def __init__(self, job: Job, group: dist.ProcessGroup, device: str) -> None:
-        self.job = job
-        self.group = weakref.ref(group)
-        fake = dist.get_backend(group) == "fake"
-        # Whether the other members answer through the store.
-        self.checked = bool(job.monitor) and not fake and compat.has_fixed_members(group)
-        self.ledger = job.ledger(group, self.checked)
+        super().__init__(job, group, device)
         self.links = Links(self, group, device)
-        self.position: int | None = None  # of the collective being started
         self.orphans: list[Pending] = []  # An exception left nothing to wait for these.
         self.carried = 0  # bytes of whole tensors, but for those that shared memory carried alone
         self._worker = Worker("disthooks-steps", lambda: not job.verdict)
@@ -86,15 +73,10 @@ class Communicator:
         # It starts the asynchronous collectives that would block their caller, and those behind.
         self._starter = Worker("disthooks-starts", lambda: not job.verdict)
         self.last_deferred: Any = None  # the work that ends when the starter has nothing left
-        self._name, self._size = group.group_name, group.size()
-        self._device, self._last_vote = device, -1
         self._stalls: dict[int, tuple[Wait, list[int]]] = {}  # see `idle`
-        # Whether its collectives can return values that the ranks have not yet agreed on.
-        self._needs_confirming = (
-            self.checked and bool(device) and self._size > 1 and not self.links.compares_tags
-        )
         self._confirms_each = device == "cpu" and not (self.links.gloo or self.links.nccl)
-        if self._needs_confirming:
+        if self.checked and device and self._size > 1 and not self.links.compares_tags:
+            self._needs_confirming = True
             step_guard.install()
         self._in_flight = 0
         self.pace, self._lateness = job.attachment(Pace), job.attachment(Lateness)
@@ -105,78 +87,6 @@ class Communicator:
         self.meter: Meter | None = None
         if device and self._size > 1 and profile.is_wanted():
             self.meter = Meter(job.attachment(profile.Profile), self.ledger, self._device_clock)
-
-    @property
-    def timeout(self) -> float:
-        """The group's timeout as it is now. That of `init_comms` replaces PyTorch's default."""
-        group = self.group()
-        if group is None or group not in compat.groups():
-            return self.job.timeout or 600.0
-        seconds = compat.timeout_of(group, self._device)
-        is_default = group is dist.group.WORLD
-        replaced = self.job.replaced_timeout if is_default else compat.default_timeout(group)
-        if self.job.timeout and seconds in (replaced, None):
-            return self.job.timeout
-        return seconds or compat.timeout_of(group) or self.job.timeout or 600.0
-
-    def new_wait(self) -> Wait:
-        return self._wait_at(self.position)
-
-    def _wait_at(self, position: int | None, proposal: str = "") -> Wait:
-        wait = Wait(self.ledger, self._name, position, self.timeout, proposal)
-        wait.in_background = this_thread.worker.end_if_unwanted if this_thread.worker else None
-        return wait
-
-    def _await_monitors(
-        self, done: Callable[[], bool], wait: Wait, patience: float = math.inf
-    ) -> None:
-        """Also returns once they have stopped, or after `patience`."""
-
-        def is_over() -> bool:
-            return done() or not self.job.is_monitored() or time.monotonic() > wait.since + patience
-
-        self.job.wait_until(is_over, wait)
-
-    def await_vote(self, position: int, patience: float = math.inf) -> None:
-        """With `patience`, it waits for no vote while an earlier one is still overdue."""
-        ledger = self.ledger
-        if self.checked and (patience == math.inf or ledger.verified > self._last_vote):
-            self._last_vote, wait = position, self._wait_at(position)
-            self._await_monitors(lambda: ledger.verified > position, wait, patience)
-
-    def confirm(self, position: int | None = None, patience: float = math.inf) -> None:
-        """Returns once all ranks agree on the collectives below `position`, by default on all."""
-        ledger, job = self.ledger, self.job
-        if position is None:
-            position = ledger.head[0] if ledger.replayed else ledger.cursor
-        if not self._needs_confirming or position <= ledger.confirmed:
-            return
-        job.raise_verdict()
-        if job.monitor and job.is_monitored():
-            question = Confirmation(job.monitor, ledger, job.rank, position)
-            wait = self._wait_at(position - 1)
-            with contextlib.suppress(dist.DistStoreError):
-                self._await_monitors(question.is_settled, wait, patience)
-            if question.differs:
-                self.fail(HeadersDiffer(), wait)
-            job.raise_verdict()
-        ledger.confirmed = position
-
-    def propose(self, topic: str, digest: int | None, round: int = 0) -> Proposal:
-        """Ask the group whether its next collectives may take this form."""
-        proposal = Proposal(topic, self.ledger.next_position(), digest, round)
-        if self.checked and self._size > 1 and self.job.is_monitored():
-            self.ledger.forms.proposals.append(proposal)
-            assert self.job.monitor
-            self.job.monitor.nudge()
-        else:
-            proposal.answer = True
-        return proposal
-
-    def answer_to(self, proposal: Proposal) -> Any:
-        wait = self._wait_at(proposal.position, proposal.key(self.ledger.name))
-        self._await_monitors(lambda: proposal.answer is not None, wait)
-        return True if proposal.answer is None else proposal.answer
 
     def finish_orphans(self) -> None:
         while self.orphans:
@@ -309,26 +219,6 @@ class Communicator:
         if failure := self._starter.failure or self._worker.failure:
             self.fail(failure, wait)
         self.job.idle(wait)
-
-    def fail(self, error: Exception, wait: Wait) -> NoReturn:
-        """If a transport's error is a peer's doing, raises the cause that the monitors find."""
-        if wait.in_background:  # The thread that waits for this one does that.
-            raise error
-        self.job.raise_verdict()
-        if isinstance(error, HeadersDiffer):
-            assert self.job.monitor
-            evidence = "their collectives differ in kind, type, size or order"
-            self.job.monitor.suspect(self.ledger.name, evidence)
-            self.job.await_verdict(wait)
-            where = self.job.reporter.describe(self.ledger, wait.position)
-            text = f"ranks disagree: {evidence}\nThis rank had come to {where}"
-            self.job.verdict = Verdict(True, self.ledger.members, text)
-            self.job.raise_verdict()
-        elif isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
-            wait.broken = str(error)[:200]
-            self.job.await_verdict(wait)
-            self.job.lose_peer(wait, f"dropped the connection: {wait.broken}")
-        raise error
 
     def is_midway(self) -> bool:
         return bool(self._in_flight or self._stalls)

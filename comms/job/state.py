@@ -14,21 +14,18 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch.distributed as dist
 
 from comms import compat
-from comms.agreement import database_store
 from comms.agreement.diagnosis import Verdict
 from comms.agreement.ledger import Ledger, rank_set_of
 from comms.agreement.monitor import Monitor
 from comms.agreement.reporter import Reporter, Wait
 from comms.agreement.status import Status
-from comms.agreement.store import can_be_monitored, own_connection, without_prefixes
 from comms.codecs import buffers
 from comms.errors import PeerError, RankMismatchError
-from comms.job import exit_code
-from comms.job.rendezvous import agent_hosts_store
+from comms.job import exit_code, monitoring
 from comms.job.teardown import Teardown
 from comms.polling import pause
 from comms.process import is_dead
-from comms.text import log, name_ranks, optional, warn_of_failure, warn_once
+from comms.text import log, name_ranks, optional, warn_of_failure
 from comms.transport.custom_all_reduce import Buffers
 
 # How long a rank that knows of trouble lets the monitors work out who caused it.
@@ -101,30 +98,13 @@ class Job:
         self._retired = Traffic(0, 0)
         self.monitor: Monitor | None = None
         if self.size > 1 and dist.get_backend(group) != "fake":
-            self._start_monitor(group)
-
-    def _start_monitor(self, group: dist.ProcessGroup) -> None:
-        store = compat.default_store()
-        try:
-            if can_be_monitored(store):
-                self._monitor_at(_monitors_store(store, group), _on_rank_zero(store))
-            else:
-                warn_once(
-                    "the job's store lacks compare_set or check. So ranks are not checked, and "
-                    "collectives go straight to the backend. A TCPStore has both"
-                )
-        except (dist.DistError, OSError) as error:
-            # As on the ranks whose monitors began in time, and lost the store later.
-            self.monitor = Monitor(dist.HashStore(), self.reporter, self.size, on_rank_zero=False)
-            self.monitor.lose_store(error)
-
-    def _monitor_at(self, store: dist.Store, on_rank_zero: bool) -> None:
-        self.monitor = Monitor(store, self.reporter, self.size, on_rank_zero)
-        self.monitor.on_verdict = self._accept
-        self.monitor.on_tick = functools.partial(self._tell, "tick")
-        self.monitor.on_news = functools.partial(self._tell, "hear")
-        self.monitor.on_neighbours = functools.partial(self._tell, "compare")
-        self.monitor.start(self.is_live)
+            self.monitor = monitoring.make_monitor(group, self.reporter)
+        if self.monitor:
+            self.monitor.on_verdict = self._accept
+            self.monitor.on_tick = functools.partial(self._tell, "tick")
+            self.monitor.on_news = functools.partial(self._tell, "hear")
+            self.monitor.on_neighbours = functools.partial(self._tell, "compare")
+            self.monitor.start(self.is_live)
 
     def is_live(self) -> bool:
         group = self._group()
@@ -293,18 +273,6 @@ def is_failure(error: BaseException | None) -> bool:
     if isinstance(error, SystemExit):
         return bool(error.code)
     return error is not None and not isinstance(error, StopIteration | GeneratorExit)
-
-
-def _monitors_store(store: dist.Store, group: dist.ProcessGroup) -> dist.Store:
-    """With a connection of its own, a blocking call elsewhere cannot silence the monitor."""
-    if isinstance(file := without_prefixes(store), dist.FileStore):
-        return database_store.beside(file, store, group)
-    store.check(["disthooks"])  # If it is gone, this fails at once. A clone would keep trying.
-    return own_connection(store)
-
-
-def _on_rank_zero(store: dist.Store) -> bool:
-    return isinstance(without_prefixes(store), dist.TCPStore) and not agent_hosts_store()
 
 
 # The latest job, which may have died since. Only a caller that checks its groups may read this.

@@ -83,8 +83,9 @@ def _checksum(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
         if parameter.grad is None:
             continue
         gradient = compat.local_part(parameter.grad).to_dense().resolve_conj().resolve_neg()
-        flat = gradient.permute(memory_order(compat.local_part(parameter))).contiguous()
-        flat = flat.as_strided((flat.numel(),), (1,))
+        if not (weight := compat.local_part(parameter)).is_contiguous():
+            gradient = gradient.permute(memory_order(weight))
+        flat = gradient.contiguous().as_strided((gradient.numel(),), (1,))
         bits = flat.view(_INTEGERS.get(flat.itemsize, torch.int32))
         rows = len(bits) // _ROW
         if rows:

@@ -128,6 +128,29 @@ def test_ddp_goes_on_with_its_backward_pass(hosts, on_nccl):
     on_ranks(send_in_backward, hosts, on_nccl, timeout=120)
 
 
+def two_groups_in_opposite_orders():
+    gradients = []
+    for ours in (False, True):
+        torch.manual_seed(0)
+        models = [
+            DistributedDataParallel(nn.Linear(4, 4), process_group=dist.new_group()) for _ in "ab"
+        ]
+        if ours:
+            disthooks.HookRegistry().attach(nn.ModuleList(models))
+        x = torch.full((1, 4), 1.0 + dist.get_rank())
+        for _ in range(2):  # The second step's forward pass has a broadcast, so it keeps one order.
+            sum(model(x).sum() for model in models).backward()
+        first, second = models[:: 1 if dist.get_rank() else -1]
+        second(first(x)).sum().backward()
+        gradients.append([model.module.weight.grad for model in models])
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("hosts", ["aaa", "ab"])
+def test_ranks_may_reach_the_models_of_two_groups_in_either_order(hosts):
+    on_ranks(two_groups_in_opposite_orders, hosts, timeout=120)
+
+
 def unshard_in_turn(on_nccl):
     torch.manual_seed(0)
     weight = (model := nn.Linear(6, 6)).weight.detach().clone()

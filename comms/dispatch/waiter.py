@@ -1,0 +1,131 @@
+"""Waits for the other ranks of one group: the deadline, votes, and what a failure means."""
+
+import contextlib
+import math
+import re
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from comms import compat
+from comms.agreement.confirmation import Confirmation
+from comms.agreement.diagnosis import Verdict
+from comms.agreement.proposal import Proposal
+from comms.agreement.reporter import Wait
+from comms.dispatch.worker import this_thread
+from comms.job.state import Job
+from comms.transport.base import HeadersDiffer
+
+_LOST_PEER = re.compile("connect|closed|reset|broken pipe|read error|timed out", re.IGNORECASE)
+
+
+class Waiter:
+    """The part of a `Communicator` that has the group's ledger, and needs no link."""
+
+    def __init__(self, job: Job, group: dist.ProcessGroup, device: str) -> None:
+        self.job = job
+        self.group = weakref.ref(group)
+        fake = dist.get_backend(group) == "fake"
+        # Whether the other members answer through the store.
+        self.checked = bool(job.monitor) and not fake and compat.has_fixed_members(group)
+        self.ledger = job.ledger(group, self.checked)
+        self.position: int | None = None  # of the collective being started
+        self._name, self._size = group.group_name, group.size()
+        self._device, self._last_vote = device, -1
+        # Whether its collectives can return values that the ranks have not yet agreed on.
+        self._needs_confirming = False
+
+    @property
+    def timeout(self) -> float:
+        """The group's timeout as it is now. That of `init_comms` replaces PyTorch's default."""
+        group = self.group()
+        if group is None or group not in compat.groups():
+            return self.job.timeout or 600.0
+        seconds = compat.timeout_of(group, self._device)
+        is_default = group is dist.group.WORLD
+        replaced = self.job.replaced_timeout if is_default else compat.default_timeout(group)
+        if self.job.timeout and seconds in (replaced, None):
+            return self.job.timeout
+        return seconds or compat.timeout_of(group) or self.job.timeout or 600.0
+
+    def new_wait(self) -> Wait:
+        return self._wait_at(self.position)
+
+    def _wait_at(self, position: int | None, proposal: str = "") -> Wait:
+        wait = Wait(self.ledger, self._name, position, self.timeout, proposal)
+        wait.in_background = this_thread.worker.end_if_unwanted if this_thread.worker else None
+        return wait
+
+    def _await_monitors(
+        self, done: Callable[[], bool], wait: Wait, patience: float = math.inf
+    ) -> None:
+        """Also returns once they have stopped, or after `patience`."""
+
+        def is_over() -> bool:
+            return done() or not self.job.is_monitored() or time.monotonic() > wait.since + patience
+
+        self.job.wait_until(is_over, wait)
+
+    def await_vote(self, position: int, patience: float = math.inf) -> None:
+        """With `patience`, it waits for no vote while an earlier one is still overdue."""
+        ledger = self.ledger
+        if self.checked and (patience == math.inf or ledger.verified > self._last_vote):
+            self._last_vote, wait = position, self._wait_at(position)
+            self._await_monitors(lambda: ledger.verified > position, wait, patience)
+
+    def confirm(self, position: int | None = None, patience: float = math.inf) -> None:
+        """Returns once all ranks agree on the collectives below `position`, by default on all."""
+        ledger, job = self.ledger, self.job
+        if position is None:
+            position = ledger.head[0] if ledger.replayed else ledger.cursor
+        if not self._needs_confirming or position <= ledger.confirmed:
+            return
+        job.raise_verdict()
+        if job.monitor and job.is_monitored():
+            question = Confirmation(job.monitor, ledger, job.rank, position)
+            wait = self._wait_at(position - 1)
+            with contextlib.suppress(dist.DistStoreError):
+                self._await_monitors(question.is_settled, wait, patience)
+            if question.differs:
+                self.fail(HeadersDiffer(), wait)
+            job.raise_verdict()
+        ledger.confirmed = position
+
+    def propose(self, topic: str, digest: int | None, round: int = 0) -> Proposal:
+        """Ask the group whether its next collectives may take this form."""
+        proposal = Proposal(topic, self.ledger.next_position(), digest, round)
+        if self.checked and self._size > 1 and self.job.is_monitored():
+            self.ledger.forms.proposals.append(proposal)
+            assert self.job.monitor
+            self.job.monitor.nudge()
+        else:
+            proposal.answer = True
+        return proposal
+
+    def answer_to(self, proposal: Proposal) -> Any:
+        wait = self._wait_at(proposal.position, proposal.key(self.ledger.name))
+        self._await_monitors(lambda: proposal.answer is not None, wait)
+        return True if proposal.answer is None else proposal.answer
+
+    def fail(self, error: Exception, wait: Wait) -> NoReturn:
+        """If a transport's error is a peer's doing, raises the cause that the monitors find."""
+        if wait.in_background:  # The thread that waits for this one does that.
+            raise error
+        self.job.raise_verdict()
+        if isinstance(error, HeadersDiffer):
+            assert self.job.monitor
+            evidence = "their collectives differ in kind, type, size or order"
+            self.job.monitor.suspect(self.ledger.name, evidence)
+            self.job.await_verdict(wait)
+            where = self.job.reporter.describe(self.ledger, wait.position)
+            text = f"ranks disagree: {evidence}\nThis rank had come to {where}"
+            self.job.verdict = Verdict(True, self.ledger.members, text)
+            self.job.raise_verdict()
+        elif isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+            wait.broken = str(error)[:200]
+            self.job.await_verdict(wait)
+            self.job.lose_peer(wait, f"dropped the connection: {wait.broken}")
+        raise error
