@@ -47,9 +47,8 @@ class Monitor:
         self, store: dist.Store, reporter: Reporter, size: int, on_rank_zero: bool
     ) -> None:
         self._wanted: Callable[[], bool] = lambda: True
-        self.store = JobStore(
-            store, lambda: not self._stopping and self._wanted(), not on_rank_zero
-        )
+        self._stopping = False
+        self.store = JobStore(store, self._is_running, not on_rank_zero)
         self.verdict: Verdict | None = None
         self.on_verdict: Callable[[Verdict], None] = lambda verdict: None
         self.on_tick: Callable[[], None] = lambda: None
@@ -70,7 +69,6 @@ class Monitor:
         self._suspected: tuple[str, str] | None = None
         self._inquiry: _Inquiry | None = None
         self._wake = threading.Event()
-        self._stopping = False
         self._thread: threading.Thread | None = None
         self.store.publish(self._rank, reporter.status())
         self.store.ring()

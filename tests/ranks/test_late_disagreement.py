@@ -131,6 +131,22 @@ def test_splits_that_stop_fitting_return_nothing(hosts, codec):
     on_ranks(expect_one_row_more, hosts, codec)
 
 
+def swap_twins_with_our_ddp_hook():
+    models = [torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1)) for _ in range(2)]
+    for model in models:
+        model.register_comm_hook(*comms.ddp_hook())
+    for model in models * 2:
+        model(torch.ones(1, 4)).sum().backward()
+    with pytest.raises(RankMismatchError, match="ddp_hook 2"):
+        models[is_odd()](torch.ones(1, 4)).sum().backward()
+
+
+@cpu_only
+@pytest.mark.parametrize("hosts", ["aaa", "ab"])
+def test_the_hooks_of_two_ddp_models_are_told_apart(hosts):
+    on_ranks(swap_twins_with_our_ddp_hook, hosts)
+
+
 def swap_behind_an_unknown_backend():
     compat.is_gloo = lambda group, device: False
     collective("all_reduce", "a"), collective("all_reduce", "b")
