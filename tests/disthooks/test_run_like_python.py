@@ -93,6 +93,7 @@ def test_pythons_own_options_and_locale_are_kept(project):
 def test_the_end_is_the_same(ending, status, tmp_path):
     (tmp_path / "job.py").write_text(
         "import atexit, os, pickle, signal, sys, threading\n"
+        "signal.signal(2, signal.default_int_handler)  # A background job inherits 'ignore'.\n"
         "class Config: pass\n"
         "def save(when): print(when, pickle.dumps(Config()), sys.argv)\n"
         "atexit.register(save, 'at exit')\n"
