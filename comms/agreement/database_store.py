@@ -100,13 +100,19 @@ def _as_store_errors() -> Iterator[None]:
         raise OSError(f"SQLite: {error}") from error
 
 
-_by_group: weakref.WeakKeyDictionary[Any, DatabaseStore] = weakref.WeakKeyDictionary()
+_by_group: weakref.WeakKeyDictionary[Any, tuple[DatabaseStore, Any]] = weakref.WeakKeyDictionary()
 
 
 def beside(file: Any, store: dist.Store, group: dist.ProcessGroup) -> DatabaseStore:
     """It lasts as long as the default `group`, whose `store` wraps the FileStore `file`."""
     if group not in _by_group:
         name = store.compare_set("disthooks/database", "", secrets.token_hex(4)).decode()
-        made = _by_group[group] = DatabaseStore(Path(f"{file.path}.disthooks-{name}").absolute())
-        weakref.finalize(group, made.leave)
-    return _by_group[group]
+        made = DatabaseStore(Path(f"{file.path}.disthooks-{name}").absolute())
+        _by_group[group] = made, weakref.finalize(group, made.leave)
+    return _by_group[group][0]
+
+
+def leave(group: dist.ProcessGroup | None) -> None:
+    """For a default group that is being destroyed. Otherwise this happens at exit."""
+    if group in _by_group:
+        _by_group.pop(group)[1]()

@@ -64,7 +64,7 @@ class Monitor:
         self.same_host = SameHost(self.store, reporter.rank, reporter.process)
         self._audit = Audit(self.store, reporter.rank)
         self._dismissed = ""  # why a peer has told all monitors to stop
-        self.store_ends_at_once = False  # It will be gone before a goodbye could be said.
+        self._store_closes_by = 0.0
         self._asked = self._next_look = self._next_audit = self._last_inquiry = 0.0
         self._suspected: tuple[str, str] | None = None
         self._inquiry: _Inquiry | None = None
@@ -86,6 +86,9 @@ class Monitor:
         self._wake.set()
         if self._thread:
             self._thread.join(timeout=8)
+        # Rank 0 is keeping its store open for us. The script's next group must not connect to it.
+        if (seconds := self._store_closes_by - time.monotonic()) > 0:
+            wait_briefly(lambda: not self.store.has_server(), seconds)
 
     def nudge(self) -> None:
         """This rank has a vote to cast, or a proposal."""
@@ -134,7 +137,7 @@ class Monitor:
             if self._dismissed == _STORE_CLOSES:
                 self.store.add("closed", 1)
                 self.lose_store(_STORE_CLOSES)
-            elif not (self._dismissed or self.store_ends_at_once):
+            elif not self._dismissed:
                 self._say_goodbye()
         except dist.DistError as error:
             self.lose_store(error)
@@ -180,6 +183,8 @@ class Monitor:
             self.store.publish(self._rank, self._reporter.status())
         self.same_host.refresh()
         self._dismissed = self.store.read("dismissed") or ""
+        if self._dismissed == _STORE_CLOSES and self._rank:
+            self._store_closes_by = time.monotonic() + 1.2 * TICK
         while self._rank == 0 and (text := self.store.read(f"warning/{self._warnings + 1}")):
             self._warnings += 1
             log.warning("disthooks: %s", text)
@@ -269,4 +274,6 @@ class Monitor:
         # PyTorch prints a stack trace on each rank that asks a store which has gone.
         if self.on_rank_zero and self._rank == 0:
             self._dismiss_all(_STORE_CLOSES)
-            wait_briefly(lambda: self.store.add("closed", 0) >= self._size, 3 * TICK)
+            deadline = time.monotonic() + 3 * TICK
+            while self.store.add("closed", 0) < self._size and time.monotonic() < deadline:
+                time.sleep(0.005)

@@ -52,6 +52,10 @@ class JobStore:
         since = self._failing_since
         return 0.0 if since is None or self.is_lost else time.monotonic() - since
 
+    def has_server(self) -> bool:
+        inner = without_prefixes(self._store)
+        return not isinstance(inner, dist.TCPStore) or listens(inner.host, inner.port)
+
     def ring(self) -> None:
         self._call("add", "news", 1)
 
@@ -168,9 +172,7 @@ class JobStore:
                 self._cause, self.is_lost = cause, True
                 return
             time.sleep(min(0.05 + self.seconds_down() / 4, 1))
-            # PyTorch would try for minutes, and print a stack trace each time.
-            inner = without_prefixes(self._store)
-            if not isinstance(inner, dist.TCPStore) or listens(inner.host, inner.port):
+            if self.has_server():  # Or PyTorch would try for minutes, and print stack traces.
                 with contextlib.suppress(dist.DistError, OSError):
                     self.root = dist.PrefixStore("disthooks", own_connection(self._store))
                     return

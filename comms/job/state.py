@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch.distributed as dist
 
 from comms import compat
+from comms.agreement import database_store
 from comms.agreement.diagnosis import Verdict
 from comms.agreement.ledger import Ledger, rank_set_of
 from comms.agreement.monitor import Monitor
@@ -316,10 +317,9 @@ def close_without_raising(
 
 
 def _close_with_the_group(aborted: bool) -> None:
-    if latest and latest.monitor:  # Rank 0 must not keep its port from the script's next store.
-        latest.monitor.store_ends_at_once = latest.monitor.on_rank_zero
     abort = RuntimeError("it aborted its process groups") if aborted else None
     close_without_raising(sys.exception() or abort)
+    database_store.leave(dist.group.WORLD)
 
 
 def uncaught_exception() -> BaseException | None:

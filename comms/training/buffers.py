@@ -1,138 +1,134 @@
 """Gives all replicas of a model the buffers of the group's first rank, when DDP would.
 
 DDP broadcasts them as a forward pass begins, if the forward pass before it was one whose gradients
-are averaged. A DDP script that evaluates on its first rank alone avoids that broadcast by calling
-`ddp.module`. A data_parallel model has no such inner model. So ahead of a forward pass without
-gradients, the first rank puts its buffers into the store, for whichever ranks make that call too.
+are averaged. A DDP script that evaluates on one rank alone avoids that broadcast by calling
+`ddp.module`. A data_parallel model has no such inner model, so its evaluation must not communicate.
+Each rank therefore gets a copy of the first rank's buffers when a backward pass ends, and takes
+that over if a forward pass without gradients comes next.
 """
 
-import contextlib
-import ctypes
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Collection
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from comms import compat
-from comms.dispatch.communicator import communicator_for
 from comms.dispatch.eager import Way, call_for
-from comms.errors import PeerError, RankMismatchError
-from comms.polling import spacing, wait_briefly
+from comms.job import state
 from comms.shapes import as_bytes
 
 _WAY = Way(source="in data_parallel, for its buffers")
-_VALUE_BYTES = 4 << 20  # A TCPStore refuses values of over 8 MiB.
-_SECONDS_FOR_READERS = 5.0
 
 
 class Buffers:
     """The buffers of one model on this rank."""
 
     def __init__(
-        self, model: nn.Module, ignored: Collection[str], group_name: str, label: str, key: str
+        self, model: nn.Module, ignored: Collection[str], group_name: str, label: str
     ) -> None:
-        """The ranks compare `label`. `key` is the same on all of them, and new to the store."""
-        self._model, self.ignored, self._group_name = model, frozenset(ignored), group_name
-        self._label, self._key = label, f"disthooks/buffers/{key}"
-        self._round = 0  # forward passes whose gradients are averaged
+        """The ranks compare `label`."""
+        self._model, self.ignored, self.group_name = model, frozenset(ignored), group_name
+        self._label = label
         self._due = True  # DDP would broadcast at this rank's next forward pass.
         self._collective_due = True  # Unlike `_due`, this is the same on all ranks.
-        self._published: list[str] = []  # keys in the store
-        self._expired: list[str] = []  # those that no rank will read any more
-        self._has_store = self._awaits_readers = True
+        self._copies: dict[str, tuple[Tensor, Tensor]] = {}  # this rank's bytes and the first's
 
     def before_training(self, syncs: bool) -> None:
-        """All ranks are beginning a forward pass with gradients."""
+        """All ranks are beginning a forward pass."""
         if self._collective_due:
-            self._share(self._broadcast, overwrite=self._due)
+            self.broadcast(overwrite=self._due)
         self._due = self._collective_due = syncs
-        self._round += syncs
+        self._copies = {}
+
+    def expect_backward(self) -> None:
+        """The forward pass that begins may change the buffers, so they need a new copy."""
+        uncopied = state.current().attachment(_Uncopied).by_group[self.group_name]
+        uncopied.pop(self, None)
+        if self._due and any(module.training for module in self._model.modules()):
+            uncopied[self] = None
 
     def before_evaluating(self) -> None:
         """This rank is beginning a forward pass without gradients."""
-        if self._due:
-            self._share(self._through_store)
-        self._due = False
-
-    def broadcast(self) -> None:
-        self._share(self._broadcast)
-
-    def gradients_averaged(self) -> None:
-        """All ranks have come this far, and so have read what they wanted from the store."""
-        self._expired += self._published
-        self._published.clear()
+        uncopied = _uncopied(self.group_name)
+        if self in uncopied:  # In the middle of a step, all ranks make the same calls.
+            del uncopied[self]
+            self.broadcast()
+        elif self._due:
+            self._take_copies()
+        self._due, self._copies = False, {}
 
     @torch.no_grad()
-    def _share(self, first_ranks: Callable[[Tensor], Tensor], overwrite: bool = True) -> None:
-        named = self._model.named_buffers()
-        # As under DDP, autograd must not notice the write: it may have saved a buffer.
-        buffers = [compat.local_part(each).data for name, each in named if name not in self.ignored]
-        if not (buffers := [each for each in buffers if each.numel()]):
-            return
-        buffers.sort(key=lambda each: -each.itemsize)  # so that each is aligned
-        device = buffers[0].device
-        pieces = [as_bytes(each.resolve_conj().contiguous()).to(device) for each in buffers]
-        pieces.append(pieces[0].new_zeros(-sum(map(len, pieces)) % 8))
-        flat = first_ranks(torch.cat(pieces))
-        if overwrite and compat.group_named(self._group_name).rank():
-            for buffer, piece in zip(buffers, flat.split(list(map(len, pieces))), strict=False):
+    def broadcast(self, overwrite: bool = True) -> None:
+        buffers = self._buffers()
+        first_ranks = self._from_first([*map(_bytes_of, buffers.values())])
+        if overwrite and compat.group_named(self.group_name).rank():
+            for buffer, piece in zip(buffers.values(), first_ranks, strict=True):
                 buffer.copy_(piece.view(buffer.dtype).view(buffer.shape))
 
-    def _broadcast(self, flat: Tensor) -> Tensor:
-        """As a sum to which the other ranks add zeros, which every transport can carry."""
-        group, words = compat.group_named(self._group_name), flat.view(torch.int64)
+    @torch.no_grad()
+    def copy_from_first(self) -> None:
+        own = {name: _bytes_of(each) for name, each in self._buffers().items()}
+        first_ranks = self._from_first([*own.values()])
+        if compat.group_named(self.group_name).rank():
+            pairs = zip(own.items(), first_ranks, strict=True)
+            self._copies = {name: (mine.clone(), theirs) for (name, mine), theirs in pairs}
+
+    @torch.no_grad()
+    def _take_copies(self) -> None:
+        """A buffer that the script has set since, as from a checkpoint, stays as it is."""
+        for name, buffer in self._buffers().items() if self._copies else ():
+            if name in self._copies and len(self._copies[name][0]) == buffer.nbytes:
+                then, first_ranks = (each.to(buffer.device) for each in self._copies[name])
+                now = _bytes_of(buffer)
+                chosen = torch.where((then == now).all(), first_ranks, now)
+                buffer.copy_(chosen.view(buffer.dtype).view(buffer.shape))
+
+    def _buffers(self) -> dict[str, Tensor]:
+        """The widest types come first, so that each is aligned when they lie side by side.
+
+        As under DDP, autograd must not notice a write to one: it may have saved the buffer.
+        """
+        named = sorted(self._model.named_buffers(), key=lambda pair: -pair[1].itemsize)
+        local = {n: compat.local_part(each).data for n, each in named if n not in self.ignored}
+        return {name: each for name, each in local.items() if each.numel()}
+
+    def _from_first(self, pieces: list[Tensor]) -> list[Tensor]:
+        """A broadcast, as a sum to which the other ranks add zeros. Every transport has that."""
+        if not pieces:
+            return []
+        group, lengths = compat.group_named(self.group_name), [*map(len, pieces)]
+        padding = pieces[0].new_zeros(-sum(lengths) % 8)
+        words = torch.cat([each.to(padding.device) for each in (*pieces, padding)]).view(
+            torch.int64
+        )
         call = call_for(words, "sum", group, None, (self._label,), _WAY)
-        mine = words.zero_() if group.rank() else words
-        return call.pending([mine], overwrite=True).result()[0].view(torch.uint8)
+        (total,) = call.pending([words.zero_() if group.rank() else words], overwrite=True).result()
+        return list(total.view(torch.uint8).split([*lengths, len(padding)])[:-1])
 
-    def _through_store(self, flat: Tensor) -> Tensor:
-        """With no store, all ranks must make the call, as under DDP."""
-        if not (self._has_store and communicator_for(self._group_name).checked):
-            return self._broadcast(flat)
-        store, prefix = compat.default_store(), f"{self._key}/{self._round}"
-        on_cpu = flat.cpu()
-        values = {f"{prefix}/{n}": each for n, each in enumerate(on_cpu.split(_VALUE_BYTES))}
-        exchange = self._read if compat.group_named(self._group_name).rank() else self._publish
-        try:
-            exchange(store, prefix, values)
-        except dist.DistError:
-            self._has_store = False
-            return self._broadcast(flat)
-        return on_cpu
 
-    def _publish(self, store: dist.Store, prefix: str, values: dict[str, Tensor]) -> None:
-        with contextlib.suppress(RuntimeError):  # A store written in Python may not delete.
-            while self._expired:
-                store.delete_key(self._expired.pop())
-        for key, value in values.items():
-            store.set(key, ctypes.string_at(value.data_ptr(), len(value)))  # type: ignore[arg-type]
-        store.set(f"{prefix}/size", str(sum(map(len, values.values()))))
-        self._published += [*values, f"{prefix}/size", f"{prefix}/readers"]
-        # The store may end with this process. If the others stay away once, they are not expected.
-        others = compat.group_named(self._group_name).size() - 1
-        with contextlib.suppress(dist.DistError):  # They may have read it all the same.
-            self._awaits_readers = self._awaits_readers and wait_briefly(
-                lambda: store.add(f"{prefix}/readers", 0) == others, _SECONDS_FOR_READERS
-            )
+class _Uncopied(state.Attachment):
+    """The models whose buffers have changed since their last copy, in the order of their calls."""
 
-    def _read(self, store: dist.Store, prefix: str, values: dict[str, Tensor]) -> None:
-        communicator = communicator_for(self._group_name)
-        job, wait = communicator.job, communicator.new_wait()
-        try:
-            job.wait_until(lambda: store.check([f"{prefix}/size"]), wait, spacing(job.size))
-        except PeerError as error:
-            error.add_note(
-                f"This rank called a data_parallel model, and was waiting for {self._label} from "
-                "the first rank of its group. To evaluate without that rank, call model.forward"
-            )
-            raise
-        theirs, mine = int(store.get(f"{prefix}/size")), sum(map(len, values.values()))
-        if theirs != mine:
-            raise RankMismatchError(
-                f"{self._label} have {mine} bytes on this rank, and {theirs} on the group's first"
-            )
-        for key, value in values.items():
-            value.copy_(torch.frombuffer(bytearray(store.get(key)), dtype=torch.uint8))
-        with contextlib.suppress(dist.DistError):
-            store.add(f"{prefix}/readers", 1)
+    def __init__(self, job: state.Job) -> None:
+        super().__init__(job)
+        self.by_group: dict[str, dict[Buffers, None]] = defaultdict(dict)
+
+
+def copy_all(group_name: str) -> None:
+    """All ranks have ended a backward pass. It need not have reached every model they called."""
+    uncopied = _uncopied(group_name)
+    for buffers in list(uncopied):
+        del uncopied[buffers]
+        buffers.copy_from_first()
+
+
+def _uncopied(group_name: str) -> dict[Buffers, None]:
+    """A model can still be evaluated once its group has been destroyed."""
+    if (job := state.latest) and group_name in compat.groups().values():
+        return job.attachment(_Uncopied).by_group[group_name]
+    return {}
+
+
+def _bytes_of(buffer: Tensor) -> Tensor:
+    return as_bytes(buffer.resolve_conj().contiguous())

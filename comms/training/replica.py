@@ -22,7 +22,7 @@ from comms.compat import autograd
 from comms.dispatch.communicator import communicator_for
 from comms.text import log, warn_once
 from comms.training import comparing
-from comms.training.buffers import Buffers
+from comms.training.buffers import Buffers, copy_all
 from comms.training.drift import WeightWatch
 from comms.training.leftovers import Leftovers
 from comms.training.parameter import REFUSED, Tracked
@@ -137,6 +137,7 @@ class Replica:
         if self.buffers and not self.wrapper():
             if has_gradients:
                 self.buffers.before_training(syncs)
+                self.buffers.expect_backward()
             else:
                 self.buffers.before_evaluating()
 
@@ -211,8 +212,7 @@ class Replica:
             self.average(list(self.tracked.values()))
             _make_equal(early)  # A hook may have written through `.data`, which leaves no trace.
             self._buffers_missed |= self._forward_syncs is None
-            if self.buffers:
-                self.buffers.gradients_averaged()
+            copy_all(self.group_name)
         self._open.discard(backward)
         self._parts.pop(backward, None)
         self._forward_is_used, self._kept_local = True, not syncing

@@ -5,7 +5,7 @@ So PyTorch's modules read the environment no earlier than they would without us.
 
 import atexit
 import contextlib
-import importlib
+import importlib.util
 import json
 import os
 import threading
@@ -29,11 +29,20 @@ class Request(NamedTuple):
 
     def hooks(self) -> "Snapshot":
         def load() -> "Snapshot":
+            _import_comms()
             from disthooks.registry import HookRegistry
 
             return HookRegistry(self.passes, dump_dir=self.dump)._snapshot()
 
         return call_with_path([ROOT, *self.folders], load)
+
+
+def _import_comms() -> None:
+    """A script may have a module of that name. That is not ours to run, or to replace."""
+    spec = importlib.util.find_spec("comms")
+    if spec and not os.path.samefile(os.path.dirname(spec.origin or ROOT), f"{ROOT}/comms"):
+        raise ImportError(f"{spec.origin} hides the package comms, which the hooks need")
+    importlib.import_module("comms.job")
 
 
 class Hooking:
@@ -54,7 +63,7 @@ class Hooking:
 
     def join(self) -> None:
         """This process has made its default group."""
-        call_with_path([ROOT], lambda: importlib.import_module("comms.job"))
+        call_with_path([ROOT], _import_comms)
         from comms.job import presence, state
         from disthooks.parallel import model_numbers
 

@@ -178,8 +178,9 @@ def _attach_ddp(ddp: Any, routing_for: RoutingFor, again: bool) -> str | None:
         said = _hook_ddp(ddp, title, routing, vote)
     except Exception as error:
         _warn_of_failure(title, error)
-    if not was_attached:
-        vote.cast(group, label, attached=_hooks[ddp.reducer] is not None)
+    attached = _hooks[ddp.reducer] is not None
+    if not (was_attached or (is_copy and attached)):  # Ranks cannot pair up their copies yet.
+        vote.cast(group, label, attached)
     return said
 
 

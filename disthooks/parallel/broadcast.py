@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from comms import RankMismatchError, compat
+from comms.shapes import as_bytes
 from comms.text import by_rank
 from comms.transport.backend import objects_from_all
 
@@ -48,7 +49,7 @@ def copy_from_first(tensor: Tensor, group: dist.ProcessGroup) -> None:
         return
     local = compat.local_part(tensor)
     dense = local.resolve_conj().resolve_neg().contiguous()
-    dist.broadcast(dense.view(-1).view(torch.uint8), group=group, group_src=0)
+    dist.broadcast(as_bytes(dense), group=group, group_src=0)
     local.copy_(dense)
 
 

@@ -1,5 +1,6 @@
 """Tells a replica when its model is called, which is when DDP acts on `no_sync` and buffers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from comms import compat
 from comms.compat import autograd
+from comms.training.buffers import Buffers
 from comms.training.replica import Replica
 from disthooks.compat import tracing
 from disthooks.compat.hooks import Traced, add_hidden_pre_hook
@@ -22,7 +24,9 @@ def _on_call(model: Any, args: object) -> None:
         return begin(model, torch.is_grad_enabled(), None)
     previous = _begin_ahead_of_graph(torch.is_grad_enabled())
     if previous or (previous is None and model.require_backward_grad_sync):
-        _broadcast_in_graph(model)
+        replica = model.no_sync
+        if isinstance(replica, Replica) and replica.buffers is not None:
+            broadcast_in_graph(model, replica.buffers)
     return None
 
 
@@ -46,32 +50,33 @@ compat.never_compile_alone(begin, nor_callees=True)
 
 @torch.compiler.assume_constant_result
 def _begin_ahead_of_graph(has_gradients: bool) -> bool | None:
-    """Dynamo runs this as it traces `_on_call`.
+    """Dynamo runs this as it traces `_on_call`."""
+    return call_ahead(Traced("model"), begin, has_gradients)
+
+
+def call_ahead(model: Traced, function: Callable[..., None], has_gradients: bool) -> bool | None:
+    """Has the graph's caller run `function`, with the arguments of `begin`.
 
     Returns whether the model's previous call in this graph leaves its buffers due for a broadcast,
     or None if its flag decides that.
     """
-    model = Traced("model")
     if not model.can_call_ahead():
         return False
     *_, (had_gradients, synced) = (False, None), *model.calls_ahead()
-    model.call_ahead(begin, has_gradients, model.assigned("require_backward_grad_sync"))
+    model.call_ahead(function, has_gradients, model.assigned("require_backward_grad_sync"))
     has_buffers = next(model.value.buffers(), None) is not None
     return had_gradients and has_buffers and not model.is_in_subgraph() and synced
 
 
-def _broadcast_in_graph(model: Any) -> None:
+def broadcast_in_graph(model: Any, shared: Buffers) -> None:
     """Between two calls of the model in one graph. The first may have changed the buffers."""
-    replica = model.no_sync
-    if not isinstance(replica, Replica) or replica.buffers is None:
-        return
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for name, buffer in model.named_buffers():
-        if name not in replica.buffers.ignored:
+        if name not in shared.ignored:
             by_dtype.setdefault(buffer.dtype, []).append(compat.local_part(buffer).data)
     for buffers in by_dtype.values():
         mine = torch.cat([each.flatten() for each in buffers])
-        started = tracing.functional_ops.broadcast(mine, 0, replica.group_name)
+        started = tracing.functional_ops.broadcast(mine, 0, shared.group_name)
         first_ranks = tracing.functional_ops.wait_tensor(started)
         pieces = first_ranks.split([each.numel() for each in buffers])
         for buffer, piece in zip(buffers, pieces, strict=True):

@@ -1,6 +1,5 @@
 """The replicated form of `data_parallel`: every rank holds the whole model."""
 
-import secrets
 from collections import Counter
 
 import torch.distributed as dist
@@ -9,7 +8,6 @@ from torch import nn
 from comms.job import state
 from comms.training.buffers import Buffers
 from comms.training.replica import Replica, by_parameter
-from comms.transport.backend import objects_from_all
 from disthooks.parallel import broadcast, forward, stepping
 
 
@@ -38,8 +36,7 @@ def replicate(model: nn.Module, group: dist.ProcessGroup) -> None:
         broadcast.copy_from_first(tensor, group)
     suffix, buffers = state.current().attachment(_Models).suffix(model, group), None
     if any(name in tensors for name, _ in model.named_buffers()) and not broadcast.is_alone(group):
-        key = objects_from_all(secrets.token_hex(8), group)[0]
-        buffers = Buffers(model, ignored, group.group_name, f"the buffers{suffix}", key)
+        buffers = Buffers(model, ignored, group.group_name, f"the buffers{suffix}")
     forward.watch(model)
     stepping.watch()
     replica = Replica(model, group, ignored, suffix, buffers)

@@ -83,9 +83,9 @@ def train(quirk, how):
             backward(reference, x)
         assert_gradients_match(model, reference, 2e-2 if quirk == "autocast" else 1e-5)
         if how == "hooks" and quirk != "outside use":
-            # The buffer and each trained parameter once. The first pass finds out which gradients
-            # come from two graphs.
-            assert started() - before == 1 + 2 + (quirk == "graph break" and before == 0)
+            # The buffer twice, and each trained parameter once. The first pass finds out which
+            # gradients come from two graphs.
+            assert started() - before == 2 + 2 + (quirk == "graph break" and before == 0)
 
 
 @pytest.mark.parametrize(

@@ -181,6 +181,19 @@ def test_the_group_can_be_made_again_and_again(hosts, in_a_file, tmp_path):
     on_ranks(folds, hosts, free_port(), tmp_path if in_a_file else None)
 
 
+def outlast_the_stores_host(port):
+    os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="False")
+    start_again()
+    assert sum_is_right()
+    time.sleep(2 * is_odd())
+    dist.destroy_process_group()
+
+
+def test_nothing_is_printed_if_rank_0_ends_its_store_first(capfd):
+    on_ranks(outlast_the_stores_host, 3, free_port())
+    assert capfd.readouterr().err == ""
+
+
 def train_at_a_file(path):
     monitor.TICK = 0.05
     start_again(init_method=f"file://{path}")

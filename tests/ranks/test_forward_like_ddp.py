@@ -18,12 +18,10 @@ import disthooks
 from tests.helpers import (
     assert_same_on_all_ranks,
     cpu_only,
-    free_port,
     graphs_compiled,
     on_ranks,
     started,
 )
-from tests.ranks.test_do_no_harm import at_a_store_that_goes_away
 from tests.ranks.test_like_ddp import Net, batch, loss
 
 
@@ -71,14 +69,23 @@ def calls_twice(run, model, call):
     loss(call(batch(1)) * call(batch(2))).backward()
 
 
-def evaluates_changed_buffers(run, model, call):
+def evaluates(run, model, call):
     model.eval()
     for _ in range(2):  # DDP broadcasts for the first only.
-        model[0].codes.data += 1 + dist.get_rank()
         with torch.no_grad():
             output = call(batch(3))
+        model[0].codes.data += 1 + dist.get_rank()
     model.train()
     return output
+
+
+def labels_its_own_batches(run, model, call):
+    with torch.no_grad():
+        before = call(batch(1))
+    output = call(batch(2))
+    with torch.no_grad():
+        after = call(batch(3))
+    loss(output - before - after).backward()
 
 
 def evaluates_on_the_first_rank(run, model, call):
@@ -86,9 +93,14 @@ def evaluates_on_the_first_rank(run, model, call):
     with torch.inference_mode():
         alone = model if isinstance(run, DistributedDataParallel) else call
         output = alone(batch(4)) if dist.get_rank() == 0 else None
-    dist.barrier()
     model.train()
     return output
+
+
+def evaluates_a_checkpoint(run, model, call):
+    evaluates_on_the_first_rank(run, model, call)
+    model.load_state_dict(stateful().state_dict())
+    return evaluates(run, model, call)
 
 
 def assert_same_state(mine, theirs, where):
@@ -107,8 +119,9 @@ def buffers_like_ddp():
         ddp, call = CallableTwice(theirs), how(mine)
         how(copy.deepcopy(mine))(batch(0))  # The code of a plain copy must not serve the model.
         for job in (
-            *(trains, trains, accumulates, calls_twice, evaluates_changed_buffers),
-            *(trains, evaluates_on_the_first_rank, trains, evaluates_changed_buffers),
+            *(trains, trains, accumulates, calls_twice, evaluates),
+            *(trains, evaluates_on_the_first_rank, trains, evaluates),
+            *(trains, evaluates_a_checkpoint, trains, labels_its_own_batches, trains),
         ):
             mine.zero_grad(), theirs.zero_grad()
             torch.testing.assert_close(job(call, mine, call), job(ddp, theirs, ddp))
@@ -117,7 +130,7 @@ def buffers_like_ddp():
         for _ in range(2):
             mine.zero_grad()
             trains(call, mine, call)
-        assert started() - before == 4  # A step has one broadcast and one bucket.
+        assert started() - before == 6  # A step has a broadcast, a bucket and a copy.
 
     def twice(model, x):
         return loss(model(x) * model(x + 1))
@@ -145,24 +158,34 @@ def test_buffers_follow_ddps_rule(ranks):
     on_ranks(buffers_like_ddp, ranks)
 
 
-def large_buffers_and_a_lost_store(port):
-    take_away = at_a_store_that_goes_away(port)
-    model = nn.Linear(4, 4)
-    model.register_buffer("table", torch.zeros(3_000_001))
-    disthooks.data_parallel(model)
-    for step in range(3):
-        if step == 2:
-            take_away()
-        model(batch(0)).sum().backward()
-        model.table.fill_(step + dist.get_rank())
+def evaluations_send_nothing():
+    """The generator's last call has no backward pass of its own, as in a GAN."""
+    outputs = []
+    for wrap in (CallableTwice, disthooks.data_parallel):
+        generator, critic = wrap(stateful()), wrap(stateful())
+        loss(generator(batch(0))).backward()
+        loss(critic(generator(batch(1)).detach())).backward()
+        if wrap is disthooks.data_parallel:
+            dist.barrier()
+            dist.destroy_process_group()
         with torch.no_grad():
-            model(batch(0))
-        assert model.table.unique() == step
+            outputs.append(generator.eval()(torch.ones(4, 4)))
+    torch.testing.assert_close(*outputs)
 
 
 @cpu_only
-def test_evaluation_with_large_buffers_and_without_the_store():
-    on_ranks(large_buffers_and_a_lost_store, "aab", free_port())
+def test_an_evaluation_needs_no_other_rank():
+    on_ranks(evaluations_send_nothing, "aab")
+
+
+def strided_buffer():
+    model = nn.Linear(4, 4)
+    model.register_buffer("one", (torch.arange(4.0) + dist.get_rank())[::2][:1])
+    return disthooks.data_parallel(model).one.tolist()
+
+
+def test_a_buffer_of_one_value_may_have_any_stride():
+    assert on_ranks(strided_buffer, 2) == [[0]] * 2
 
 
 def no_sync_like_ddp():

@@ -58,8 +58,8 @@ def accumulate(make, folder):
     model = disthooks.data_parallel(make())
     compiled = disthooks.HookRegistry().compile(model, fullgraph=True)
     assert error_of_three_steps(compiled, reference := copy.deepcopy(model)) < 1e-4
-    # A step has one bucket, a checksum, and a broadcast if there are buffers. Nothing is left over.
-    assert started() == 3 * (2 + bool(list(model.buffers())))
+    # A step has one bucket, a checksum, and two broadcasts of any buffers. Nothing is left over.
+    assert started() == 3 * (2 + 2 * bool(list(model.buffers())))
     assert_same_on_all_ranks(flat(model.parameters()))
     if rank == 0:
         compiled.save_pretrained(folder)
@@ -102,7 +102,7 @@ def data_and_tensor_parallel():
     hooks.register(count, name="count again", after="merge")
     compiled = hooks.compile(disthooks.data_parallel(model, world.group("dp")), fullgraph=True)
     loss(compiled, tokens[world.rank // 2]).backward()
-    assert started() == 1 + 4 + 4 + 1  # The first is for the rotary buffers.
+    assert started() == 1 + 4 + 4 + 1 + 1  # The first and the last are for the rotary buffers.
     loss(reference, tokens.flatten(0, 1)).backward()
     assert (
         relative_error(*(flat(p.grad for p in each.parameters()) for each in (model, reference)))

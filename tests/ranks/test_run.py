@@ -279,3 +279,13 @@ def test_two_models_of_one_class_are_told_apart(tmp_path):
     result = torchrun(2, *RUN, script(tmp_path, TWINS), status=1)
     assert not reports(result)
     assert re.search(r"rank 1 .*\(FSDP2 model 2\).*\n.*runs another model", result.stderr)
+
+
+def test_a_scripts_own_comms_module_is_not_run(tmp_path):
+    (tmp_path / "comms.py").write_text("print('imported')")
+    (script := tmp_path / "job.py").write_text(
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+    )
+    result = python("-m", "disthooks", "run", script)
+    assert not result.stdout and "hides the package comms" in result.stderr

@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import comms
 import disthooks
 from tests.helpers import on_ranks, relative_error, use_device_of
+from tests.ranks.test_forward_like_ddp import CallableTwice
 from tests.ranks.test_models import gpt2, loss
 from tests.sharded import Block, batches, flat, pair, stack, step_both, whole
 
@@ -206,6 +207,23 @@ def buffers_like_ddp(how):
 )
 def test_buffers_follow_the_rule_of_ddp(ranks, how):
     on_ranks(buffers_like_ddp, ranks, how)
+
+
+def buffers_twice_in_a_graph():
+    def twice(model, x):
+        return (model(x) * model(x + 1)).sum()
+
+    model, reference = pair(Codebook)
+    compiled, x = disthooks.HookRegistry().compile(twice), batches(4, 7)[dist.get_rank()]
+    ddp = CallableTwice(reference)
+    for _ in range(2):
+        losses = compiled(model, x), twice(ddp, x)
+        torch.testing.assert_close(*losses, rtol=1e-4, atol=1e-4)
+        sum(losses).backward()
+
+
+def test_buffers_are_broadcast_between_two_calls_in_one_graph():
+    on_ranks(buffers_twice_in_a_graph, 2)
 
 
 def own_buffers():

@@ -14,7 +14,7 @@ from comms.compat import autograd
 from comms.training.buffers import Buffers
 from disthooks.compat import tracing
 from disthooks.compat.hooks import Traced
-from disthooks.parallel import broadcast
+from disthooks.parallel import broadcast, forward
 
 
 def share(model: nn.Module, group: dist.ProcessGroup, ignored: Collection[str], label: str) -> None:
@@ -22,8 +22,7 @@ def share(model: nn.Module, group: dist.ProcessGroup, ignored: Collection[str], 
         vars(module).pop("_shared_buffers", None)
     has_buffers = any(name not in ignored for name, _ in model.named_buffers())
     if has_buffers and not broadcast.is_alone(group):
-        # All ranks make every call, so nothing goes through the store, and it needs no key.
-        vars(model)["_shared_buffers"] = Buffers(model, ignored, group.group_name, label, key="")
+        vars(model)["_shared_buffers"] = Buffers(model, ignored, group.group_name, label)
     vars(model).update(no_sync=functools.partial(_no_sync, model), require_backward_grad_sync=True)
 
 
@@ -49,11 +48,12 @@ compat.never_compile_alone(before_call, nor_callees=True)
 
 
 def before_traced_call(model: Any) -> None:
-    _call_ahead_of_graph(torch.is_grad_enabled())
+    previous = _call_ahead_of_graph(torch.is_grad_enabled())
+    if previous or (previous is None and model.require_backward_grad_sync):
+        forward.broadcast_in_graph(model, model._shared_buffers)
 
 
 @torch.compiler.assume_constant_result
-def _call_ahead_of_graph(has_gradients: bool) -> None:
+def _call_ahead_of_graph(has_gradients: bool) -> bool | None:
     """Dynamo runs this as it traces `before_traced_call`."""
-    if (model := Traced("model")).can_call_ahead():
-        model.call_ahead(before_call, has_gradients, model.assigned("require_backward_grad_sync"))
+    return forward.call_ahead(Traced("model"), before_call, has_gradients)
