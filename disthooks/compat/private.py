@@ -33,6 +33,7 @@ from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 functional_ops = torch.ops._c10d_functional
+has_storage = torch._C._has_storage
 native_autograd: Any = torch._C._autograd
 without_overrides: Any = torch._C.DisableTorchFunctionSubclass
 without_subclasses: Any = torch._C._DisableTorchDispatch

@@ -63,7 +63,7 @@ def is_fake(item: object) -> bool:
 
 def has_storage(tensor: torch.Tensor) -> bool:
     """A sparse tensor has none, nor has one inside a `torch.func` transform."""
-    return torch._C._has_storage(tensor)
+    return private.has_storage(tensor)
 
 
 def is_wrapper_subclass(item: object) -> bool:

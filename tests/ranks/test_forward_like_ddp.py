@@ -243,7 +243,7 @@ def ignored_like_ddp():
                 loss(run(batch(step))).backward()
                 optimizer.step()
         assert_same_state(mine, theirs, "experts")
-    with pytest.raises(ValueError, match=r"0\.codes is in the model's _ddp_params"):
+    with pytest.raises(ValueError, match=r"1\.bias is in the model's _ddp_params"):
         disthooks.data_parallel(with_experts(marks), shard=True)
     model = Net()
     fully_shard(model.b)
