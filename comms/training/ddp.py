@@ -66,6 +66,19 @@ class Averager:
         self._scale: Tensor | None = None
         self._streams = StreamPairs()
 
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return self._group() if self._group else None
+
+    @group.setter
+    def group(self, group: dist.ProcessGroup | None) -> None:
+        """It is held weakly. A destroyed group must free its store, whose port the next needs."""
+        self._group = None if group is None else weakref.ref(group)
+
+    def __reduce__(self) -> Any:
+        """DDP pickles the states of its hooks, though its copy does not register them."""
+        return Averager, (replace(self.routing, model=None), None)
+
     def average(self, bucket: dist.GradBucket) -> Future[Tensor]:
         buffer = bucket.buffer()
         with torch.profiler.record_function("comms::ddp_hook"):

@@ -2,9 +2,11 @@
 
 import gc
 import os
+import pickle
 import signal
 import threading
 import time
+import weakref
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -179,6 +181,31 @@ def folds(port, folder):
 @pytest.mark.parametrize(("hosts", "in_a_file"), [("aa", False), ("abb", False), ("abb", True)])
 def test_the_group_can_be_made_again_and_again(hosts, in_a_file, tmp_path):
     on_ranks(folds, hosts, free_port(), tmp_path if in_a_file else None)
+
+
+def train_and_destroy():
+    def fold(attach):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(4))
+        if attach:
+            disthooks.HookRegistry().attach(model)
+        else:
+            model.register_comm_hook(*comms.ddp_hook(group=dist.group.WORLD))
+        model(torch.randn(4, 4)).sum().backward()
+        pickle.dumps(model)
+
+    disthooks.HookRegistry()
+    start_again(store=dist.PrefixStore("again", compat.default_store()))
+    gc.disable()
+    group = weakref.ref(dist.group.WORLD)
+    fold(attach=True), fold(attach=False)
+    dist.barrier()
+    dist.destroy_process_group()
+    return group() is None
+
+
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_a_destroyed_group_is_freed_without_the_garbage_collector(hosts):
+    assert on_ranks(train_and_destroy, hosts) == [True, True]
 
 
 def outlast_the_stores_host(port):
