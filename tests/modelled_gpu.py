@@ -136,7 +136,10 @@ def _future(gpu, devices):
     class Future(torch.futures.Future):
         def set_result(self, buffer):
             event = gpu.current_stream().record_event()
-            autograd.after_backward(event.wait)
+            if autograd.is_in_backward_node():
+                autograd.after_backward(event.wait)
+            else:  # The pass is ending, and DDP's callback is the next.
+                event.wait(gpu.streams[0])
             super().set_result(buffer)
 
     return Future()

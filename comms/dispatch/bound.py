@@ -92,7 +92,8 @@ class BoundSpec:
         Peers may need something else from this rank before they come to start theirs.
         """
         communicator = self.communicator
-        if not (asynchronous and communicator.links.gloo):
+        # On a GPU, work that another thread queued later would miss the waits between streams.
+        if not (asynchronous and communicator.links.compares_tags):
             if communicator.last_deferred:
                 communicator.await_starter()
             return False

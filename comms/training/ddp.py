@@ -16,6 +16,7 @@ from comms.codecs import codec_named
 from comms.compat import autograd
 from comms.dispatch.communicator import Pending
 from comms.dispatch.eager import Call, all_reduce, call_for
+from comms.dispatch.links import Links
 from comms.dispatch.streams import StreamPairs
 from comms.dispatch.timing.own_calls import OwnCalls
 from comms.job import state
@@ -31,14 +32,15 @@ _hooks_made: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDict
 class _Bucket(NamedTuple):
     buffer: Tensor
     future: Future[Tensor]
+    links: Links
     unstarted: list[tuple[Call, list[Tensor]]]
     started: list[tuple[Pending, list[Tensor]]]
 
     def start(self) -> None:
         while self.unstarted:
             call, inputs = self.unstarted.pop(0)
-            gloo = call.communicator.links.gloo  # `Averager` sees to what would block on NCCL.
-            self.started.append((call.pending(inputs, overwrite=True, asynchronous=gloo), inputs))
+            on_cpu = self.links.compares_tags  # On a GPU, `Averager` holds back what would block.
+            self.started.append((call.pending(inputs, overwrite=True, asynchronous=on_cpu), inputs))
 
     def finish(self) -> None:
         for pending, inputs in self.started:
@@ -96,14 +98,15 @@ class Averager:
     def _begin(self, bucket: dist.GradBucket) -> Future[Tensor]:
         buffer, calls = bucket.buffer(), self._calls_for(bucket)
         future: Future[Tensor] = Future(devices=[] if buffer.is_cpu else [buffer.device])
-        work = _Bucket(buffer, future, calls, [])
-        if calls[0][0].communicator.links.gloo:
-            self._open.append(work)
-            work.start()
-        elif self._is_first_use(calls) or self._open:
+        work = _Bucket(buffer, future, calls[0][0].communicator.links, calls, [])
+        is_behind = self._open and self._open[-1].unstarted
+        if not work.links.compares_tags and (self._is_first_use(calls) or is_behind):
             # It will block the host, for a vote or for new communicators. Peers may first need
             # something else from this rank's backward pass, so it waits for the end of that.
             self._open.append(work)
+        elif work.links.gloo:
+            self._open.append(work)
+            work.start()
         else:
             self._queue(work)
         return future
@@ -131,10 +134,11 @@ class Averager:
     def _finish(self) -> None:
         buckets, self._open = self._open, []
         for each in buckets:
-            if each.unstarted:
-                self._queue(each)
-            else:
+            if each.links.gloo:
+                each.start()
                 each.finish()
+            else:
+                self._queue(each)
 
     def _calls_for(self, bucket: dist.GradBucket) -> list[tuple[Call, list[Tensor]]]:
         buffer, parameters = bucket.buffer(), bucket.parameters()
