@@ -30,7 +30,8 @@ class Gloo(Backend):
         self._later = later
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
-        if not tag:  # Ranks are not checked.
+        # Unchecked ranks need no headers. But Gloo's own float16 average loses the smallest values.
+        if not tag and (inputs[0].dtype, op) != (torch.float16, "avg"):
             return super().all_reduce(inputs, op, tag, donated)
         require_reducible(inputs[0], op)
         shapes, values = [value.shape for value in inputs], pack(inputs, 1, donated).data.view(-1)

@@ -118,6 +118,21 @@ def half_precision():
     assert comms.all_reduce(torch.tensor(40000.0).half(), "avg") == 40000
 
 
+def large_averages():
+    """In one hop, in two, and by Gloo's own ring."""
+    for numel, route in itertools.product((6, 600_000, 9_000_000), ROUTES):
+        x = torch.full((numel,), 48000.0).half()
+        for kind in ("all_reduce", "reduce_scatter"):
+            (mean,) = run(kind, [x], "avg", route=route)
+            assert mean.min() == mean.max() == 48000
+
+
+@cpu_only
+@pytest.mark.parametrize("hosts", ["ab", "abc", "abb"])
+def test_a_float16_average_does_not_overflow_between_hosts(hosts):
+    on_ranks(large_averages, hosts)
+
+
 @cpu_only
 def test_shared_memory_adds_16_bit_floats_in_fp32():
     on_ranks(half_precision, 3)
