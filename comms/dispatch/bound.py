@@ -97,9 +97,9 @@ class BoundSpec:
             if communicator.last_deferred:
                 communicator.await_starter()
             return False
-        transport = self.transports.get(self._key(inputs))
+        transport = self.transports.get(key := self._key(inputs))
         if communicator.meter:
-            communicator.meter.transport = transport
+            communicator.meter.deferred_transport = functools.partial(self.transports.get, key)
         if not transport or communicator.starter_is_busy():  # Links are yet to be set up.
             return True
         if not (memory := first_memory(transport, self.spec.kind)):

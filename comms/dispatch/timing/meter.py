@@ -32,6 +32,8 @@ class Meter:
     def __init__(self, profile: Profile, ledger: Ledger, device: DeviceClock | None) -> None:
         self.started: Running | None = None  # until the communicator takes charge of it
         self.transport: Transport | None = None  # of the collective being started
+        # Where another thread is to start it: gives its transport, once it has finished.
+        self.deferred_transport: Callable[[], Transport | None] | None = None
         self.waited = 0.0  # on the device, since the last collective that was read from it
         self._profile, self._pace = profile, profile.pace
         self._ledger, self._device = ledger, device
@@ -53,7 +55,7 @@ class Meter:
         if site.codec and codec_error.is_due(site.calls - 1):
             with optional("measuring the codec's error"):
                 self._sample_error(site, inputs)
-        first, self.transport = device and device.mark(), None
+        first, self.transport, self.deferred_transport = device and device.mark(), None, None
         coding, sent, began = clock.seconds, tally.sent, monotonic()
         outcome = begin()
         now, nbytes = monotonic(), sum(each.nbytes for each in inputs)
@@ -138,6 +140,7 @@ class Running:
         self, meter: Meter, call: Call, device: DeviceClock | None, marks: list[Any]
     ) -> None:
         self._meter, self._call, self._device, self._marks = meter, call, device, marks
+        self._transport = meter.deferred_transport
 
     def finish(self, wait: Callable[[], list[Tensor]]) -> list[Tensor]:
         call, device = self._call, self._device
@@ -148,6 +151,8 @@ class Running:
         coding, call.awaited = clock.seconds, monotonic()
         results = wait()
         call.ended = monotonic()
+        if transport := self._transport and self._transport():
+            call.site.transport, call.site.codec = transport.name, transport.codec
         call.codec += clock.seconds - coding
         self._meter.finished(call)
         return results
