@@ -100,7 +100,8 @@ class BoundSpec:
         transport = self.transports.get(key := self._key(inputs))
         if communicator.meter:
             communicator.meter.deferred_transport = functools.partial(self.transports.get, key)
-        if not transport or communicator.starter_is_busy():  # Links are yet to be set up.
+        # With no transport yet, it has links to set up. It may not overtake a deferred one either.
+        if not transport or communicator.starter_is_busy():
             return True
         if not (memory := first_memory(transport, self.spec.kind)):
             return False

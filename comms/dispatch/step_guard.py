@@ -20,17 +20,27 @@ def install() -> None:
 def _before_step(optimizer: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
     """A step that has a closure runs the backward pass itself, after this hook."""
     _confirm()
-    if callable(closure := named.get("closure")):
-        return args, {**named, "closure": functools.partial(_confirm_after, closure)}
-    if len(args) > 1 and callable(args[1]):
-        return (args[0], functools.partial(_confirm_after, args[1]), *args[2:]), named
-    return None
+    return follow_closure(args, named, _confirm)
 
 
-def _confirm_after(closure: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    loss = closure(*args, **named)
-    _confirm()
-    return loss
+def follow_closure(args: tuple[Any, ...], named: dict[str, Any], then: Callable[[], None]) -> Any:
+    """The arguments of an optimizer's `step`, with a closure that ends by calling `then`.
+
+    Gives None if the step has no closure. `args` starts with the optimizer.
+    """
+    closure = args[1] if args[1:] else named.get("closure")
+    if not callable(closure):
+        return None
+
+    @functools.wraps(closure)
+    def followed(*its_args: Any, **its_named: Any) -> Any:
+        loss = closure(*its_args, **its_named)
+        then()
+        return loss
+
+    if args[1:]:
+        return (args[0], followed, *args[2:]), named
+    return args, named | {"closure": followed}
 
 
 @compat.without_dynamo

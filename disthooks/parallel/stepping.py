@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from comms import compat
 from comms.compat import autograd
+from comms.dispatch.step_guard import follow_closure
 from comms.training.replica import check_gradients
 from disthooks.compat.hooks import Traced
 
@@ -45,16 +46,7 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     # An optimizer inside another, as in ZeroRedundancyOptimizer, may have nothing on some ranks.
     if autograd.is_in_inner_step():
         return None
-    closure = args[1] if args[1:] else kwargs.get("closure")
-    if not callable(closure):
-        return check_gradients(optimizer)
-
-    @functools.wraps(closure)
-    def checked(*its_args: Any, **its_kwargs: Any) -> Any:
-        loss = closure(*its_args, **its_kwargs)
+    with_closure = follow_closure(args, kwargs, lambda: check_gradients(optimizer))
+    if not with_closure:
         check_gradients(optimizer)
-        return loss
-
-    if args[1:]:
-        return (args[0], checked, *args[2:]), kwargs
-    return args, kwargs | {"closure": checked}
+    return with_closure
