@@ -21,6 +21,12 @@ def row_numel(value: Tensor) -> int:
     return math.prod(value.shape[1:])
 
 
+def memory_order(tensor: Tensor) -> list[int]:
+    """Gradients travel with their dimensions in this order, so that channels_last is not copied."""
+    dims = list(range(tensor.dim()))
+    return dims if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride()[dim])
+
+
 def as_bytes(value: Tensor) -> Tensor:
     """A flat view of a contiguous tensor. One of a single value may have any stride."""
     return value.as_strided((value.numel(),), (1,)).view(torch.uint8)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from comms import compat
 from comms.dispatch.communicator import UNSTARTED, communicator_for
-from comms.dispatch.timing.profile import Profile
 from comms.dispatch.worker import this_thread
 from comms.job import state
 from comms.spec import Spec, parse_spec
@@ -19,6 +18,7 @@ from comms.transport.choice import choose, first_memory
 from comms.transport.compressed import Compressed
 from comms.transport.hierarchical import Hierarchical
 from comms.transport.shared_memory import SharedMemory
+from comms.watch.profile import Profile
 
 _groups = compat.groups
 _LONGEST_LOG = 4096

@@ -14,17 +14,17 @@ from comms.agreement.reporter import Wait
 from comms.dispatch import step_guard, streams
 from comms.dispatch.connecting import Errand
 from comms.dispatch.links import Links
-from comms.dispatch.timing import profile
-from comms.dispatch.timing.device import DeviceClock
-from comms.dispatch.timing.lateness import Lateness
-from comms.dispatch.timing.meter import Meter, Running
-from comms.dispatch.timing.own_calls import OwnCalls
-from comms.dispatch.timing.pace import Pace
 from comms.dispatch.waiter import Waiter
 from comms.dispatch.worker import Worker, is_done, this_thread
 from comms.job import state
 from comms.job.state import Job, Traffic
 from comms.transport.base import HeadersDiffer, NoWork, Outcome, Transfer
+from comms.watch import profile
+from comms.watch.device import DeviceClock
+from comms.watch.lateness import Lateness
+from comms.watch.meter import Meter, Running
+from comms.watch.own_calls import OwnCalls
+from comms.watch.pace import Pace
 
 # The work of a first step that is to be taken on the communicator's starter thread.
 UNSTARTED = NoWork()

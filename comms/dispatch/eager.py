@@ -16,11 +16,11 @@ from comms.codecs import codec_named, widths_to_agree_on
 from comms.dispatch.bound import BoundSpec
 from comms.dispatch.check import announce
 from comms.dispatch.communicator import Pending
-from comms.dispatch.timing.meter import calling_line
 from comms.job import state
 from comms.spec import Spec
 from comms.transport.backend import REDUCE_OPS
 from comms.transport.shared_memory import SharedMemory
+from comms.watch.meter import calling_line
 
 _groups, _profiler = compat.groups, compat.profiler
 T = TypeVar("T")

@@ -28,10 +28,7 @@ class Waiter:
     def __init__(self, job: Job, group: dist.ProcessGroup, device: str) -> None:
         self.job = job
         self.group = weakref.ref(group)
-        fake = dist.get_backend(group) == "fake"
-        # Whether the other members answer through the store.
-        self.checked = bool(job.monitor) and not fake and compat.has_fixed_members(group)
-        self.ledger = job.ledger(group, self.checked)
+        self.checked, self.ledger = job.can_check(group), job.ledger(group)
         self.position: int | None = None  # of the collective being started
         self._name, self._size = group.group_name, group.size()
         self._device, self._last_vote = device, -1

@@ -126,9 +126,14 @@ class Job:
     def has_attachment(self, kind: type[Attachment]) -> bool:
         return kind in self._attachments
 
-    def ledger(self, group: dist.ProcessGroup, checked: bool) -> Ledger:
+    def can_check(self, group: dist.ProcessGroup) -> bool:
+        """Whether the group's other members answer through the store."""
+        fake = dist.get_backend(group) == "fake"
+        return bool(self.monitor) and not fake and compat.has_fixed_members(group)
+
+    def ledger(self, group: dist.ProcessGroup) -> Ledger:
         name = ledger_name(group)
-        ledgers = self.reporter.ledgers if checked else self._unchecked
+        ledgers = self.reporter.ledgers if self.can_check(group) else self._unchecked
         return ledgers.setdefault(name, Ledger(name))
 
     @property

@@ -15,8 +15,8 @@ from comms.agreement.plan import digest
 from comms.compat import autograd
 from comms.dispatch.eager import Way, call_for
 from comms.errors import RankMismatchError
+from comms.shapes import memory_order
 from comms.text import name_ranks
-from comms.training.parameter import memory_order
 from comms.transport.backend import objects_from_all
 
 _WAY = Way(source="in data_parallel, before gradients are used")

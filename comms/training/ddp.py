@@ -18,13 +18,12 @@ from comms.dispatch.communicator import Pending
 from comms.dispatch.eager import Call, all_reduce, call_for
 from comms.dispatch.links import Links
 from comms.dispatch.streams import StreamPairs
-from comms.dispatch.timing.own_calls import OwnCalls
 from comms.job import state
-from comms.shapes import as_bytes
-from comms.training.parameter import memory_order
+from comms.shapes import as_bytes, memory_order
 from comms.training.routing import Encoding, Piece, Routing, Share, divide
 from comms.transport.gloo import Gloo
 from comms.transport.speeds import usual_bucket
+from comms.watch.own_calls import OwnCalls
 
 _hooks_made: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()  # by group
 

@@ -13,8 +13,8 @@ from comms.codecs import widths_to_agree_on
 from comms.dispatch.bound import bind
 from comms.dispatch.check import announce
 from comms.dispatch.communicator import Communicator, communicator_for
+from comms.shapes import memory_order
 from comms.spec import Spec
-from comms.training.parameter import memory_order
 
 _BUCKET_BYTES = 32 << 20  # bounds the copy that averaging takes
 _MOST_PLANS = 256

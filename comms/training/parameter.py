@@ -28,12 +28,6 @@ REFUSED = (
 )
 
 
-def memory_order(tensor: Tensor) -> list[int]:
-    """Gradients travel with their dimensions in this order, so that channels_last is not copied."""
-    dims = list(range(tensor.dim()))
-    return dims if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride()[dim])
-
-
 def inverse(order: list[int]) -> list[int]:
     return [order.index(dim) for dim in range(len(order))]
 

@@ -23,10 +23,10 @@ from comms.dispatch.communicator import communicator_for
 from comms.text import log, warn_once
 from comms.training import comparing
 from comms.training.buffers import Buffers, copy_all
-from comms.training.drift import WeightWatch
 from comms.training.leftovers import Leftovers
 from comms.training.parameter import REFUSED, Tracked
 from comms.training.parameter_hooks import ParameterHooks
+from comms.watch.drift import WeightWatch
 
 TRACED = (
     "data_parallel needs autograd to run the backward pass, but it was traced into a graph: turn "

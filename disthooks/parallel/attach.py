@@ -16,13 +16,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from comms import compat
 from comms.compat import autograd
-from comms.dispatch.timing import profile
 from comms.text import warn_once
 from comms.training.attach_vote import AttachVote
 from comms.training.ddp import Averager, broadcast_buffers
-from comms.training.drift import WeightWatch
 from comms.training.fsdp import ShardCollectives
 from comms.training.routing import Encoding, Piece, Routing
+from comms.watch import profile
+from comms.watch.drift import WeightWatch
 from disthooks.compat import wrappers
 from disthooks.compat.wrappers import ShardSet
 from disthooks.parallel import model_numbers

@@ -12,9 +12,10 @@ from torch.fx import Graph, Node
 from comms import compat
 from comms.agreement.plan import digest
 from comms.dispatch.ops import GRADIENT
+from comms.shapes import memory_order
 from comms.spec import Spec
 from comms.training.averaging import Slot
-from comms.training.parameter import Tracked, inverse, memory_order
+from comms.training.parameter import Tracked, inverse
 from comms.training.replica import TRACED, Replica, by_parameter
 from disthooks.compat import tracing
 from disthooks.graph.collectives import (

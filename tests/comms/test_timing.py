@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from comms.codecs import CODECS, kernels_for
-from comms.dispatch.timing.codec_error import CodecErrors
-from comms.dispatch.timing.device import DeviceClock
-from comms.dispatch.timing.lateness import late_ranks
-from comms.dispatch.timing.totals import Call, Site, Totals
-from comms.training import drift
+from comms.watch import drift
+from comms.watch.codec_error import CodecErrors
+from comms.watch.device import DeviceClock
+from comms.watch.lateness import late_ranks
+from comms.watch.totals import Call, Site, Totals
 from tests.codec_cases import adam_error_and_bias, lopsided, round_trip
 from tests.helpers import needs_fbgemm
 

@@ -19,9 +19,9 @@ import comms
 import disthooks
 from comms import compat
 from comms.agreement import monitor, store
-from comms.dispatch.timing.lateness import Lateness
 from comms.job import state
 from comms.polling import wait_briefly
+from comms.watch.lateness import Lateness
 from tests.helpers import all_reduce, cpu_only, free_port, messages_logged, on_ranks, outcomes
 from tests.ranks.sums import are_right, inputs, is_odd, two_sums
 from tests.ranks.test_nccl_path import take_gloo_for_nccl

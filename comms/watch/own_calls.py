@@ -16,13 +16,13 @@ from torch import Tensor
 
 from comms import compat
 from comms.compat import autograd
-from comms.dispatch.timing import profile
-from comms.dispatch.timing.device import DeviceClock
-from comms.dispatch.timing.lateness import Lateness
-from comms.dispatch.timing.meter import calling_line
-from comms.dispatch.timing.pace import Pace
-from comms.dispatch.timing.totals import Call
 from comms.job import state
+from comms.watch import profile
+from comms.watch.device import DeviceClock
+from comms.watch.lateness import Lateness
+from comms.watch.meter import calling_line
+from comms.watch.pace import Pace
+from comms.watch.totals import Call
 
 T = TypeVar("T")
 

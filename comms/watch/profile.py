@@ -15,13 +15,13 @@ from typing import Any
 from comms import compat
 from comms.agreement.mismatch import title_of
 from comms.agreement.plan import digest
-from comms.dispatch.timing.codec_error import CodecErrors
-from comms.dispatch.timing.pace import Pace
-from comms.dispatch.timing.totals import Call, Site, Totals
 from comms.job import state
 from comms.job.run_name import RunName, write_whole
 from comms.process import host_identity
 from comms.text import optional, warn_once
+from comms.watch.codec_error import CodecErrors
+from comms.watch.pace import Pace
+from comms.watch.totals import Call, Site, Totals
 
 FORMAT = 1
 VARIABLE = "DISTHOOKS_PROFILE"

@@ -15,7 +15,7 @@ from comms import compat
 from comms.codecs import Codec, Tiling, kernels_for, tiling_of
 from comms.codecs.formats import TILE_COLUMNS, TILE_ROWS
 from comms.codecs.tiling import Matrix
-from comms.dispatch.readback import Readback
+from comms.watch.readback import Readback
 
 _TILES = 4  # that are encoded, of each tensor
 _VALUES = 1024  # of those, that are followed

@@ -13,9 +13,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from comms.agreement.status import Status
-from comms.dispatch.timing.pace import LEAST_DELAY, REMEMBERED_LAPS, Pace
 from comms.job import state
 from comms.text import name_ranks
+from comms.watch.pace import LEAST_DELAY, REMEMBERED_LAPS, Pace
 
 # Waits are judged over at least so many laps, and so many of the monitor's ticks.
 _LAPS, _TICKS = 16, 6

@@ -16,11 +16,10 @@ from comms import compat
 from comms.agreement.ledger import members_of
 from comms.agreement.plan import digest
 from comms.agreement.status import Status
-from comms.dispatch.communicator import communicator_for
-from comms.dispatch.readback import Readback
 from comms.job import state
+from comms.shapes import memory_order
 from comms.text import name_ranks, warn_of_failure
-from comms.training.parameter import memory_order
+from comms.watch.readback import Readback
 
 _PASSES_APART, _FEWEST_PARTS = 8, 8  # So a step reads a 64th of the weights at most.
 _PART_BYTES = 64 << 20
@@ -55,8 +54,8 @@ class WeightWatch:
             warn_of_failure("comparing a model's weights between ranks", error)
 
     def _add_up_a_part(self, compares: bool) -> None:
-        communicator, weights = communicator_for(self._group_name), self._weights()
-        if not (communicator.checked and weights):
+        job, group, weights = state.current(), compat.group_named(self._group_name), self._weights()
+        if not (job.can_check(group) and weights):
             return
         self._parts = self._parts or _cut(weights)
         part, device = self._parts.pop(0), next(iter(weights.values())).device
@@ -65,13 +64,13 @@ class WeightWatch:
             return
         sums = torch.stack([_sum_of_bits(weights[name], *span) for name, *span in part])
         # Sums are compared only where ranks have run the same passes and collectives.
-        ledger, names = communicator.ledger, [name for name, _, _ in part]
+        ledger, names = job.ledger(group), [name for name, _, _ in part]
         moment = f"{self._passes} {self._model} {ledger.cursor} {digest(part):x}"
         self._unread.append((ledger.name, moment, names, Readback(sums)))
         while self._unread and (values := self._unread[0][3].tensor()) is not None:
             name, moment, names, _ = self._unread.popleft()
             by_name = dict(zip(names, values.tolist(), strict=True))
-            communicator.job.attachment(_Comparison).add(f"{name} {moment}", by_name)
+            job.attachment(_Comparison).add(f"{name} {moment}", by_name)
 
     def _weights(self) -> dict[str, Tensor]:
         local = {name: compat.local_part(each) for name, each in self._parameters().items()}

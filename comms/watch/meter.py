@@ -13,15 +13,15 @@ from torch import Tensor
 from comms.agreement.ledger import Ledger
 from comms.agreement.plan import Plan
 from comms.codecs import clock
-from comms.dispatch.timing import codec_error
-from comms.dispatch.timing.device import DeviceClock
-from comms.dispatch.timing.profile import Profile
-from comms.dispatch.timing.totals import Call, Site
 from comms.spec import Spec
 from comms.text import optional
 from comms.transport.backend import tally
 from comms.transport.base import Outcome, Transfer, Transport
 from comms.transport.shared_memory import SharedMemory
+from comms.watch import codec_error
+from comms.watch.device import DeviceClock
+from comms.watch.profile import Profile
+from comms.watch.totals import Call, Site
 
 _MOST_PLACES = 16384
 
