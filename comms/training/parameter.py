@@ -9,6 +9,7 @@ from torch import Tensor
 
 from comms import compat
 from comms.compat import autograd
+from comms.shapes import memory_order
 
 # Why a gradient was not averaged in a graph.
 UNHOOKED = (
