@@ -5,7 +5,8 @@ Importing this package registers `torch.ops.comms`, which is all that an exporte
 
 from comms.codecs import codec_dtypes
 from comms.dispatch import ops  # noqa: F401
-from comms.dispatch.eager import all_reduce
+from comms.dispatch.all_reduce import all_reduce
+from comms.dispatch.plain import kernel  # noqa: F401
 from comms.errors import PeerError, RankMismatchError
 from comms.job.world import World, init_comms
 from comms.training import retired, shards  # noqa: F401

@@ -3,7 +3,9 @@
 import functools
 from dataclasses import dataclass, fields
 
-KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")  # that a graph can hold
+# In these, each rank has its own number of bytes for each peer. The last two are only ever plain.
+EXCHANGES = ("all_to_all", "gather", "scatter")
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class Confirmation:
         self._monitor, self._ledger, self._position = monitor, ledger, position
         self._tally, self._hash = Tally(len(ledger.members)), ledger.hash_below(position)
         self._earlier, self._began = ledger.confirmed, time.monotonic()
-        self._has_asked = False
+        self.has_asked = False
         splits = list(ledger.splits_between(self._earlier, position))
         self._first = min((at for at, _ in splits), default=position - 1)
         balance = sum((at + 1) * imbalance(ledger.members, rank, each) for at, each in splits)
@@ -42,11 +42,11 @@ class Confirmation:
             if ballot:  # The last rank to come knows that none reads the earlier key any more.
                 store.delete(self._key(self._earlier))
             return True
-        if not self._has_asked and time.monotonic() - self._began > _PATIENCE:
-            self._has_asked = True
+        if not self.has_asked and time.monotonic() - self._began > _PATIENCE:
+            self.has_asked = True
             ledger.to_verify.append((self._first, self._position))
             self._monitor.nudge()
-        return self._has_asked and ledger.verified >= self._position
+        return self.has_asked and ledger.verified >= self._position
 
     def _key(self, position: int) -> str:
         return f"confirmed/{self._ledger.name}/{position}"

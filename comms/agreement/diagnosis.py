@@ -97,21 +97,19 @@ class _Readings:
 
     def uncompiled(self, waiter: int, wait: Blocked) -> Verdict | None:
         """A peer is inside a plain collective on this group, and the waiter never issued it."""
-        if "eager" not in self.now[waiter]:
-            return None
-        issued, unfinished = self.now[waiter]["eager"].get(wait["group"], (0, None))
+        issued, unfinished = self.now[waiter].get("plain", {}).get(wait["group"], (0, None))
         rows = {}
         for rank in set(self._behind(wait)) & self.beating:
-            eager = self.now[rank].get("eager", {})
-            count, kind = eager.get(wait["group"], (0, None))
-            if kind and count > issued and eager == self.before[rank].get("eager"):
-                rows[rank] = f"{kind}, uncompiled"
+            plain = self.now[rank].get("plain", {})
+            count, what = plain.get(wait["group"], (0, None))
+            if what and count > issued and plain == self.before[rank].get("plain"):
+                rows[rank] = what
         if not rows or unfinished or wait["position"] is None:
             return None
         advice = (
-            f"Only one side runs hooked code here. If {name_ranks(rows)} fell back to eager, "
-            "TORCH_LOGS=recompiles,graph_breaks shows why. A DDP or FSDP2 model must be attached "
-            "on all ranks or on none."
+            "Only one side runs hooked code here. Either that side has skipped a plain collective, "
+            f"or {name_ranks(rows)} fell back to eager, and TORCH_LOGS=recompiles,graph_breaks "
+            "shows why. A DDP or FSDP2 model must be attached on all ranks or on none."
         )
         return self._disagreement(wait, rows, advice)
 
@@ -124,7 +122,7 @@ class _Readings:
             return None
         if reason := self.now[gone[0]]["left"]:
             return self._blame(gone, f"failed: {reason}", wait)
-        if wait["added"]:
+        if wait["may_be_skipped"]:
             return self._disagreement(wait, dict.fromkeys(gone, "finished without it"), DUMP_HINT)
         return self._blame(gone, "exited", wait)
 

@@ -45,7 +45,9 @@ class Ledger:
     """
 
     def __init__(self, name: str) -> None:
-        self.name = name  # the group's ranks, a slash, and its name
+        # The group's ranks, a slash, and its name. Each device's plain collectives have a ledger
+        # apart, whose name goes on. They can come in the middle of a graph's plan.
+        self.name, self.is_plain = name, "/plain/" in name
         self.members = members_of(name)
         self.head = (0, 0)  # how many collectives were announced, and their hash
         self.cursor = 0  # how many were started

@@ -34,7 +34,7 @@ def report(ledger: Ledger) -> dict[str, Any]:
     }
 
 
-def explain(reports: dict[int, Any], group_names: dict[str, str]) -> str | None:
+def explain(reports: dict[int, Any], titles: dict[str, str]) -> str | None:
     """The first collective at which the reports differ, if there is one."""
     streams: dict[int, _Planned] = {}
     for rank, data in reports.items():
@@ -49,10 +49,11 @@ def explain(reports: dict[int, Any], group_names: dict[str, str]) -> str | None:
         if alike and _splits_fit(entries):
             continue
         group = next((entry.group for entry in entries.values() if entry.group), "")
-        title = f"ranks disagree on collective {position} of group {title_of(group, group_names)}"
+        title = f"ranks disagree on collective {position} of group {title_of(group, titles)}"
         rows = {rank: _row(*own, list(entries.values()), alike) for rank, own in planned.items()}
         rows |= {rank: "not there yet" for rank, data in reports.items() if _end(data) <= position}
-        return "\n".join([title, by_rank(rows), *_advice(planned), DUMP_HINT])
+        has_graphs = any(pipeline for _, pipeline in planned.values())
+        return "\n".join([title, by_rank(rows), *_advice(planned), *[DUMP_HINT] * has_graphs])
     return None
 
 
@@ -60,8 +61,8 @@ def _end(report: dict[str, Any]) -> int:
     return int(report["first"] + len(report["stream"]))
 
 
-def title_of(group: str, group_names: dict[str, str]) -> str:
-    return repr(next((name for name, raw in group_names.items() if raw == group), group))
+def title_of(group: str, titles: dict[str, str]) -> str:
+    return repr(titles.get(group, group))
 
 
 def _splits_fit(entries: dict[int, Entry]) -> bool:

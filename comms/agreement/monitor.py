@@ -258,7 +258,7 @@ class Monitor:
         text = None
         if alarm["by"] == self._rank:
             wait_briefly(lambda: store.add("reports", 0) >= len(members), 4 * TICK)
-            text = mismatch.explain(store.read_each("report", members), self._reporter.group_names)
+            text = mismatch.explain(store.read_each("report", members), self._reporter.titles())
         elif wait_briefly(lambda: "verdict" in (store.read("alarm") or {}), 8 * TICK, TICK):
             return Verdict(**store.read("alarm")["verdict"])
         vague = f"{name_ranks(members)} disagree on their collectives: {alarm['evidence']}"

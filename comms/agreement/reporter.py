@@ -10,8 +10,9 @@ from typing import Any
 from comms import compat
 from comms.agreement.ledger import Ledger
 from comms.agreement.mismatch import title_of
-from comms.agreement.plan import ABANDONED
+from comms.agreement.plan import ABANDONED, Entry
 from comms.agreement.status import Blocked, Status
+from comms.compat import c10d
 from comms.process import process_identity
 
 _WORTH_REPORTING = 0.25  # seconds; shorter waits are ordinary skew between ranks
@@ -33,6 +34,23 @@ class Wait:
     in_background: Callable[[], None] | None = None
 
 
+@dataclass(slots=True)
+class PlainProgress:
+    """How far this rank has come with one group's plain collectives, checked or not."""
+
+    issued: int = 0
+    unfinished: tuple[str, object] | None = None  # the kind and the source of the latest
+
+    def describe(self) -> str | None:
+        unfinished = self.unfinished
+        return unfinished and f"{unfinished[0]}, uncompiled  {unfinished[1]}"
+
+
+def _may_be_skipped(entry: Entry, ledger: Ledger) -> bool:
+    """Whether a peer that ends without this collective has disagreed, and not just left early."""
+    return not entry.origins or (ledger.is_plain and not entry.notes)
+
+
 def _age(item: tuple[threading.Thread, Wait]) -> float:
     return item[1].since
 
@@ -51,9 +69,12 @@ class Reporter:
         self._failure: tuple[str, dict[str, tuple[int, int]]] | None = None
         self._failed_passes = 0
         self.process = process_identity()
-        self._beat = 0
-        self._gloo_counters: dict[str, int] = {}
-        self._eager: dict[str, tuple[int, str | None]] | None = None
+        self.ticks = 0  # how many statuses it has made
+        self.plain: dict[str, PlainProgress] = {}  # by group
+
+    def titles(self) -> dict[str, str]:
+        """The names that the script knows its groups by, from PyTorch's."""
+        return c10d.group_titles() | {raw: name for name, raw in reversed(self.group_names.items())}
 
     def begin(self, wait: Wait) -> None:
         self.waits[thread := threading.current_thread()] = wait
@@ -71,9 +92,9 @@ class Reporter:
 
     def status(self, in_question: bool = False) -> Status:
         """`in_question` says that another rank is blocked, and is looking for the cause."""
-        self._beat += 1
+        self.ticks += 1
         status: Status = {
-            "beat": self._beat,
+            "beat": self.ticks,
             "process": self.process,
             "heads": self.heads(),
             "reached": {n: self._reached(ledger) for n, ledger in list(self.ledgers.items())},
@@ -81,8 +102,9 @@ class Reporter:
         }
         if blocked := self._blocked():
             status["blocked"] = blocked
-        if (eager := self._eager_collectives(in_question or bool(blocked))) is not None:
-            status["eager"] = eager
+        if in_question or blocked:
+            plain = self.plain.copy().items()
+            status["plain"] = {name: (each.issued, each.describe()) for name, each in plain}
         if self.notes:
             status["notes"] = self.notes.copy()
         if self.left is not None:
@@ -103,7 +125,7 @@ class Reporter:
         if line is None:
             return "an unchecked collective" if position is None else f"collective {position}"
         entry = line.entry
-        group = title_of(entry.group, self.group_names)
+        group = title_of(entry.group, self.titles())
         words = [f"collective {position} of group {group}: {entry.describe()}"]
         words += [f"of {', '.join(entry.names[:6])}"] if entry.names else []
         words += [entry.source] if entry.source else []
@@ -120,7 +142,7 @@ class Reporter:
             "group": wait.group,
             "position": wait.position,
             "what": self.describe(wait.ledger, wait.position),
-            "added": bool(line and not line.entry.origins),
+            "may_be_skipped": bool(line and _may_be_skipped(line.entry, wait.ledger)),
         }
         if wait.proposal:
             blocked["proposal"] = wait.proposal
@@ -140,12 +162,3 @@ class Reporter:
         active = [each for each in threads if not each.daemon or each in self._have_waited]
         # Autograd's own threads work for one of ours, which waits for them.
         return len(active) > 1 or (waiting in threads and active != [waiting])
-
-    def _eager_collectives(self, stalled: bool) -> dict[str, tuple[int, str | None]] | None:
-        """Only in a stall, and once this rank has stopped issuing them."""
-        before, self._gloo_counters = self._gloo_counters, compat.gloo_counters()
-        if not stalled or before != self._gloo_counters:
-            self._eager = None
-        elif self._eager is None or any(unfinished for _, unfinished in self._eager.values()):
-            self._eager = compat.gloo_collectives()
-        return self._eager

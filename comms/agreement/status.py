@@ -8,7 +8,7 @@ class Blocked(TypedDict):
     group: str
     position: int | None  # None where ranks are not checked
     what: str
-    added: bool  # by a pass
+    may_be_skipped: bool  # a plain collective, or one that a pass added
     proposal: NotRequired[str]  # what it waits for the others to accept, ahead of `position`
     skipped: NotRequired[int]  # the first position that an exception made it skip
     other_threads: NotRequired[bool]  # which may be what its peers wait for
@@ -22,7 +22,7 @@ class Status(TypedDict):
     heads: dict[str, tuple[int, int]]  # by ledger: collectives announced, and their hash
     reached: dict[str, tuple[int, str]]  # by ledger: collectives started, and the last of them
     blocked: NotRequired[Blocked]
-    eager: NotRequired[dict[str, tuple[int, str | None]]]  # see `compat.gloo_collectives`
+    plain: NotRequired[dict[str, tuple[int, str | None]]]  # by group: its `PlainProgress`
     dead: NotRequired[list[int]]  # ranks of its host that are gone
     left: NotRequired[str]  # why, or "" for a normal exit
     notes: NotRequired[dict[str, Any]]  # that the job's attachments leave for its neighbours

@@ -1,13 +1,11 @@
-"""The uses that `comms` makes of PyTorch's private interfaces. Autograd's have a file apart."""
+"""The uses that `comms` makes of PyTorch's private interfaces. Two topics have files apart."""
 
 import ctypes
-import functools
-import json
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -100,13 +98,6 @@ def _has_communicator(nccl: Any) -> bool:
     if hasattr(nccl, "_is_initialized"):
         return nccl._is_initialized()
     return bool(getattr(nccl, "comm_ptr", 0))  # In torch 2.14, ProcessGroupNCCL2 does not tell.
-
-
-def reduction_of(op: Any) -> tuple[str, float]:
-    """A sum or an average as our name for it, and a factor for its result."""
-    if op == dist.ReduceOp.PREMUL_SUM:
-        return "sum", op.__getstate__()[1]
-    return "avg" if op == dist.ReduceOp.AVG else "sum", 1.0
 
 
 def timeout_of(group: dist.ProcessGroup, device_type: str = "") -> float | None:
@@ -217,21 +208,6 @@ def gloo_counters() -> dict[str, int]:
     }
 
 
-def gloo_collectives() -> dict[str, tuple[int, str | None]]:
-    """By group name: how many collectives were issued, and the kind of one still unfinished.
-
-    It takes milliseconds. It also reads the flight recorder with no lock, and so can crash the
-    process while another thread runs a group's first collective.
-    """
-    found: dict[str, tuple[int, str | None]] = {}
-    for entry in json.loads(_native._dump_fr_trace_json(True, False)).get("entries", []):
-        name = entry["process_group"][0]
-        if not name.startswith(OWN_GROUP) and not entry["is_p2p"]:
-            unfinished = None if entry["retired"] else entry["profiling_name"].split(":")[-1]
-            found[name] = (entry["collective_seq_id"], unfinished)
-    return found
-
-
 def is_native(thread: threading.Thread) -> bool:
     """Started outside Python, as autograd's threads are."""
     return isinstance(thread, threading._DummyThread)
@@ -321,53 +297,9 @@ def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._modules
 
 
-# The methods behind torch.distributed's functions. Some have changed their names.
-_COLLECTIVES = {
-    "all_reduce": ("allreduce", "allreduce_coalesced"),
-    "all_gather": ("allgather", "_allgather_base", "all_gather_single"),
-    "reduce_scatter": ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
-    "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
-    **{name: (name,) for name in ("barrier", "broadcast", "reduce", "gather", "scatter")},
-}
-
-
-def around_blocking_collectives(around: Callable[..., Any]) -> None:
-    """`around` gets a call's group, kind and tensors, and a function that runs it to its end."""
-    for kind, names in _COLLECTIVES.items():
-        for name in filter(vars(dist.ProcessGroup).__contains__, names):
-            setattr(dist.ProcessGroup, name, _passing_through(around, kind, name))
-
-
-def _passing_through(around: Callable[..., Any], kind: str, name: str) -> Callable[..., Any]:
-    stock = getattr(dist.ProcessGroup, name)
-
-    def method(self: Any, *args: Any, **named: Any) -> Any:
-        options = named.get("opts", args[-1] if args else None)
-        if getattr(options, "asyncOp", True) or type(self) is not dist.ProcessGroup:
-            return stock(self, *args, **named)
-
-        def run() -> Any:
-            if (work := stock(self, *args, **named)) is not None:
-                work.wait()
-            return work
-
-        carried = [each for each in args[:2] if isinstance(each, torch.Tensor | list)]
-        return around(self, kind, list(_tensors_in(carried[-1:])), run)
-
-    # By this name, pybind11 tells a call to the base class from one to a subclass's override.
-    method.__code__ = method.__code__.replace(co_name=name)
-    never_compile_alone(method, nor_callees=True)
-    return functools.wraps(stock)(method)
-
-
 def never_compile_alone(function: Any, nor_callees: bool = False) -> None:
     """Dynamo still traces the function as a part of a caller, but gives it no graph of its own."""
     frames: Any = torch._C._dynamo.eval_frame
     skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     strategy = frames._FrameExecStrategy(skip, skip if nor_callees else usual)
     frames.set_code_exec_strategy(function.__code__, strategy)
-
-
-def _tensors_in(values: list[Any]) -> Iterator[torch.Tensor]:
-    for each in values:
-        yield from _tensors_in(each) if isinstance(each, list) else [each]

@@ -14,13 +14,17 @@ from comms.text import log
 _groups = compat.groups
 
 
+class _Plans(state.Table[str, list[tuple[Plan, Communicator]]]):
+    """By their text: the part of each plan that is on each group."""
+
+
 def check(text: str, sizes: Sequence[int]) -> None:
     job = state.latest
-    known = job and job.plans.get(text)
+    known = job and job.attachment(_Plans).items.get(text)
     if not known or known[0][1].group() not in _groups():
         whole = Plan.from_text(text)
         known = [(each, communicator_for(each.group)) for each in whole.by_group()]
-        state.current().plans[text] = known
+        state.current().attachment(_Plans).items[text] = known
         if whole.summary:
             log.info("first run of a graph: %s", whole.summary, extra={"plan": whole.summary})
     for plan, communicator in known:
@@ -28,7 +32,7 @@ def check(text: str, sizes: Sequence[int]) -> None:
         if communicator.job.verdict:
             communicator.job.raise_verdict()
         if actual := conditional.current().selection.narrow(plan) if plan.has_slots else plan:
-            communicator.pace.communicates(actual)
+            communicator.recorder.steps.communicates(actual)
             symbolic = actual.entries[0].numel is None
             announce(actual, communicator, _with_widths(actual, sizes) if symbolic else ())
 

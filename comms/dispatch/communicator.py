@@ -1,7 +1,7 @@
 """Carries the collectives of one group: holds its links, and keeps their order."""
 
 import threading
-import time
+from collections import deque
 from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
@@ -11,62 +11,66 @@ from torch import Tensor
 
 from comms import compat
 from comms.agreement.reporter import Wait
-from comms.dispatch import step_guard, streams
+from comms.dispatch import streams
 from comms.dispatch.connecting import Errand
 from comms.dispatch.links import Links
+from comms.dispatch.step_guard import StepGuard
 from comms.dispatch.waiter import Waiter
-from comms.dispatch.worker import Worker, is_done, this_thread
+from comms.dispatch.worker import Worker, is_done
 from comms.job import state
 from comms.job.state import Job, Traffic
 from comms.transport.base import HeadersDiffer, NoWork, Outcome, Transfer
-from comms.watch import profile
-from comms.watch.device import DeviceClock
-from comms.watch.lateness import Lateness
-from comms.watch.meter import Meter, Running
-from comms.watch.own_calls import OwnCalls
-from comms.watch.pace import Pace
+from comms.watch.recorder import Recorder, StreamTimer, Timer
 
 # The work of a first step that is to be taken on the communicator's starter thread.
 UNSTARTED = NoWork()
 T = TypeVar("T")
+_making = threading.RLock()
 
 
 class Pending:
     """A started collective."""
 
-    __slots__ = ("communicator", "outcome", "position", "running", "stream")
+    __slots__ = ("communicator", "outcome", "position", "stream", "timer")
 
     def __init__(
         self, communicator: "Communicator", outcome: Outcome, position: int | None
     ) -> None:
         self.communicator, self.outcome, self.position = communicator, outcome, position
-        self.running: Running | None = None  # while it is measured
+        self.timer: Timer | None = None
         self.stream: Any = None  # on a GPU, the stream that started it
 
     def result(self) -> list[Tensor]:
-        if running := self.running:
-            self.running = None
-            return running.finish(self.result)
+        if not self.timer:
+            return self._result()
+        results, self.timer = self.timer.wait(self._result), None
+        return results
+
+    def _result(self) -> list[Tensor]:
         if (starter := self.stream) is not None:
             self.stream, current = None, self.communicator.device_module.current_stream()
             if current != starter:
-                return streams.finish_across(starter, current, self.outcome, self.result)
-        while not isinstance(self.outcome, list):
-            self.communicator.advance(self)
-        return self.outcome
+                return streams.finish_across(starter, current, self.outcome, self._result)
+        while not isinstance(outcome := self.outcome, list):
+            self.communicator.advance(self, outcome)
+        return outcome
 
 
 class Communicator(Waiter):
     """This rank's end of one process group, for one type of device.
 
     It has the group's links, and issues the steps of collectives in the same order as its peers
-    do. With no device, it can only announce and vote.
+    do. With no device, it can only announce and vote. The `plain` collectives have one apart.
     """
 
-    def __init__(self, job: Job, group: dist.ProcessGroup, device: str) -> None:
-        super().__init__(job, group, device)
-        self.links = Links(self, group, device)
+    def __init__(self, job: Job, group: dist.ProcessGroup, device: str, plain: bool) -> None:
+        super().__init__(job, group, device, plain)
+        job.links_made[self.ledger.name, device] += 1
+        label = f"{device}{' plain' * plain} {job.links_made[self.ledger.name, device]}"
+        self.links = Links(self, group, device, label)
+        self.starting = threading.RLock()  # Eager calls may come from several threads.
         self.orphans: list[Pending] = []  # An exception left nothing to wait for these.
+        self.unawaited: deque[Pending] = deque()  # See `leave`.
         self.carried = 0  # bytes of whole tensors, but for those that shared memory carried alone
         self._worker = Worker("disthooks-steps", lambda: not job.verdict)
         self._later = self._worker if self.links.gloo else streams.SideStreams()
@@ -77,16 +81,12 @@ class Communicator(Waiter):
         self._confirms_each = device == "cpu" and not (self.links.gloo or self.links.nccl)
         if self.checked and device and self._size > 1 and not self.links.compares_tags:
             self._needs_confirming = True
-            step_guard.install()
-        self._in_flight = 0
-        self.pace, self._lateness = job.attachment(Pace), job.attachment(Lateness)
-        self.own_calls = job.attachment(OwnCalls)
+            job.attachment(StepGuard)
+        self._in_flight: set[Pending] = set()
         on_gpu = streams.has_streams(device) and not self.links.fake
         self.device_module: Any = torch.get_device_module(device) if on_gpu else None
-        self._device_clock = DeviceClock(device) if on_gpu and not self.links.gloo else None
-        self.meter: Meter | None = None
-        if device and self._size > 1 and profile.is_wanted():
-            self.meter = Meter(job.attachment(profile.Profile), self.ledger, self._device_clock)
+        self.recorder = recorder_for(job, group, device, plain)
+        self.timer: Timer | None = None  # of the collective being started
 
     def finish_orphans(self) -> None:
         while self.orphans:
@@ -94,15 +94,27 @@ class Communicator(Waiter):
 
     def track(self, outcome: Outcome) -> Pending:
         """Takes charge of a collective that has just been started."""
-        if not isinstance(outcome, list):
-            self._in_flight += 1
-            outcome = self._defer(outcome) if outcome.work is UNSTARTED else self._go_on(outcome)
         pending = Pending(self, outcome, self.position)
+        if not isinstance(outcome, list):
+            self._in_flight.add(pending)
+            is_deferred = outcome.work is UNSTARTED
+            pending.outcome = self._defer(outcome) if is_deferred else self._go_on(outcome)
+            pending.timer, self.timer = self.timer, None
         if self.device_module:
             pending.stream = self.device_module.current_stream()
-        if meter := self.meter:
-            pending.running, meter.started = meter.started, None
         return pending
+
+    def leave(self, pending: Pending) -> Pending:
+        """Keeps a collective that ends in the background, and that its caller may never wait for."""
+        with self.starting:
+            while self.unawaited and _has_ended(self.unawaited[0].outcome):
+                self.unawaited.popleft().result()
+            self.unawaited.append(pending)
+        return pending
+
+    def finish_unawaited(self) -> None:
+        for pending in self.unawaited.copy():
+            pending.result()
 
     def _go_on(self, outcome: Outcome) -> Outcome:
         """Sees to the later steps that communicate."""
@@ -123,7 +135,7 @@ class Communicator(Waiter):
         return self.last_deferred is not None
 
     def await_starter(self) -> None:
-        self._count_wait(self.last_deferred, self.position)
+        self.await_work(self.last_deferred, self.position)
         self.last_deferred = None
 
     def finish(self, outcome: Outcome) -> list[Tensor]:
@@ -131,9 +143,10 @@ class Communicator(Waiter):
 
     def complete(self, outcome: Outcome) -> list[Tensor]:
         """Runs a collective that sets up a link, and so is none of the job's own."""
+        pending = Pending(self, self._go_on(outcome), self.position)
         if not isinstance(outcome, list):
-            self._in_flight += 1
-        return Pending(self, self._go_on(outcome), self.position).result()
+            self._in_flight.add(pending)
+        return pending.result()
 
     def await_call(self, call: Callable[[], T]) -> T:
         """Puts our deadline and our diagnosis on a call that blocks."""
@@ -141,50 +154,25 @@ class Communicator(Waiter):
         self.complete(Transfer(errand, list))
         return errand.result
 
-    def advance(self, pending: Pending) -> None:
-        """Wait for one step of a collective, and do the local work behind it."""
-        transfer = pending.outcome
-        assert isinstance(transfer, Transfer)
+    def advance(self, pending: Pending, transfer: Transfer) -> None:
+        """Waits for one step of a collective, and does the local work behind it."""
         if self._confirms_each and pending.position is not None:
             self.confirm(pending.position + 1)
-        if self._device_clock:
-            self._order_streams(transfer.work, self._device_clock)
+        if self.links.gloo:
+            self.await_work(transfer.work, pending.position)
+        elif isinstance(pending.timer, StreamTimer):
+            pending.timer.wait_for_link(transfer.work)
         else:
-            self._count_wait(transfer.work, pending.position)
+            transfer.work.wait()
         try:
             pending.outcome = transfer.finish()
         except HeadersDiffer as error:
             self.fail(error, self._wait_at(pending.position))
         if isinstance(pending.outcome, list):
-            self._in_flight -= 1
+            self._in_flight.discard(pending)
 
-    def _count_wait(self, work: dist.Work, position: int | None) -> None:
-        began = time.monotonic()
-        if self.links.gloo:
-            self._await(work, position)
-        else:
-            work.wait()
-        self.waited(time.monotonic() - began)
-
-    def waited(self, seconds: float) -> None:
-        if not this_thread.worker:  # The step loses nothing while one of our threads waits.
-            self.pace.waited(self.ledger.name, self.pace.lap, seconds)
-
-    def _order_streams(self, work: dist.Work, clock: DeviceClock) -> None:
-        lap, before = self.pace.lap, None
-
-        def read(seconds: list[float]) -> None:
-            self.pace.waited(self.ledger.name, lap, seconds[1])
-            if self.meter:
-                self.meter.waited += seconds[1]
-
-        if self.meter or self._lateness.may_time_devices:
-            before = clock.mark()
-        work.wait()
-        if before is not None:
-            clock.when_passed([before, clock.mark()], read)
-
-    def _await(self, work: dist.Work, position: int | None) -> None:
+    def await_work(self, work: dist.Work, position: int | None) -> None:
+        """Waits for Gloo, under our deadline and with our diagnosis."""
         wait = None
         try:
             while True:
@@ -213,7 +201,6 @@ class Communicator(Waiter):
         self.job.reporter.end()
         if waited < 0:
             self.fail(HeadersDiffer(), self.new_wait())
-        self.waited(waited / 1e9)
 
     def _idle(self, wait: Wait) -> None:
         if failure := self._starter.failure or self._worker.failure:
@@ -223,24 +210,49 @@ class Communicator(Waiter):
     def is_midway(self) -> bool:
         return bool(self._in_flight or self._stalls)
 
+    def is_disused(self) -> bool:
+        """Closing on NCCL waits for peers, so that is left until the name or the job ends."""
+        return self.links.gloo and self.group() not in compat.groups()
+
     def traffic(self, near: Container[int]) -> Traffic:
         sent = self.links.sent_beyond(near)
         return Traffic(0, 0) if sent is None else Traffic(sent, self.carried)
 
     def close(self) -> None:
         self.orphans.clear()
+        self.unawaited.clear()
         self._starter.stop()
         self._worker.stop()
         self.links.close(in_flight=bool(self._in_flight))
 
 
-def communicator_for(group_name: str, device: str = "") -> Communicator:
-    job, group = state.current(), compat.group_named(group_name)
-    known = job.communicators.get((group_name, device))
-    if known is None or known.group() is not group:
-        for key, old in list(job.communicators.items()):
-            # Closing on NCCL waits for peers, so that is left until the name or the job ends.
-            if old is known or (old.links.gloo and old.group() not in compat.groups()):
-                job.retire(key)
-        known = job.communicators[group_name, device] = Communicator(job, group, device)
+def _has_ended(outcome: Outcome) -> bool:
+    """For a collective whose steps are all on our threads, so that `finish` only reads."""
+    while isinstance(outcome, Transfer) and outcome.work.is_completed():
+        outcome = outcome.finish()
+    return isinstance(outcome, list)
+
+
+class _Recorders(state.Table[str, Recorder]):
+    """By the name that a profile has for their collectives."""
+
+
+def recorder_for(job: Job, group: dist.ProcessGroup, device: str, plain: bool) -> Recorder:
+    ledger, known = job.ledger(group, device * plain), job.attachment(_Recorders).items
+    if (name := ledger.name if plain else f"{ledger.name}/{device}") not in known:
+        on_stream = streams.has_streams(device) and not compat.is_gloo(group, device)
+        on_stream &= dist.get_backend(group) != "fake"
+        known[name] = Recorder(job, group, name, device, on_stream)
+    return known[name]
+
+
+def communicator_for(group_name: str, device: str = "", plain: bool = False) -> Communicator:
+    job, group, key = state.current(), compat.group_named(group_name), (group_name, device, plain)
+    with _making:
+        known = job.communicators.get(key)
+        if not isinstance(known, Communicator) or known.group() is not group:
+            for its_key, old in list(job.communicators.items()):
+                if old is known or old.is_disused():
+                    job.retire(its_key)
+            known = job.communicators[key] = Communicator(job, group, device, plain)
     return known

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import weakref
 from collections.abc import Callable, Container
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -15,6 +14,7 @@ from comms import compat
 from comms.agreement.mismatch import title_of
 from comms.agreement.plan import digest
 from comms.agreement.reporter import Wait
+from comms.compat.c10d import Unintercepted
 from comms.dispatch import handshake
 from comms.job.state import Job
 from comms.process import host_identity, is_dead, process_identity
@@ -69,8 +69,10 @@ class Links:
     Ranks are numbered within the group here.
     """
 
-    def __init__(self, owner: Owner, group: dist.ProcessGroup, device: str) -> None:
+    def __init__(self, owner: Owner, group: dist.ProcessGroup, device: str, label: str) -> None:
+        """No other links of the job have the same ranks, group name and `label`."""
         self._owner, self._name, self._device = owner, group.group_name, device
+        self._label = label
         self._rank, self._everyone = group.rank(), list(range(group.size()))
         self._global = dist.get_process_group_ranks(group)
         self.fake = dist.get_backend(group) == "fake"
@@ -91,7 +93,7 @@ class Links:
         if not self.gloo:
             group = compat.group_named(self._name)
             self._warn_if_unknown(group)
-            return Backend(weakref.proxy(group), False, self.nccl, self._is_far(self._everyone))
+            return Backend(Unintercepted(group), False, self.nccl, self._is_far(self._everyone))
         # A Gloo group of our own: a rank that has fallen back to eager then cannot pair its
         # collectives with rewritten ones, which would give garbage or abort the process.
         return self._new_backend("all", self._everyone, lambda: self.later_backend)
@@ -246,7 +248,7 @@ class Links:
         offer: handshake.Offer = lambda: None,
     ) -> handshake.Handshake:
         owner, members = self._owner, [self._global[rank] for rank in ranks]
-        topic = f"{self._device}/{topic}"
+        topic = f"{self._label}/{topic}"
         try:
             return handshake.at_the_store(
                 owner.job, topic, owner.new_wait(), members, offer, answer
@@ -266,7 +268,7 @@ class Links:
         _, name, store = self._handshake(topic, ranks)
         group, is_far = compat.group_named(self._name), self._is_far(ranks)
         # A count would differ between the ranks, since not all of them are in a lane.
-        title = f"{self._name}:{self._device}:{topic}:{self._global[ranks[0]]}"
+        title = f"{self._name}:{self._label}:{topic}:{self._global[ranks[0]]}"
         make = functools.partial(compat.backend_beside, group, self._device, ranks, title)
         if self.gloo:
             self._stores.append(store)
@@ -300,6 +302,4 @@ class Links:
 
     def _say(self, what: str) -> None:
         if self._rank == 0:
-            log.info(
-                "group %s %s", title_of(self._name, self._owner.job.reporter.group_names), what
-            )
+            log.info("group %s %s", title_of(self._name, self._owner.job.reporter.titles()), what)

@@ -30,6 +30,10 @@ Tensors = list[Tensor]
 Sizes = Sequence[int]
 
 
+class Started(state.Table[int, tuple[Pending, object]]):
+    """The graphs' collectives in flight, by their ticket's address."""
+
+
 def _check(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
     check(plan, sizes)
     return _ticket("cpu")
@@ -65,7 +69,7 @@ def _stays_local(spec: str) -> bool:
 def _start(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensor:
     outcome = _begin(bound := bind(spec), inputs, splits)
     pending, ticket = bound.communicator.track(outcome), _ticket(inputs[0].device)
-    started, address = bound.communicator.job.started, ticket.data_ptr()
+    started, address = bound.communicator.job.attachment(Started).items, ticket.data_ptr()
     watch = weakref.ref(ticket.untyped_storage(), functools.partial(_orphan, started, address))
     started[address] = (pending, watch)
     return ticket
@@ -79,7 +83,7 @@ def _orphan(started: dict[int, tuple[Pending, object]], address: int, watch: obj
 
 def _wait(ticket: Tensor, sizes: Sizes, dims: Sizes, dtype: torch.dtype, after: Tensors) -> Tensors:
     assert state.latest
-    return state.latest.started.pop(ticket.data_ptr())[0].result()
+    return state.latest.attachment(Started).items.pop(ticket.data_ptr())[0].result()
 
 
 def _ticket(device: torch.device | str) -> Tensor:

@@ -10,10 +10,15 @@ from comms import compat
 from comms.job import state
 
 
-@functools.cache
-def install() -> None:
-    """For a process that uses a backend like NCCL, whose collectives the host does not wait for."""
-    register_optimizer_step_pre_hook(_before_step)
+class StepGuard(state.Attachment):
+    """For a job that uses a backend like NCCL, whose collectives the host does not wait for."""
+
+    def __init__(self, job: state.Job) -> None:
+        super().__init__(job)
+        self._hook = register_optimizer_step_pre_hook(_before_step)
+
+    def close(self) -> None:
+        self._hook.remove()
 
 
 @compat.without_dynamo

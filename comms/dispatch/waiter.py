@@ -5,7 +5,7 @@ import math
 import re
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -25,19 +25,32 @@ _LOST_PEER = re.compile("connect|closed|reset|broken pipe|read error|timed out",
 class Waiter:
     """The part of a `Communicator` that has the group's ledger, and needs no link."""
 
-    def __init__(self, job: Job, group: dist.ProcessGroup, device: str) -> None:
+    def __init__(self, job: Job, group: dist.ProcessGroup, device: str, plain: bool) -> None:
         self.job = job
         self.group = weakref.ref(group)
-        self.checked, self.ledger = job.can_check(group), job.ledger(group)
+        self.checked, self.ledger = job.can_check(group), job.ledger(group, device * plain)
         self.position: int | None = None  # of the collective being started
         self._name, self._size = group.group_name, group.size()
         self._device, self._last_vote = device, -1
         # Whether its collectives can return values that the ranks have not yet agreed on.
         self._needs_confirming = False
+        self._confirmed_alone = 0  # times in a row
+        self._timeout_of_call = 0.0
+
+    @contextlib.contextmanager
+    def timeout_of_call(self, seconds: float) -> Iterator[None]:
+        """A plain call can bring its own timeout. One that is not positive stands for none."""
+        self._timeout_of_call = max(seconds, 0.0)
+        try:
+            yield
+        finally:
+            self._timeout_of_call = 0.0
 
     @property
     def timeout(self) -> float:
         """The group's timeout as it is now. That of `init_comms` replaces PyTorch's default."""
+        if self._timeout_of_call:
+            return self._timeout_of_call
         group = self.group()
         if group is None or group not in compat.groups():
             return self.job.timeout or 600.0
@@ -89,6 +102,10 @@ class Waiter:
             if question.differs:
                 self.fail(HeadersDiffer(), wait)
             job.raise_verdict()
+            # Some of the group may have no optimizer, as where trainers send weights to servers.
+            # Each step would then wait for their monitors, so the check is left to the audit.
+            self._confirmed_alone = self._confirmed_alone + 1 if question.has_asked else 0
+            self._needs_confirming = not ledger.is_plain or self._confirmed_alone < 3
         ledger.confirmed = position
 
     def propose(self, topic: str, digest: int | None, round: int = 0) -> Proposal:

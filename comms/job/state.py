@@ -8,8 +8,9 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 
 import torch.distributed as dist
 
@@ -43,6 +44,22 @@ class Traffic(NamedTuple):
         return Traffic(self.sent + other.sent, self.carried + other.carried)
 
 
+class GroupEnd(Protocol):
+    """What a job needs of a `Communicator`."""
+
+    def confirm(self, position: int | None = None, patience: float = ...) -> None: ...
+
+    def finish_unawaited(self) -> None: ...
+
+    def is_midway(self) -> bool: ...
+
+    def is_disused(self) -> bool: ...
+
+    def traffic(self, near: Container[int]) -> Traffic: ...
+
+    def close(self) -> None: ...
+
+
 class Attachment:
     """State that a layer above keeps for as long as the job lasts. `Job.attachment` makes it."""
 
@@ -63,7 +80,22 @@ class Attachment:
 
 
 A = TypeVar("A", bound=Attachment)
+K = TypeVar("K")
+V = TypeVar("V")
+# Each job of several ranks begins with one of each of these.
+FROM_THE_START: list[type[Attachment]] = []
 _ledger_names: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
+
+
+class Table(Attachment, Generic[K, V]):
+    """An attachment that is only a dictionary."""
+
+    def __init__(self, job: "Job") -> None:
+        super().__init__(job)
+        self.items: dict[K, V] = {}
+
+    def close(self) -> None:
+        self.items.clear()
 
 
 class Job:
@@ -84,13 +116,8 @@ class Job:
         self.reporter = Reporter(self.rank)
         self.world: Any = None  # the `World`, once `init_comms` has made it
         self.peer_buffers: Buffers | None = None  # of FBGEMM's custom all-reduce
-        # `dispatch` fills these four. They are plain tables because every collective reads them.
-        self.communicators: dict[tuple[str, str], Any] = {}  # by group and type of device
-        self.plans: dict[str, Any] = {}  # by their text
-        self.bound: dict[
-            object, Any
-        ] = {}  # specs by their text, and eager calls by their arguments
-        self.started: dict[int, Any] = {}  # collectives in flight, by their ticket's address
+        self.communicators: dict[tuple[str, str, bool], GroupEnd] = {}  # as `communicator_for`
+        self.links_made = Counter[object]()  # A new group can have the name of a destroyed one.
         self._attachments: dict[type[Attachment], Any] = {}
         self._attaching = threading.RLock()
         self._silenced: set[Attachment] = set()  # Each has failed on the monitor's thread.
@@ -117,10 +144,11 @@ class Job:
 
     def attachment(self, kind: type[A]) -> A:
         """This job's one instance of `kind`."""
-        if kind not in self._attachments:
-            with self._attaching:
-                if kind not in self._attachments:
-                    self._attachments[kind] = kind(self)
+        if found := self._attachments.get(kind):
+            return found
+        with self._attaching:
+            if kind not in self._attachments:
+                self._attachments[kind] = kind(self)
         return self._attachments[kind]
 
     def has_attachment(self, kind: type[Attachment]) -> bool:
@@ -131,8 +159,9 @@ class Job:
         fake = dist.get_backend(group) == "fake"
         return bool(self.monitor) and not fake and compat.has_fixed_members(group)
 
-    def ledger(self, group: dist.ProcessGroup) -> Ledger:
-        name = ledger_name(group)
+    def ledger(self, group: dist.ProcessGroup, plain_on: str = "") -> Ledger:
+        """With `plain_on`, the ledger of the plain collectives on that type of device."""
+        name = ledger_name(group) + f"/plain/{plain_on}" * bool(plain_on)
         ledgers = self.reporter.ledgers if self.can_check(group) else self._unchecked
         return ledgers.setdefault(name, Ledger(name))
 
@@ -146,11 +175,10 @@ class Job:
         each = [known.traffic(self.ranks_here) for known in list(self.communicators.values())]
         return functools.reduce(Traffic.plus, each, self._retired)
 
-    def retire(self, key: tuple[str, str]) -> None:
+    def retire(self, key: tuple[str, str, bool]) -> None:
         """Frees the links of a communicator whose group has been destroyed."""
         if old := self.communicators.pop(key, None):
             self._retired = self._retired.plus(old.traffic(self.ranks_here))
-            self.bound = {k: b for k, b in self.bound.copy().items() if b.communicator is not old}
             old.close()
             self.teardown.run(failed=False)
 
@@ -232,12 +260,12 @@ class Job:
 
         The caller is about to destroy the groups in `ending`. After a failure they are aborted.
         """
+        if not (self.verdict or is_failure(cause)):
+            self._finish_the_last_collectives()
         if cause and not isinstance(cause, SystemExit):
             self.reporter.left = f"{type(cause).__name__}: {cause}".splitlines()[0][:300]
         elif any(each.is_midway() for each in self.communicators.values()):
             self.reporter.left = "it exited in the middle of a collective"
-        if not (self.verdict or self.reporter.left):
-            self._confirm_the_last_collectives()
         failed = bool(self.verdict) or is_failure(cause or sys.exception())
         if self.monitor:
             self.monitor.stop()
@@ -252,19 +280,21 @@ class Job:
         groups = list(compat.groups()) if self.is_live() else []
         self.teardown.run(failed, groups if self.verdict else ending, groups)
         # Compiled code may hold on to a closed job.
-        for table in (self._attachments, self.communicators, self.plans, self.bound, self.started):
-            table.clear()
+        self._attachments.clear()
+        self.communicators.clear()
         self.world = None
         buffers.release()
         if self.verdict and self.verdict.mismatch and not self._raised:
             return self.verdict.error(self.rank)
         return None
 
-    def _confirm_the_last_collectives(self) -> None:
+    def _finish_the_last_collectives(self) -> None:
         """A mismatch that this finds is left for `close` to return."""
         with contextlib.suppress(PeerError, RankMismatchError):
             for communicator in list(self.communicators.values()):
-                communicator.confirm(patience=_DIAGNOSIS_SECONDS)
+                communicator.finish_unawaited()
+                if not communicator.is_midway():
+                    communicator.confirm(patience=_DIAGNOSIS_SECONDS)
         self._raised = False
 
 
@@ -296,6 +326,9 @@ def current() -> Job:
                 raise RuntimeError("there is no process group yet: call init_comms() first")
             assert dist.group.WORLD is not None
             latest = Job(dist.group.WORLD)
+            for kind in FROM_THE_START if latest.size > 1 else ():
+                with optional("watching the script's own collectives"):
+                    latest.attachment(kind)
         return latest
 
 

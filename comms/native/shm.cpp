@@ -207,9 +207,14 @@ class Collective {
     Stream in(inputs, 0, 1);
     return chunks(out.longest, c_.slot_bytes, [&](size_t at) {
       auto length = [&](int r) { return part(out.bytes[r], at, c_.slot_bytes); };
-      in.read(next_slot(), length(c_.rank));
+      const int me = c_.rank;
+      // A broadcast's root may have read-only memory.
+      const bool in_place = length(me) && in.peek().data == out.streams[me].peek().data &&
+                            min(in.peek().bytes, out.streams[me].peek().bytes) >= length(me);
+      in.read(next_slot(), length(me));
       if (Result result = meet(bytes)) return result;
-      for (int r = 0; r < c_.size; r++) out.streams[r].write(slot(r), length(r));
+      for (int r = 0; r < c_.size; r++)
+        r == me && in_place ? out.streams[r].skip(length(r)) : out.streams[r].write(slot(r), length(r));
       return kDone;
     });
   }

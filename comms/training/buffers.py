@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from comms import compat
-from comms.dispatch.eager import Way, call_for
+from comms.dispatch.eager import CallOptions, call_for
 from comms.job import state
 from comms.shapes import as_bytes
+from comms.watch.source import Source
 
-_WAY = Way(source="in data_parallel, for its buffers")
+_OPTIONS = CallOptions(source=Source(library="data_parallel, for its buffers"))
 
 
 class Buffers:
@@ -102,8 +103,8 @@ class Buffers:
         words = torch.cat([each.to(padding.device) for each in (*pieces, padding)]).view(
             torch.int64
         )
-        call = call_for(words, "sum", group, None, (self._label,), _WAY)
-        (total,) = call.pending([words.zero_() if group.rank() else words], overwrite=True).result()
+        call = call_for(words, "sum", group, None, (self._label,), _OPTIONS)
+        (total,) = call.start([words.zero_() if group.rank() else words], overwrite=True).result()
         return list(total.view(torch.uint8).split([*lengths, len(padding)])[:-1])
 
 

@@ -13,13 +13,14 @@ from torch import Tensor
 from comms import compat
 from comms.agreement.plan import digest
 from comms.compat import autograd
-from comms.dispatch.eager import Way, call_for
+from comms.dispatch.eager import CallOptions, call_for
 from comms.errors import RankMismatchError
 from comms.shapes import memory_order
 from comms.text import name_ranks
 from comms.transport.backend import objects_from_all
+from comms.watch.source import Source
 
-_WAY = Way(source="in data_parallel, before gradients are used")
+_OPTIONS = CallOptions(source=Source(library="data_parallel, before gradients are used"))
 _NAMES = ("the checksum of the gradients",)
 _INTEGERS = {1: torch.int8, 2: torch.int16}
 _ROW = 1021  # It is odd, so a change to the sign or the exponent of every value cannot cancel out.
@@ -46,7 +47,8 @@ def differing(parameters: Mapping[str, Tensor], group_name: str) -> set[str]:
     values = _checksum(parameters.values(), device) + with_gradients
     mine = torch.stack([torch.full_like(values, names), values])
     both = torch.cat([mine, ~mine])
-    highest, inverted_lowest = call_for(both, "max", group, None, _NAMES, _WAY).run(both).view(2, 2)
+    call = call_for(both, "max", group, None, _NAMES, _OPTIONS)
+    highest, inverted_lowest = call.start([both]).result()[0].view(2, 2)
     same_names, same_values = highest == ~inverted_lowest
     if device.type != "cpu":
         autograd.assert_on_device(same_values | ~same_names, _DIFFER)

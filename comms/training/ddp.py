@@ -1,4 +1,4 @@
-"""Carries the buckets and the buffers of stock DistributedDataParallel."""
+"""The communication hook for DistributedDataParallel. It names each bucket, and starts it."""
 
 import itertools
 import weakref
@@ -14,16 +14,13 @@ from torch.futures import Future
 from comms import compat
 from comms.codecs import codec_named
 from comms.compat import autograd
+from comms.dispatch.all_reduce import all_reduce
 from comms.dispatch.communicator import Pending
-from comms.dispatch.eager import Call, all_reduce, call_for
 from comms.dispatch.links import Links
+from comms.dispatch.named import Encoding, NamedBuffer, Part, Piece, Routing
 from comms.dispatch.streams import StreamPairs
-from comms.job import state
-from comms.shapes import as_bytes, memory_order
-from comms.training.routing import Encoding, Piece, Routing, Share, divide
-from comms.transport.gloo import Gloo
+from comms.shapes import memory_order
 from comms.transport.speeds import usual_bucket
-from comms.watch.own_calls import OwnCalls
 
 _hooks_made: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()  # by group
 
@@ -32,18 +29,18 @@ class _Bucket(NamedTuple):
     buffer: Tensor
     future: Future[Tensor]
     links: Links
-    unstarted: list[tuple[Call, list[Tensor]]]
-    started: list[tuple[Pending, list[Tensor]]]
+    unstarted: list[Part]
+    started: list[tuple[Part, Pending]]
 
     def start(self) -> None:
         while self.unstarted:
-            call, inputs = self.unstarted.pop(0)
+            part = self.unstarted.pop(0)
             on_cpu = self.links.compares_tags  # On a GPU, `Averager` holds back what would block.
-            self.started.append((call.pending(inputs, overwrite=True, asynchronous=on_cpu), inputs))
+            self.started.append((part, part.start(asynchronous=on_cpu)))
 
     def finish(self) -> None:
-        for pending, inputs in self.started:
-            compat.copy_each(inputs, pending.result())
+        for part, pending in self.started:
+            part.finish(pending)
         self.future.set_result(self.buffer)
 
 
@@ -59,11 +56,9 @@ class Averager:
         """`names` has those of each parameter, by its id."""
         self.routing, self.group, self._names = routing, group, names or {}
         self.counts_joined = True  # Ranks that have run out of data count towards the divisor.
-        self._layouts: dict[tuple[int, ...], tuple[list[Piece], list[Share]]] = {}
+        self._named: dict[tuple[int, ...], NamedBuffer] = {}  # by the ids of a bucket's parameters
         self._open: list[_Bucket] = []
-        self._started_before: weakref.WeakKeyDictionary[Call, set[int]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._used: weakref.WeakKeyDictionary[Links, set[NamedBuffer]] = weakref.WeakKeyDictionary()
         self._scale: Tensor | None = None
         self._streams = StreamPairs()
 
@@ -95,11 +90,14 @@ class Averager:
         return future
 
     def _begin(self, bucket: dist.GradBucket) -> Future[Tensor]:
-        buffer, calls = bucket.buffer(), self._calls_for(bucket)
+        buffer, named = bucket.buffer(), self._name(bucket)
+        parts = named.parts("avg", buffer, buffer, self.group)
         future: Future[Tensor] = Future(devices=[] if buffer.is_cpu else [buffer.device])
-        work = _Bucket(buffer, future, calls[0][0].communicator.links, calls, [])
-        is_behind = self._open and self._open[-1].unstarted
-        if not work.links.compares_tags and (self._is_first_use(calls) or is_behind):
+        work = _Bucket(buffer, future, parts[0].call.communicator.links, parts, [])
+        used = self._used.setdefault(work.links, set())  # the same on all ranks, for NCCL's order
+        is_first_use, is_behind = named not in used, self._open and self._open[-1].unstarted
+        used.add(named)
+        if not work.links.compares_tags and (is_first_use or is_behind):
             # It will block the host, for a vote or for new communicators. Peers may first need
             # something else from this rank's backward pass, so it waits for the end of that.
             self._open.append(work)
@@ -109,15 +107,6 @@ class Averager:
         else:
             self._queue(work)
         return future
-
-    def _is_first_use(self, calls: list[tuple[Call, list[Tensor]]]) -> bool:
-        """The same on all ranks, as it must be for NCCL's order."""
-        is_first = False
-        for call, inputs in calls:
-            sizes = self._started_before.setdefault(call, set())
-            is_first |= (size := sum(each.numel() for each in inputs)) not in sizes
-            sizes.add(size)
-        return is_first
 
     def _queue(self, bucket: _Bucket) -> None:
         """Queues all steps at once, on a side stream.
@@ -139,22 +128,14 @@ class Averager:
             else:
                 self._queue(each)
 
-    def _calls_for(self, bucket: dist.GradBucket) -> list[tuple[Call, list[Tensor]]]:
-        buffer, parameters = bucket.buffer(), bucket.parameters()
-        if (key := tuple(map(id, parameters))) not in self._layouts:
+    def _name(self, bucket: dist.GradBucket) -> NamedBuffer:
+        parameters = bucket.parameters()
+        if (key := tuple(map(id, parameters))) not in self._named:
             pieces = [Piece(self._names.get(id(p), ()), _shape_in_bucket(p)) for p in parameters]
             # In smaller collectives, the codec works on one while the link carries another.
-            most = usual_bucket(buffer.device)
-            shares = divide(pieces, buffer.dtype, self.routing.gradients, most_bytes=most)
-            self._layouts[key] = pieces, shares
-        pieces, shares = self._layouts[key]
-        way = self.routing.way("all_reduce", "in DDP")
-        calls = [call_for(buffer, "avg", self.group, s.codec, s.names, way) for s in shares]
-        if not shares[0].codec:
-            return [(calls[0], [buffer])]
-        flat = buffer.split([piece.numel for piece in pieces])
-        apart = [each.view(piece.shape) for each, piece in zip(flat, pieces, strict=True)]
-        return [(call, share.of(apart)) for call, share in zip(calls, shares, strict=True)]
+            most = usual_bucket(bucket.buffer().device)
+            self._named[key] = NamedBuffer("all_reduce", pieces, self.routing, most)
+        return self._named[key]
 
     def _average_sparse(self, gradient: Tensor) -> Future[Tensor]:
         """As DDP does. Its size differs from rank to rank."""
@@ -174,43 +155,6 @@ def _shape_in_bucket(parameter: Tensor) -> tuple[int, ...]:
     """DDP lays a gradient out like its parameter, and a complex value takes two places."""
     *outer, last = parameter.permute(memory_order(parameter)).shape or (1,)
     return (*outer, 2 * last if parameter.is_complex() else last)
-
-
-def broadcast_buffers(
-    tensors: list[Tensor],
-    routing: Routing,
-    group: dist.ProcessGroup,
-    source: int,
-    stock: Callable[[], None],
-) -> None:
-    """Gives all ranks the buffers of `source`: within a host by ourselves, and else by `stock`."""
-
-    way = routing.way("all_gather", "in DDP, for its buffers")
-    plain = all(type(t) is Tensor and t.is_cpu and t.layout == torch.strided for t in tensors)
-
-    def by_stock() -> None:
-        state.current().attachment(OwnCalls).time(group, "broadcast", tensors, stock)
-
-    if not plain:
-        return by_stock()
-    dense = [each.detach().resolve_conj().contiguous() for each in tensors]
-    run = list(map(as_bytes, dense))
-    call, nbytes = call_for(run[0], "", group, None, (), way), sum(map(len, run))
-
-    def send() -> None:
-        communicator, links = call.communicator, call.communicator.links
-        if not (memory := routing.same_host and links.shared_memory):
-            if links.gloo and isinstance(backend := links.backend, Gloo):
-                communicator.complete(backend.compare_tags(call.tag))
-            return by_stock()
-        if meter := communicator.meter:
-            meter.transport = memory
-        mine = torch.cat(run) if group.rank() == source else run[0][:0]
-        counts = [nbytes * (rank == source) for rank in range(group.size())]
-        memory.gather_shares(run, mine, counts, call.tag)
-        compat.copy_each([each.detach() for each in tensors], dense)
-
-    return call.carry(run, send)
 
 
 @compat.without_dynamo

@@ -15,7 +15,7 @@ from comms import compat
 from comms.agreement.plan import BLOCK, Entry, Plan
 from comms.dispatch.check import announce
 from comms.dispatch.communicator import communicator_for
-from comms.dispatch.eager import Way, call_for
+from comms.dispatch.eager import CallOptions, call_for
 from comms.dispatch.ops import library
 from comms.job.state import Attachment, Job
 from comms.text import warn_once
@@ -84,8 +84,10 @@ def _padded(tensor: Tensor, rows: int) -> Tensor:
 
 
 def _send(kind: str, op: str, tensor: Tensor, layout: Layout) -> Tensor:
-    call = call_for(tensor, op, compat.group_named(layout.group), None, (layout.name,), Way(kind))
-    return call.pending([tensor.resolve_conj().resolve_neg().contiguous()]).result()[0]
+    call = call_for(
+        tensor, op, compat.group_named(layout.group), None, (layout.name,), CallOptions(kind)
+    )
+    return call.start([tensor.resolve_conj().resolve_neg().contiguous()]).result()[0]
 
 
 def _require_shape(shard: Tensor, layout: Layout) -> None:

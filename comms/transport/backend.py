@@ -108,6 +108,13 @@ class Backend:
             self._count(peer, count * row)
         return _sending(value, work, lambda: [output])
 
+    def broadcast(self, value: Tensor, root: int, tag: int) -> Outcome:
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        if root == self.rank:
+            self._count(self.rank - 1, value.nbytes)
+        return Transfer(self.backend.broadcast([value], options), lambda: [value])
+
     def reduce_shares(
         self, run: Sequence[Tensor], counts: Sequence[int], op: str, tag: int
     ) -> Outcome:

@@ -104,6 +104,9 @@ class Wire(Transport, Gatherer, Protocol):
     ) -> Outcome:
         """Like `all_gather_into`. Both are uint8, and the counts are of their rows."""
 
+    def broadcast(self, value: Tensor, root: int, tag: int) -> Outcome:
+        """Overwrites `value`, a flat tensor of bytes, with the root's."""
+
     def reduce_shares(
         self, run: Sequence[Tensor], counts: Sequence[int], op: str, tag: int
     ) -> Outcome:

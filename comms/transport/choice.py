@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from comms.codecs import AUTO, codec_named
-from comms.spec import Spec
+from comms.spec import EXCHANGES, Spec
 from comms.transport import custom_all_reduce
 from comms.transport.backend import Backend
 from comms.transport.base import Transport
@@ -43,7 +43,7 @@ class Links(Protocol):
 def choose(spec: Spec, links: Links, inputs: Sequence[Tensor]) -> Transport:
     """Without a codec, the choice depends on nothing of the inputs but their dtype."""
     may_bypass = spec.route == "same_host"
-    by_hosts = may_bypass and spec.kind != "all_to_all"
+    by_hosts = may_bypass and spec.kind not in EXCHANGES
     if spec.codec and not links.fake and _worth_encoding(spec, links, inputs):
         codec = codec_named(spec.codec)
         if by_hosts and links.hierarchy:

@@ -60,6 +60,17 @@ class Gloo(Backend):
     ) -> Outcome:
         return self._move(output, output.split([*received]), value.split([*sent]), tag)
 
+    def broadcast(self, value: Tensor, root: int, tag: int) -> Outcome:
+        """The root sends to each peer, unless Gloo's tree saves more time than its start takes."""
+        if self.size > 3 and value.nbytes * (self.size - 3) > _SPARE_BYTES:
+            return then(
+                self.compare_tags(tag),
+                lambda _: Backend.broadcast(self._later(), value, root, tag),
+                value.device,
+            )
+        arriving = [value if peer == root else value[:0] for peer in range(self.size)]
+        return self._move(value, arriving, [arriving[self.rank]] * self.size, tag)
+
     def compare_tags(self, tag: int) -> Transfer:
         """A collective that carries nothing."""
         nothing = [torch.empty(0, device="cpu")] * self.size

@@ -149,6 +149,28 @@ class Hierarchical:
             outcome = then(outcome, hand_over, first.device)
         return then(outcome, lambda mine: carve(mine[0], shapes, ALIGN))
 
+    def broadcast(self, value: Tensor, root: int, tag: int) -> Outcome:
+        """The root's host shares the bytes. Each lane takes one cut across, for its hosts to share."""
+        lanes, links = self._lanes, self._links
+        host = next(index for index, ranks in enumerate(lanes.hosts) if root in ranks)
+        cuts = value.tensor_split(lanes.count)
+        counts = lanes.near_shares([len(each) for each in cuts])
+        mine = cuts[lanes.number] if links.far else value[:0]
+
+        def exchange(_: list[Tensor]) -> Outcome:
+            return links.far.broadcast(mine, host, tag) if links.far else sit_out([])
+
+        def share(_: list[Tensor]) -> Outcome:
+            if root in lanes.near:
+                return [value]
+            return links.later_near.gather_shares([value], mine, counts, tag)
+
+        if root in lanes.near:
+            shared = links.near.broadcast(value, lanes.near.index(root), tag)
+        else:
+            shared = links.near.broadcast(value[:0], 0, tag)
+        return then(then(shared, exchange, value.device), share, value.device)
+
     def _padded(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """With zeros behind each, and then as many as it takes for the lanes to divide them."""
         whole = ALIGN * self._lanes.count

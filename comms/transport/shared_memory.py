@@ -63,18 +63,21 @@ class SharedMemory:
         else:
             outputs = [x if donated >> i & 1 else empty_like(x) for i, x in enumerate(inputs)]
         reducer = REDUCERS[inputs[0].dtype, op]
-        if news := self._run(self._state, _ALL_REDUCE, reducer, tag, self._idle, inputs, outputs):
-            self._resume(news)
+        if waited := self._run(self._state, _ALL_REDUCE, reducer, tag, self._idle, inputs, outputs):
+            self._resume(waited)
         return outputs
 
-    def bind_all_reduce(self, dtype: torch.dtype, op: str) -> Callable[[Tensor, int], Tensor]:
+    def bind_all_reduce(
+        self, dtype: torch.dtype, op: str, on_long_wait: Callable[[float], None]
+    ) -> Callable[[Tensor, int], Tensor]:
         """`all_reduce` of one tensor into a new one, with every lookup done beforehand."""
         run, state, reducer, idle = self._run, self._state, REDUCERS[dtype, op], self._idle
 
         def all_reduce(x: Tensor, tag: int) -> Tensor:
             total = empty_like(x)
-            if news := run(state, _ALL_REDUCE, reducer, tag, idle, [x], [total]):
-                self._resume(news)
+            if waited := run(state, _ALL_REDUCE, reducer, tag, idle, [x], [total]):
+                self._resume(waited)
+                on_long_wait(waited / 1e9)
             return total
 
         return all_reduce
@@ -103,6 +106,10 @@ class SharedMemory:
         lengths = ([count * row for count in counts] for counts in (sent, received))
         return self._call(_ALL_TO_ALL, 0, tag, [value], [output], *lengths)
 
+    def broadcast(self, value: Tensor, root: int, tag: int) -> Outcome:
+        counts = [len(value) * (rank == root) for rank in range(self.size)]
+        return self.gather_shares([value], value[: counts[self.rank]], counts, tag)
+
     def reduce_shares(
         self, run: Sequence[Tensor], counts: Sequence[int], op: str, tag: int
     ) -> Outcome:
@@ -125,9 +132,9 @@ class SharedMemory:
         outputs: list[Tensor],
         *lengths: list[int],
     ) -> list[Tensor]:
-        news = self._run(self._state, kind, reducer, tag, self._idle, inputs, outputs, *lengths)
-        if news:
-            self._resume(news)
+        waited = self._run(self._state, kind, reducer, tag, self._idle, inputs, outputs, *lengths)
+        if waited:
+            self._resume(waited)
         return outputs
 
 

@@ -9,7 +9,7 @@ import torch
 from comms import compat
 from comms.text import warn_once
 
-Reader = Callable[[list[float]], None]
+OnSeconds = Callable[[list[float]], None]
 
 
 class DeviceClock:
@@ -17,7 +17,7 @@ class DeviceClock:
 
     def __init__(self, device: str) -> None:
         self._device, self._works = device, True
-        self._unread: deque[tuple[Sequence[Any], Reader]] = deque(maxlen=8192)
+        self._unread: deque[tuple[Sequence[Any], OnSeconds]] = deque(maxlen=8192)
 
     def mark(self) -> Any:
         """A point in the current stream, or None where there can be none."""
@@ -26,7 +26,7 @@ class DeviceClock:
         (event := torch.get_device_module(self._device).Event(enable_timing=True)).record()
         return event
 
-    def when_passed(self, marks: Sequence[Any], reader: Reader) -> None:
+    def when_passed(self, marks: Sequence[Any], reader: OnSeconds) -> None:
         """Now or in a later call, `reader` gets each mark's seconds since the first, in turn."""
         if any(mark is None for mark in marks):
             return

@@ -7,21 +7,19 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from comms import compat
-from comms.agreement.mismatch import title_of
 from comms.agreement.plan import digest
 from comms.job import state
 from comms.job.run_name import RunName, write_whole
 from comms.process import host_identity
 from comms.text import optional, warn_once
 from comms.watch.codec_error import CodecErrors
-from comms.watch.pace import Pace
-from comms.watch.totals import Call, Site, Totals
+from comms.watch.steps import Steps
+from comms.watch.totals import Record, Site, Totals
 
 FORMAT = 1
 VARIABLE = "DISTHOOKS_PROFILE"
@@ -38,24 +36,24 @@ def is_wanted() -> bool:
 class Profile(state.Attachment):
     def __init__(self, job: state.Job) -> None:
         super().__init__(job)
-        self.pace, self.errors = job.attachment(Pace), CodecErrors()
+        self._steps, self.errors = job.attachment(Steps), CodecErrors()
+        self.unseen: set[str] = set()  # the kinds of traffic that the job has, and that we miss
         run, number = job.attachment(RunName).name, next(_jobs)
         run += f"-{number:03}" if number > 1 else ""  # A process may make one world after another.
         self._folder = Path(os.environ[VARIABLE], f"rank{job.rank}", run).absolute()
         self._sites: dict[object, Site] = {}
         self._totals = Totals(monotonic(), compat.seconds_compiling())
-        self._news: deque[Any] = deque()  # calls, and the ends of steps
+        self._unadded: deque[Any] = deque()  # records, and the ends of steps
         self._lock = threading.RLock()
-        self.logs: list[Callable[[], Iterable[Call]]] = []  # Each gives the calls since its last.
         self._changed, self._closed = True, threading.Event()
-        self.pace.on_step = self._end_step
+        self._steps.on_step = self._end_step
         self._writer = threading.Thread(
             target=self._keep_writing, name="disthooks-profile", daemon=True
         )
         self._writer.start()
 
     def site(self, group: str, raw_name: str, **about: Any) -> Site:
-        title = title_of(raw_name, self.job.reporter.group_names).strip("'")
+        title = self.job.reporter.titles().get(raw_name, raw_name)
         dtype = str(about["dtype"]).removeprefix("torch.")
         about = {"group": group, "group_name": title, **about, "dtype": dtype}
         with self._lock:
@@ -63,22 +61,21 @@ class Profile(state.Attachment):
                 about |= {"source": "other places", "names": ()}
             return self._sites.setdefault(tuple(about.values()), Site(len(self._sites), about))
 
-    def record(self, news: object) -> None:
-        self._news.append(news)
-        if len(self._news) >= _BATCH:
-            self.add_up()
+    def add(self, item: Record | tuple[int, int, float, float]) -> None:
+        self._unadded.append(item)
+        if len(self._unadded) >= _BATCH:
+            self._add_up()
 
     def _end_step(self, step: int) -> None:
-        self.record((step, self.pace.step, monotonic(), compat.seconds_compiling()))
+        self.add((step, self._steps.number, monotonic(), compat.seconds_compiling()))
 
-    def add_up(self) -> None:
+    def _add_up(self) -> None:
         with self._lock:
-            news = [self._news.popleft() for _ in range(len(self._news))]
-            news += [call for drain in self.logs for call in drain()]
-            self._changed |= bool(news)
-            calls = [each for each in news if type(each) is Call]
-            self._totals.add(sorted(calls, key=operator.attrgetter("step")))
-            for end in (each for each in news if type(each) is tuple):
+            items = [self._unadded.popleft() for _ in range(len(self._unadded))]
+            self._changed |= bool(items)
+            records = [each for each in items if type(each) is Record]
+            self._totals.add(sorted(records, key=operator.attrgetter("step")))
+            for end in (each for each in items if type(each) is tuple):
                 self._totals.end_step(*end)
 
     def _keep_writing(self) -> None:
@@ -93,11 +90,13 @@ class Profile(state.Attachment):
     def close(self) -> None:
         self._closed.set()
         self._writer.join(timeout=10)
-        self.pace.on_step, self._changed = None, True
+        self._steps.on_step, self._changed = None, True
         self._write(finished=True)
 
     def _write(self, finished: bool) -> None:
-        self.add_up()
+        self._add_up()
+        if any(map(compat.is_written_in_python, compat.groups().copy())):
+            self.unseen.add("collectives on process groups that are written in Python")
         with self._lock:
             if not self._changed:
                 return
@@ -109,6 +108,7 @@ class Profile(state.Attachment):
                 "host": f"{digest(host_identity() or self.job.rank):x}",
                 "finished": finished,
                 "sites": [site.to_json() for site in self._sites.values()],
+                "unseen": sorted(self.unseen),
                 "errors": self.errors.to_json(),
                 **self._totals.to_json(),
             }

@@ -23,13 +23,17 @@ class Site:
     calls: int = 0
     transport: str = "PyTorch"  # unless we choose one
     codec: Codec | None = None
+    has_untimed_waits: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        return {**self.about, "transport": self.transport, "codec": self.codec and self.codec.name}
+        how = {"transport": self.transport, "codec": self.codec and self.codec.name}
+        return {**self.about, **how, "untimed": self.has_untimed_waits}
 
 
 @dataclass(slots=True)
-class Call:
+class Record:
+    """One call of a collective. Its start and its wait each have a beginning and an end."""
+
     site: Site
     number: int  # on its group, and so the same on all ranks
     step: int
@@ -83,12 +87,12 @@ class Totals:
         self._compiled = compiled  # seconds, in this process
         self._warming, self._seen = {0}, set[Site]()
         self._warm_ups: deque[int] = deque(maxlen=_LISTED_WARM_UPS)
-        self._sample: list[Call] = []
+        self._sample: list[Record] = []
         self._chance = 1 << 32
-        self._recent: deque[Call] = deque(maxlen=_RECENT_CALLS)
+        self._recent: deque[Record] = deque(maxlen=_RECENT_CALLS)
         self._recent_steps: deque[tuple[float, float, bool]] = deque(maxlen=_RECENT_STEPS)
 
-    def add(self, calls: Iterable[Call]) -> None:
+    def add(self, calls: Iterable[Record]) -> None:
         step, current = _Steps(), None
         for call in calls:
             if call.step != current:
@@ -106,15 +110,15 @@ class Totals:
             figures[4] += call.codec
             figures[5] += call.awaited - call.started
             self._recent.append(call)
-            if _lot(call) < self._chance:
+            if _sample_key(call) < self._chance:
                 self._keep(call)
 
-    def _keep(self, call: Call) -> None:
+    def _keep(self, call: Record) -> None:
         """All ranks draw the same calls, from all through the run."""
         self._sample.append(call)
         if len(self._sample) > _SAMPLED_CALLS:
             self._chance //= 2
-            self._sample = [each for each in self._sample if _lot(each) < self._chance]
+            self._sample = [each for each in self._sample if _sample_key(each) < self._chance]
 
     def end_step(self, number: int, following: int, now: float, compiled: float) -> None:
         step = self._open.setdefault(number, _Steps(number=number))
@@ -165,8 +169,8 @@ class Totals:
         }
 
 
-def _lot(call: Call) -> int:
-    """Spread evenly, so that it falls in with no period of the program."""
+def _sample_key(call: Record) -> int:
+    """A hash of the call's number, so that the sample matches no period of the program."""
     return call.number * 2654435769 & 0xFFFFFFFF
 
 

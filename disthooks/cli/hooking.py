@@ -16,6 +16,7 @@ from disthooks.cli.startup.sitecustomize import ROOT, Process, call_with_path, t
 from disthooks.compat import events
 
 if TYPE_CHECKING:
+    from comms.dispatch.plain.kernel import Kernel
     from disthooks.driver.snapshot import Snapshot
 
 
@@ -26,6 +27,14 @@ class Request(NamedTuple):
     dump: str | None
     attach: bool
     folders: list[str]  # where the passes that the text names may be
+
+    def route(self) -> str:
+        """That of plain collectives. They may begin long before the passes are loaded."""
+        route = "backend"
+        for name in (each.partition(":")[0].strip() for each in self.passes.split(",")):
+            if name in ("default", "same_host", "-same_host"):
+                route = "backend" if name.startswith("-") else "same_host"
+        return route
 
     def hooks(self) -> "Snapshot":
         def load() -> "Snapshot":
@@ -51,6 +60,7 @@ class Hooking:
     def __init__(self, process: Process) -> None:
         self._process, self._request = process, Request(*json.loads(process.request))
         self._hooks: Snapshot | None = None
+        self._kernel: Kernel | None = None
         self._lock = threading.RLock()
         self._is_watching = self._has_tried = False
         self.close_job: Callable[[], object] = lambda: None
@@ -64,6 +74,7 @@ class Hooking:
     def join(self) -> None:
         """This process has made its default group."""
         call_with_path([ROOT], _import_comms)
+        from comms.dispatch.plain.kernel import Kernel
         from comms.job import presence, state
         from disthooks.parallel import model_numbers
 
@@ -74,11 +85,15 @@ class Hooking:
         if is_first and self._request.attach:
             model_numbers.follow_construction(self._process.after_import)
             events.on_first_use(self._process.after_import, self._attach)
+            events.use_hooks_in_python(self._process.after_import)
         if not self._process.runs_the_script():
             with contextlib.suppress(OSError):  # The script may have ended, or be on another host.
                 os.kill(self._process.script_id, 0)
                 open(self._process.receipt, "x").close()
         presence.sign_in()
+        if (job := state.current()).has_attachment(Kernel):
+            self._kernel = job.attachment(Kernel)
+            self._kernel.route = self._request.route() if self._request.attach else None
 
     def _install_once(self) -> None:
         with self._lock:
@@ -100,6 +115,9 @@ class Hooking:
 
     def warn_if_idle(self) -> None:
         is_idle = not self._hooks.used if self._hooks else not self._has_tried
+        # The default passes have done their part if the script's own collectives were carried.
+        if self._kernel and self._kernel.has_seen_any and self._request.passes == "default":
+            return
         if is_idle and os.getpid() in (self._process.script_id, self._rank_id):
             models = ", and ran no DDP or FSDP2 model" if self._request.attach else ""
             warn(f"the hooks never ran: the script compiled nothing with Inductor{models}")

@@ -14,6 +14,7 @@ from disthooks.compat import COMPILER_MODULE
 AfterImport = Callable[[str, Callable[[Any], object]], object]
 Listener = Callable[[Any], object]
 _DDP = "torch.nn.parallel.distributed"
+REPLICATE = "torch.distributed._composable.replicate"
 _FSDP = "torch.distributed.fsdp._fully_shard"
 
 
@@ -46,15 +47,11 @@ def on_construction(after_import: AfterImport, ddp: Listener, shard_set: Listene
         if "_lazy_init_ran" not in vars(model):
             ddp(model)
 
-    def if_sharded(group: Any) -> None:
-        if shard_group_of(group):
-            shard_set(group)
-
     after_import(
         _DDP, lambda m: _follow(m.DistributedDataParallel, "_ddp_init_helper", unless_copied)
     )
     after_import(
-        f"{_FSDP}._fsdp_param_group", lambda m: _follow(m.FSDPParamGroup, "__init__", if_sharded)
+        f"{_FSDP}._fsdp_param_group", lambda m: _follow(m.FSDPParamGroup, "__init__", shard_set)
     )
 
 
@@ -73,13 +70,37 @@ def on_first_use(after_import: AfterImport, listener: Listener) -> None:
     def follow_fsdp(module: Any) -> None:
         _follow(module.FSDPState, "_init_fqns", lambda state: listener(state._modules[0]))
 
+    def follow_replicate(module: Any) -> None:
+        _follow(module._ReplicateState, "lazy_init", lambda state: listener(state.module))
+
     after_import(_DDP, follow_ddp)
+    after_import(REPLICATE, follow_replicate)
     after_import(f"{_FSDP}._fsdp_state", follow_fsdp)
 
 
-def shard_group_of(shard_set: Any) -> Any:
-    """The process group that a parameter group of FSDP2 is sharded over, or None."""
-    return getattr(shard_set.mesh_info, "shard_process_group", None)
+def use_hooks_in_python(after_import: AfterImport) -> None:
+    """Has DDP take the Python forms of its two built-in communication hooks.
+
+    Those in C++ cannot read a future that Python has made, and cannot take over from our hook.
+    """
+
+    def register(ddp: Any, comm_hook_type: Any) -> None:
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+        hook = getattr(default_hooks, f"{comm_hook_type.name.lower()}_hook")
+        ddp.register_comm_hook(ddp.process_group, hook)
+
+    after_import(
+        _DDP, lambda m: setattr(m.DistributedDataParallel, "_register_builtin_comm_hook", register)
+    )
+
+
+def groups_of(shard_set: Any) -> tuple[Any, Any]:
+    """The process groups that a parameter group of FSDP2 is sharded and replicated over, or None."""
+    info = shard_set.mesh_info
+    return getattr(info, "shard_process_group", None), getattr(
+        info, "replicate_process_group", None
+    )
 
 
 def layout_of(shard_set: Any) -> tuple[object, ...]:

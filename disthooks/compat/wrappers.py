@@ -1,13 +1,13 @@
 """The insides of DDP and FSDP2: their hooks, and what their collectives hold."""
 
+import contextlib
 import functools
-import weakref
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
@@ -15,37 +15,33 @@ from comms import compat
 from disthooks.compat import events
 from disthooks.compat.private import fsdp_collectives
 
-StockAllGather: Any = fsdp_collectives.DefaultAllGather
-StockReduceScatter: Any = fsdp_collectives.DefaultReduceScatter
-STOCK_COLLECTIVES = (StockAllGather, StockReduceScatter)
 register_comm_hook = dist._register_comm_hook  # unlike DDP's method, it leaves nothing in a pickle
-_register_builtin_comm_hook = dist._register_builtin_comm_hook
-_BUILT_IN_HOOKS = {
-    dist.BuiltinCommHookType.ALLREDUCE: default_hooks.allreduce_hook,
-    dist.BuiltinCommHookType.FP16_COMPRESS: default_hooks.fp16_compress_hook,
-}
-CommHook = Callable[[dist.ProcessGroup, dist.GradBucket], Any]
+CommHook = Callable[[dist.GradBucket], Any]
+Context = contextlib.AbstractContextManager[None]
 
 
 @functools.cache
 def on_comm_hook(takes: Callable[[Any, CommHook, str], bool]) -> None:
-    """DDP allows one hook. `takes` gets the reducer, each later hook and its name, and may keep it.
-
-    For a hook that is written in C++, it gets the Python function that does the same.
-    """
+    """DDP allows one hook. `takes` gets the reducer, each later hook and its name, and may keep it."""
 
     def register(reducer: Any, state: Any, comm_hook: Any) -> None:
         name = getattr(comm_hook, "__qualname__", repr(comm_hook))
-        if not takes(reducer, lambda _, bucket: comm_hook(state, bucket), name):
+        if not takes(reducer, functools.partial(comm_hook, state), name):
             register_comm_hook(reducer, state, comm_hook)
 
-    def register_built_in(reducer: Any, comm_hook_type: Any) -> None:
-        hook = _BUILT_IN_HOOKS.get(comm_hook_type)
-        if not (hook and takes(reducer, hook, str(comm_hook_type))):
-            _register_builtin_comm_hook(reducer, comm_hook_type)
-
     dist._register_comm_hook = register
-    dist._register_builtin_comm_hook = register_built_in
+    events.use_hooks_in_python(events.import_now)
+
+
+def ddp_models(model: nn.Module) -> Iterator[tuple[Any, nn.Module]]:
+    """Each DDP model, with the module that names its parameters. `replicate` hides its own."""
+    replicate = sys.modules.get(events.REPLICATE)
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            yield module, module.module
+        elif replicate and isinstance(module, replicate.DDP):
+            if ddp := getattr(replicate.replicate.state(module), "_ddp", None):
+                yield ddp, module
 
 
 def comm_hook_of(ddp: Any) -> str:
@@ -73,47 +69,21 @@ def counts_joined_ranks(ddp: Any) -> bool:
     return not ddp._join_config.enable or getattr(ddp, "_divide_by_initial_world_size", True)
 
 
-class _Broadcast:
-    """Stands in for a method of one DDP model. A pickle gets the method itself."""
-
-    def __init__(self, ddp: Any, ours: Callable[[list[Tensor], int, Any], None]) -> None:
-        self._ddp, self._ours = ddp, ours
-
-    @compat.without_dynamo
-    def __call__(self, tensors: list[Tensor], size: int, authoritative_rank: int = 0) -> None:
-        stock = functools.partial(self._stock(), self._ddp(), tensors, size, authoritative_rank)
-        self._ours(tensors, authoritative_rank, stock)
-
-    def _stock(self) -> Any:
-        return type(self._ddp())._distributed_broadcast_coalesced
-
-    def __reduce__(self) -> Any:
-        return functools.partial, (self._stock(), self._ddp())
-
-
-def carry_buffers(ddp: Any, ours: Callable[[list[Tensor], int, Any], None]) -> None:
-    """`ours` gets the buffers, their source, and a function that broadcasts them as DDP would."""
-    ddp._distributed_broadcast_coalesced = _Broadcast(weakref.ref(ddp), ours)
-
-
 class ShardSet:
     """The parameters that FSDP2 gathers together. It calls that a parameter group."""
 
     def __init__(self, group: Any) -> None:
-        self.stock, self.parameters = group, group.fsdp_params
-        self.device = group.device
-        self.process_group: Any = events.shard_group_of(group)
-        replicas = getattr(group.mesh_info, "replicate_process_group", None)
-        self.is_replicated = replicas is not None and replicas.size() > 1
+        self.stock, self.parameters, self.device = group, group.fsdp_params, group.device
+        self.shard_group, self.replica_group = events.groups_of(group)
+
+    def has_own_collectives(self) -> bool:
+        kinds = type(self.stock._all_gather_comm), type(self.stock._reduce_scatter_comm)
+        return kinds != (fsdp_collectives.DefaultAllGather, fsdp_collectives.DefaultReduceScatter)
 
     @property
-    def collectives(self) -> tuple[Any, Any]:
-        return self.stock._all_gather_comm, self.stock._reduce_scatter_comm
-
-    @collectives.setter
-    def collectives(self, both: tuple[Any, Any]) -> None:
-        """The public setters refuse a module with several sets."""
-        self.stock._all_gather_comm, self.stock._reduce_scatter_comm = both
+    def premultiplier(self) -> float:
+        """The factor that FSDP2 gives to `ReduceOp.PREMUL_SUM`, if it uses that."""
+        return 1 / (getattr(self.stock, "gradient_divide_factor", None) or 1)
 
     def places(self) -> Iterator[list[tuple[nn.Module, str]]]:
         """For each parameter, the modules that have it, and its name in them."""
@@ -124,10 +94,11 @@ class ShardSet:
     def shard_shapes(self) -> list[tuple[int, ...]]:
         return [tuple(each.padded_sharded_param_size) for each in self.parameters]
 
-    def before_reducing(self, listener: Callable[[list[bool]], None]) -> None:
-        """Tells which parameters have a piece in the next reduce-scatter."""
-        group = self.stock
-        post_backward = functools.partial(type(group).post_backward, group)
+    def surround(
+        self, gathering: Callable[[], Context], reducing: Callable[[tuple[bool, ...]], Context]
+    ) -> None:
+        """`reducing` is told which parameters have a gradient, and so a piece of the buffer."""
+        group, kind = self.stock, type(self.stock)
 
         def has_gradient(each: Any) -> bool:
             if (whole := getattr(each, "_unsharded_param", None)) is None:
@@ -136,16 +107,21 @@ class ShardSet:
             return zeros or whole.grad is not None or each.unsharded_accumulated_grad is not None
 
         @compat.without_dynamo
-        def announced(*args: Any) -> None:
-            listener(list(map(has_gradient, self.parameters)))
-            post_backward(*args)
+        def unshard(async_op: bool = False) -> None:
+            with gathering():  # A CPU has no stream on which a blocking prefetch could overlap.
+                kind.unshard(group, async_op or self.device.type == "cpu")
 
-        group.post_backward = announced
+        @compat.without_dynamo
+        def post_backward(*args: Any) -> None:
+            with reducing(tuple(map(has_gradient, self.parameters))):
+                kind.post_backward(group, *args)
+
+        group.unshard, group.post_backward = unshard, post_backward
 
     def restore(self) -> None:
-        """Gives the set PyTorch's own collectives again, and undoes `before_reducing`."""
-        self.collectives = StockAllGather(), StockReduceScatter()
-        vars(self.stock).pop("post_backward", None)
+        """Undoes `surround`."""
+        for name in ("unshard", "post_backward"):
+            vars(self.stock).pop(name, None)
 
 
 def shard_sets(model: nn.Module) -> list[ShardSet]:

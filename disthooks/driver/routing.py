@@ -1,12 +1,14 @@
 """Reads from a pipeline how a DDP or FSDP2 model's collectives are to travel."""
 
+import functools
+
 import torch.distributed as dist
 
-from comms.training.routing import Encoding, Routing
+from comms.dispatch.named import Encoding, Routing
 from disthooks.driver.runner import Settings
 from disthooks.graph.collectives import group_called
 from disthooks.passes import Compress, SameHost
-from disthooks.passes.compress import name_pattern
+from disthooks.passes.compress import choose
 
 
 def routing_for(settings: Settings, group: dist.ProcessGroup) -> Routing:
@@ -27,5 +29,5 @@ def routing_for(settings: Settings, group: dist.ProcessGroup) -> Routing:
 
 
 def _encoding(compress: Compress) -> Encoding:
-    excludes = name_pattern(compress.exclude).search if compress.exclude else None
-    return Encoding(compress.codec, int(compress.min_kb * 1024), excludes)
+    rule = functools.partial(choose, compress, compress.phase == "forward")
+    return Encoding(compress.codec, rule, int(compress.min_kb * 1024))

@@ -1,4 +1,4 @@
-"""Gives stock DDP and FSDP2 models our transports, codecs and check, and says what it did."""
+"""The adapters for DDP and FSDP2. They name the parameters in a model's buffers, and say so."""
 
 import functools
 import itertools
@@ -12,16 +12,13 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.futures import Future
-from torch.nn.parallel import DistributedDataParallel
 
 from comms import compat
 from comms.compat import autograd
+from comms.dispatch.named import Encoding, NamedBuffer, Piece, Routing, naming
 from comms.text import warn_once
 from comms.training.attach_vote import AttachVote
-from comms.training.ddp import Averager, broadcast_buffers
-from comms.training.fsdp import ShardCollectives
-from comms.training.routing import Encoding, Piece, Routing
-from comms.watch import profile
+from comms.training.ddp import Averager
 from comms.watch.drift import WeightWatch
 from disthooks.compat import wrappers
 from disthooks.compat.wrappers import ShardSet
@@ -38,14 +35,14 @@ def attach(model: nn.Module, routing_for: RoutingFor, again: bool) -> list[str] 
     warning, and the model stays with PyTorch on all ranks.
     """
     try:
-        replicated = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
+        replicated = list(wrappers.ddp_models(model))
         sharded = wrappers.shard_sets(model)
     except Exception as error:
         _warn_of_failure(_title(model), error)
         return []
     if not (replicated or sharded):
         return None
-    said = [_attach_ddp(each, routing_for, again) for each in replicated]
+    said = [_attach_ddp(*each, routing_for, again) for each in replicated]
     said.append(_attach_fsdp(model, sharded, routing_for, again))
     return [sentence for sentence in said if sentence]
 
@@ -98,20 +95,18 @@ def _parameter_names(module: nn.Module) -> dict[int, tuple[str, ...]]:
 class _Hook:
     """Our communication hook on one DDP model."""
 
-    def __init__(self, ddp: Any, routing: Routing, vote: AttachVote) -> None:
-        self._vote = vote
-        self._ddp, self._names = weakref.ref(ddp), _parameter_names(ddp.module)
+    def __init__(self, ddp: Any, module: nn.Module, routing: Routing, vote: AttachVote) -> None:
+        self._vote, self._module = vote, weakref.ref(module)
+        self._ddp, self._names = weakref.ref(ddp), _parameter_names(module)
         self._watch = WeightWatch(ddp.process_group.group_name, self._replicated)
         self.theirs: wrappers.CommHook | None = None
         self.reroute(routing)
         wrappers.on_comm_hook(_hand_over)
-        # The model is changed last, and the first of these two changes is the one that can fail.
-        wrappers.register_comm_hook(ddp.reducer, self, _Hook.average)
-        wrappers.carry_buffers(ddp, self.broadcast)
+        wrappers.register_comm_hook(ddp.reducer, self, _Hook.average)  # last, as it can fail
 
     def _replicated(self) -> dict[str, Tensor]:
         ddp: Any = self._ddp()
-        named = ddp.module.named_parameters()
+        named = (self._module() or ddp.module).named_parameters()
         return {_WRAPPERS.sub("", n): p for n, p in named if n not in ddp.parameters_to_ignore}
 
     def reroute(self, routing: Routing) -> None:
@@ -128,7 +123,7 @@ class _Hook:
         ddp: Any = self._ddp()
         group = ddp.process_group
         if self.theirs:
-            return self.theirs(group, bucket)
+            return self.theirs(bucket)
         if not self._carries(group):
             return _average_as_ddp_does(ddp, bucket)
         averager = self._averager
@@ -137,13 +132,6 @@ class _Hook:
         if bucket.index() == 0:  # Outside a backward pass, this rank has run out of data.
             self._watch.backward_passed(averager.routing.checked and autograd.is_in_backward())
         return averager.average(bucket)
-
-    def broadcast(self, buffers: list[Tensor], source: int, stock: Callable[[], None]) -> None:
-        ddp: Any = self._ddp()
-        if buffers and self._carries(ddp.process_group):
-            broadcast_buffers(buffers, self._averager.routing, ddp.process_group, source, stock)
-        else:
-            stock()
 
 
 def _average_as_ddp_does(ddp: Any, bucket: dist.GradBucket) -> Future[Tensor]:
@@ -161,8 +149,8 @@ def _average_as_ddp_does(ddp: Any, bucket: dist.GradBucket) -> Future[Tensor]:
 _hooks: weakref.WeakKeyDictionary[Any, _Hook | None] = weakref.WeakKeyDictionary()
 
 
-def _attach_ddp(ddp: Any, routing_for: RoutingFor, again: bool) -> str | None:
-    title, group = f"DDP({_title(ddp.module)})", ddp.process_group
+def _attach_ddp(ddp: Any, module: nn.Module, routing_for: RoutingFor, again: bool) -> str | None:
+    title, group = f"DDP({_title(module)})", ddp.process_group
     if not wrappers.has_reducer(ddp):
         return f"left {title} alone: it does not use DDP's buckets"
     if ddp.reducer in _hooks and not again:
@@ -175,7 +163,7 @@ def _attach_ddp(ddp: Any, routing_for: RoutingFor, again: bool) -> str | None:
     label = "a copy" if is_copy else model_numbers.label_of_ddp(ddp)
     was_attached, vote, said = _hooks.setdefault(ddp.reducer), AttachVote(title), None
     try:
-        said = _hook_ddp(ddp, title, routing, vote)
+        said = _hook_ddp(ddp, module, title, routing, vote)
     except Exception as error:
         _warn_of_failure(title, error)
     attached = _hooks[ddp.reducer] is not None
@@ -184,7 +172,7 @@ def _attach_ddp(ddp: Any, routing_for: RoutingFor, again: bool) -> str | None:
     return said
 
 
-def _hook_ddp(ddp: Any, title: str, routing: Routing, vote: AttachVote) -> str:
+def _hook_ddp(ddp: Any, module: nn.Module, title: str, routing: Routing, vote: AttachVote) -> str:
     if name := wrappers.comm_hook_of(ddp):
         return f"left {title} alone: it has a communication hook of its own, {name}"
     if wrappers.steps_in_backward(ddp):
@@ -194,10 +182,10 @@ def _hook_ddp(ddp: Any, title: str, routing: Routing, vote: AttachVote) -> str:
     travel = _travel(routing.gradients, routing, gloo, backend)
     if hook := _hooks[ddp.reducer]:
         hook.reroute(routing)
-    elif gloo or routing.gradients or profile.is_wanted():
-        _hooks[ddp.reducer] = _Hook(ddp, routing, vote)
+    elif gloo or routing.gradients:
+        _hooks[ddp.reducer] = _Hook(ddp, module, routing, vote)
     else:
-        return f"left {title} alone: with no codec, {backend} is quickest by itself"
+        return f"left {title} to {backend}, which is quickest by itself with no codec. We only watch it"
     return f"attached to {title}: its gradients {travel}. {_details(routing)}"
 
 
@@ -216,42 +204,38 @@ def say(sentence: str) -> None:
         warn_once(sentence)
 
 
-class _AllGather(wrappers.StockAllGather):
-    def __init__(self, ours: ShardCollectives, pieces: tuple[Piece, ...], vote: AttachVote) -> None:
-        self._ours, self._pieces, self._vote = ours, pieces, vote
+class _Names:
+    """Names the buffers of one parameter group of FSDP2, as it comes to send each."""
 
-    @compat.without_dynamo
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
-    ) -> dist.Work | None:
-        arguments = (output_tensor, input_tensor, group, async_op)
-        stock = functools.partial(super().__call__, *arguments)
-        if group not in compat.groups() or not self._vote.passed():
-            return stock()
-        return self._ours.all_gather(*arguments, self._pieces, stock)
-
-
-class _ReduceScatter(wrappers.StockReduceScatter):
-    def __init__(self, ours: ShardCollectives, pieces: tuple[Piece, ...], vote: AttachVote) -> None:
-        self._ours, self._all, self._pieces, self._vote = ours, pieces, pieces, vote
-
-    def expect(self, have_gradients: Iterable[bool]) -> None:
-        self._pieces = tuple(itertools.compress(self._all, have_gradients))
-
-    def __call__(
+    def __init__(
         self,
-        output_tensor: Tensor,
-        input_tensor: Tensor,
-        group: Any,
-        op: Any,
-        async_op: bool = False,
+        shards: ShardSet,
+        pieces: tuple[Piece, ...],
+        routings: dict[dist.ProcessGroup, Routing],
+        votes: Sequence[AttachVote],
     ) -> None:
-        arguments = (output_tensor, input_tensor, group, op)
-        stock = functools.partial(super().__call__, *arguments)
-        if group in compat.groups() and self._vote.passed():
-            self._ours.reduce_scatter(*arguments, self._pieces, stock)
-        else:
-            stock()
+        self._shards, self._pieces, self._routings, self._votes = shards, pieces, routings, votes
+        self._buffer = functools.lru_cache(16)(self._new_buffer)
+
+    def gathering(self) -> wrappers.Context:
+        return self._naming([("all_gather", self._shards.shard_group)], self._pieces)
+
+    def reducing(self, have_gradients: Iterable[bool]) -> wrappers.Context:
+        shards, pieces = self._shards, tuple(itertools.compress(self._pieces, have_gradients))
+        calls = [("reduce_scatter", shards.shard_group), ("all_reduce", shards.replica_group)]
+        return self._naming(calls, pieces)
+
+    def _naming(self, calls: list[tuple[str, Any]], pieces: tuple[Piece, ...]) -> wrappers.Context:
+        calls = [call for call in calls if call[1] in self._routings and pieces]
+        if self._shards.has_own_collectives() or not all(vote.passed() for vote in self._votes):
+            calls = []
+        buffers = {call: self._buffer(*call, pieces) for call in calls}
+        for buffer in buffers.values():
+            buffer.premultiplier = self._shards.premultiplier
+        return naming(buffers)
+
+    def _new_buffer(self, kind: str, group: Any, pieces: tuple[Piece, ...]) -> NamedBuffer:
+        return NamedBuffer(kind, pieces, self._routings[group])
 
 
 _tried: weakref.WeakSet[Any] = weakref.WeakSet()  # FSDP2's parameter groups
@@ -260,59 +244,65 @@ _tried: weakref.WeakSet[Any] = weakref.WeakSet()  # FSDP2's parameter groups
 def _attach_fsdp(
     model: nn.Module, sets: list[ShardSet], routing_for: RoutingFor, again: bool
 ) -> str | None:
-    title = f"FSDP2({_title(model).removeprefix('FSDP')})"
-    by_group, reasons = defaultdict(list), []
-    for each in sets:
-        kinds, group = tuple(map(type, each.collectives)), each.process_group
-        if each.stock in _tried and not again:
-            continue
-        if kinds not in ((_AllGather, _ReduceScatter), wrappers.STOCK_COLLECTIVES):
+    title = f"FSDP2({_title(model).removeprefix('FSDP').removeprefix('Replicate')})"
+    by_groups, reasons = defaultdict(list), []
+    for each in (each for each in sets if again or each.stock not in _tried):
+        groups = {g: _why_not(g) for g in (each.shard_group, each.replica_group) if g is not None}
+        if each.has_own_collectives():
             reasons.append("it has collectives of its own")
-        elif reason := _why_not(group) if group else "it shards nothing":
-            reasons.append(reason)
+        elif usable := tuple(group for group, reason in groups.items() if not reason):
+            by_groups[usable].append(each)
         else:
-            by_group[group].append(each)
-    routings = {group: routing_for(group) for group in by_group}
-    attached = []
-    for group, members in by_group.items():
-        if _carry_shards(model, title, members, routings[group]):
-            attached += [(each, routings[group]) for each in members]
+            reasons.append(next(iter(groups.values()), None) or "it shards nothing")
+    routings = {group: routing_for(group) for groups in by_groups for group in groups}
+    attached = [
+        members[0]
+        for groups, members in by_groups.items()
+        if _name_shards(model, title, members, {group: routings[group] for group in groups})
+    ]
     if not attached:
         return f"left {title} alone: {reasons[0]}" if reasons else None
-    first, routing = attached[0]
-    gloo = compat.is_gloo(first.process_group, first.device.type)
-    gradients, weights = (
-        _travel(each, routing, gloo, dist.get_backend(first.process_group))
-        for each in (routing.gradients, routing.weights)
-    )
-    said = [f"attached to {title}: its gradients {gradients}, and its weights {weights}"]
-    said.append(_details(routing))
-    if any(each.is_replicated for each, _ in attached):
-        said.append("The all-reduce between HSDP's replicas stays with PyTorch")
+    first, ways = attached[0], []
+    for group, subjects in (
+        (first.shard_group, ("its gradients", "its weights")),
+        (first.replica_group, ("between replicas its gradients",)),
+    ):
+        if routing := routings.get(group):
+            gloo, backend, last = (
+                compat.is_gloo(group, first.device.type),
+                dist.get_backend(group),
+                routing,
+            )
+            for subject, encodings in zip(
+                subjects, (routing.gradients, routing.weights), strict=False
+            ):
+                ways.append(f"{subject} {_travel(encodings, routing, gloo, backend)}")
+    said = [f"attached to {title}: {', and '.join(ways)}", _details(last)]
     if reasons:
         said.append(f"Left {len(reasons)} of its {len(sets)} parts alone: {reasons[0]}")
     return ". ".join(said)
 
 
-def _carry_shards(model: nn.Module, title: str, sets: list[ShardSet], routing: Routing) -> bool:
-    """Attaches all of a model's sets on one process group, or none of them."""
+def _name_shards(
+    model: nn.Module, title: str, sets: list[ShardSet], routings: dict[dist.ProcessGroup, Routing]
+) -> bool:
+    """Attaches all of a model's sets that have the same process groups, or none of them."""
     _tried.update(each.stock for each in sets)
-    label, vote, attached = "FSDP2", AttachVote(title), True
+    label, votes, attached = "FSDP2", [AttachVote(title) for _ in routings], True
     try:
-        label = model_numbers.label_of_shard_set(sets[0].stock)
-        routing, named = replace(routing, model=lambda: label), model.named_modules()
+        label, named = model_numbers.label_of_shard_set(sets[0].stock), model.named_modules()
+        labelled = {group: replace(each, model=lambda: label) for group, each in routings.items()}
         paths = {module: _WRAPPERS.sub("", f"{name}.").lstrip(".") for name, module in named}
         for shards in sets:
-            ours, pieces = ShardCollectives(routing), _pieces_of(shards, paths)
-            scatter = _ReduceScatter(ours, pieces, vote)
-            shards.collectives = _AllGather(ours, pieces, vote), scatter
-            shards.before_reducing(scatter.expect)
+            names = _Names(shards, _pieces_of(shards, paths), labelled, votes)
+            shards.surround(names.gathering, names.reducing)
     except Exception as error:
         _warn_of_failure(title, error)
         attached = False
         for shards in sets:
             shards.restore()
-    vote.cast(sets[0].process_group, label, attached)
+    for vote, group in zip(votes, routings, strict=True):
+        vote.cast(group, label, attached)
     return attached
 
 

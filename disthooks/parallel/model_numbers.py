@@ -38,7 +38,8 @@ def label_of_ddp(ddp: Any) -> str:
 
 
 def label_of_shard_set(shard_set: Any) -> str:
-    return _label(shard_set, events.shard_group_of(shard_set), "FSDP2", events.layout_of(shard_set))
+    sharded, replicated = events.groups_of(shard_set)
+    return _label(shard_set, sharded or replicated, "FSDP2", events.layout_of(shard_set))
 
 
 def _try(give_label: events.Listener, made: Any) -> None:

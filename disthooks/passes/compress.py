@@ -77,20 +77,36 @@ class Compress(Pass):
         return None
 
     def _exact_parts(self, parts: Sequence[Part]) -> set[Part]:
-        """A loss or a count must not lose precision just because it shares a bucket."""
-        if any(part.weights for part in parts):  # Backward has them in other buckets.
-            return {p for p in parts if self._excludes(p) or _nbytes([p]) < self._min_bytes}
-        if self.exclude is not None and any(part.parameters for part in parts):
-            return set(filter(self._excludes, parts))
-        if len(parts) == 1 or any(part.nbytes is None for part in parts):
-            return set()
-        small = [p for p in parts if not p.parameters and _nbytes([p]) < self._min_bytes]
-        exact = _nbytes(small)
-        return set(small) if exact < self._min_bytes <= _nbytes(parts) - exact else set()
+        named = [part for part in parts if part.parameters or part.weights]
+        sizes = (self._min_bytes if part.nbytes is None else part.nbytes for part in named)
+        names = (part.parameters + part.weights + part.aliases for part in named)
+        are_weights = any(part.weights for part in parts)
+        chosen = choose(self, are_weights, list(zip(names, sizes, strict=True)))
+        exact = {*named} - {named[place] for place in chosen}
+        # A loss or a count must not lose precision just because it shares a bucket.
+        small = [part for part in parts if part not in named and _nbytes([part]) < self._min_bytes]
+        is_known = all(part.nbytes is not None for part in parts)
+        if is_known and _nbytes(small) < self._min_bytes <= _nbytes(parts) - _nbytes(small):
+            exact.update(small)
+        return exact
 
-    def _excludes(self, part: Part) -> bool:
-        names = part.parameters + part.weights + part.aliases
-        return self.exclude is not None and any(map(name_pattern(self.exclude).search, names))
+
+def choose(
+    compress: Compress, are_weights: bool, tensors: Sequence[tuple[tuple[str, ...], int]]
+) -> list[int]:
+    """The one rule for which parameters of a collective are encoded, in a graph or not.
+
+    It takes the names and the bytes of each, and gives the places of those that get the codec. A
+    weight is judged by itself, since the backward pass gathers it in other company.
+    """
+    least, pattern = compress.min_kb * 1024, compress.exclude and name_pattern(compress.exclude)
+    chosen = [
+        place
+        for place, (names, nbytes) in enumerate(tensors)
+        if not (pattern and any(map(pattern.search, names)))
+        and (nbytes >= least or not are_weights)
+    ]
+    return chosen if sum(tensors[place][1] for place in chosen) >= least else []
 
 
 def _nbytes(parts: Sequence[Part]) -> int:

@@ -1,0 +1,255 @@
+"""The kernel on c10d's ops. It watches every plain collective, and checks and carries some.
+
+| The call is | Watched | Checked | Carried |
+|---|---|---|---|
+| Named by an adapter | Yes | Yes | On Gloo, or with a codec |
+| Any other collective, under `run` | Yes | Yes | On Gloo with CPU tensors |
+| Any other collective; a send or a receive | Yes | No | No |
+
+Without `run`, ranks may begin their jobs at different collectives, and so cannot count them alike.
+"""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from comms import compat
+from comms.agreement.reporter import PlainProgress
+from comms.compat import c10d
+from comms.dispatch import named
+from comms.dispatch.communicator import Pending, recorder_for
+from comms.dispatch.eager import CallOptions, EagerCall, call_for
+from comms.dispatch.plain import layout
+from comms.dispatch.plain.arguments import READERS, PlainCall
+from comms.dispatch.plain.work import CarriedWork, StockWork
+from comms.job import state
+from comms.watch.recorder import Timer
+from comms.watch.source import Source, caller
+from comms.watch.totals import Site
+
+_groups = compat.groups
+_BETWEEN_TWO = ("send", "recv")
+# A monitored barrier has errors of its own, which name the ranks that did not come.
+_UNCHECKED = (*_BETWEEN_TWO, "monitored_barrier")
+
+
+class Kernel(state.Attachment):
+    """It lasts as long as the job."""
+
+    def __init__(self, job: state.Job) -> None:
+        super().__init__(job)
+        self.route: str | None = None  # of unnamed collectives. `run` sets it, on all ranks.
+        self.has_seen_any = False
+        self._watchers: dict[tuple[str, bool], _Watcher] = {}
+        for name, count in compat.gloo_counters().items():
+            job.reporter.plain[name] = PlainProgress(count)
+        self.close = c10d.intercept(READERS, self._handle).close  # type: ignore[method-assign]
+
+    def _handle(self, call: PlainCall, stock: c10d.Stock) -> Any:
+        group = c10d.unbox_group(call.boxed_group)
+        if not (call.inputs or call.outputs) or (example := call.example).is_meta:
+            return stock()
+        watcher = self._watchers.get(key := (_groups().get(group, ""), example.is_cpu))
+        if not watcher or watcher.group() is not group:
+            if not self._can_watch(group):
+                return stock()
+            watcher = self._watchers[key] = _Watcher(self.job, group, example.device.type)
+        self.has_seen_any = True
+        buffers = named.expected.buffers
+        if buffers and (buffer := buffers.pop((call.kind, group), None)):
+            return watcher.run_named(call, stock, buffer)
+        if self.route and watcher.can_check and call.kind not in _UNCHECKED:
+            return watcher.run_checked(call, stock, self.route)
+        return watcher.run_stock(call, stock, caller())
+
+    def _can_watch(self, group: dist.ProcessGroup) -> bool:
+        return group in _groups() and group.size() > 1 and dist.get_backend(group) != "fake"
+
+
+class _Watcher:
+    """Runs the plain calls of one group on one type of device."""
+
+    def __init__(self, job: state.Job, group: dist.ProcessGroup, device: str) -> None:
+        self.group, self.can_check = weakref.ref(group), job.can_check(group)
+        self._rank, self._size = group.rank(), group.size()
+        self._recorder = recorder_for(job, group, device, plain=True)
+        self._is_gloo = compat.is_gloo(group, device)
+        self._carries = self._is_gloo and device == "cpu"
+        self._progress = job.reporter.plain.setdefault(group.group_name, PlainProgress())
+        self._sites: dict[object, Site | None] = {}
+        self._messages = Counter[tuple[int | None, int | None]]()  # by sender and receiver
+
+    def run_checked(self, call: PlainCall, stock: c10d.Stock, route: str) -> Any:
+        source, kind = caller(), call.kind
+        op = "" if call.reduce_op is None else c10d.reduce_op_name(call.reduce_op)
+        sizes = layout.sizes_to_compare(call, self._size)
+        carries = self._carries and layout.can_carry(call, op, sizes, self._rank, self._size)
+        route = route if carries else "backend"
+        options = CallOptions(kind, route, True, source, (), True, call.peer, not op)
+        eager = call_for(call.example, op, self.group(), None, (), options)
+        if not carries:
+            return self.run_stock(call, stock, source, eager, sizes)
+        with compat.profiled(f"comms::{kind}", call.inputs):
+            if call.example.is_inference() or any(map(torch.is_inference, call.outputs)):
+                with torch.inference_mode():  # Gloo writes to such a tensor in any mode.
+                    return self._carry(call, eager, sizes, source)
+            return self._carry(call, eager, sizes, source)
+
+    def _carry(
+        self, call: PlainCall, eager: EagerCall, sizes: tuple[int, ...], source: Source
+    ) -> Any:
+        communicator, tensors = (
+            eager.communicator,
+            layout.Layout(call, sizes, self._rank, self._size),
+        )
+        on_end = self._issue(call.kind, source)
+        start = functools.partial(
+            eager.start,
+            tensors.inputs,
+            True,
+            call.asynchronous,
+            tensors.into,
+            tensors.splits,
+            sizes,
+        )
+        if not call.asynchronous:
+            with communicator.timeout_of_call(call.timeout / 1e3):
+                if call.kind == "barrier":  # Gloo's ends after all that was started before it.
+                    communicator.finish_unawaited()
+                tensors.deliver(start().result())
+            on_end()
+            return c10d.FINISHED
+
+        def deliver(results: list[torch.Tensor]) -> list[torch.Tensor]:
+            on_end()
+            return tensors.deliver(results)
+
+        earlier = list(communicator.unawaited) if call.kind == "barrier" else []
+        pending = start(in_background=deliver)
+        timer, pending.timer = pending.timer, None
+        finish = None
+        if earlier or not isinstance(pending.outcome, list):
+            finish = functools.partial(_finish_all, [*earlier, communicator.leave(pending)])
+        work = CarriedWork(call.outputs, finish, timer)
+        if source.library == "Join":  # DDP asks for its result in C++, which a future's work has.
+            return c10d.work_from_future(work.future_untimed()).boxed()
+        return c10d.box_work(work)
+
+    def run_named(self, call: PlainCall, stock: c10d.Stock, buffer: named.NamedBuffer) -> Any:
+        (value,), (output,), group = call.inputs, call.outputs, self.group()
+        op = "" if call.reduce_op is None else c10d.reduce_op_name(call.reduce_op)
+        first = buffer.shares(output, value)[0]
+        if not (first.codec or self._carries):
+            eager = buffer.call(first, op, value, group)
+            return self.run_stock(call, stock, None, eager, (value.numel(),))
+        op, factor = ("sum", buffer.premultiplier) if op == "premul_sum" else (op, 1.0)
+        with compat.profiled(f"comms::{call.kind}", [value]):
+            parts = buffer.parts(op, output.data, value.data, group)
+            started = [part.start(call.kind == "all_gather") for part in parts]
+
+            def finish() -> None:
+                for part, pending in zip(parts, started, strict=True):
+                    part.finish(pending)
+                if factor != 1:
+                    output.mul_(factor)
+
+            if call.asynchronous:  # FSDP2 always waits, and the decoding is best done there.
+                return c10d.box_work(CarriedWork([output], finish))
+            finish()
+        return c10d.FINISHED
+
+    def run_stock(
+        self,
+        call: PlainCall,
+        stock: c10d.Stock,
+        source: Source | None,
+        eager: EagerCall | None = None,
+        sizes: tuple[int, ...] = (),
+    ) -> Any:
+        """PyTorch carries the call. With `eager`, it is checked first. A named one has no source."""
+        recorder, kind = self._recorder, call.kind
+        on_host = kind == "barrier" or not recorder.device_clock
+        timer = self._begin_timing(call, source, eager, on_host)
+        watch_over = on_end = None
+        if eager:
+            position = eager.check(sizes)
+            if self._is_gloo:
+                watch_over = functools.partial(eager.communicator.await_work, position=position)
+        elif timer:
+            recorder.steps.communicates((kind, source))
+        if source and self._is_gloo and kind not in _BETWEEN_TWO:
+            on_end = self._issue(kind, source)
+        boxed = stock()
+        if not call.asynchronous:
+            if on_host and boxed is not None and (work := c10d.unbox_work(boxed)) is not None:
+                if watch_over:
+                    watch_over(work)
+                work.wait()
+            if on_end:
+                on_end()
+            if timer:
+                timer.has_started()
+                timer.end()
+            return boxed
+        if not (timer or watch_over):
+            return boxed
+        work = c10d.unbox_work(boxed)
+        if timer:
+            timer.has_started()
+        # NCCL has one work for a whole batch of sends and receives, which no op returns.
+        if work is None or (source and source.library == "Join"):
+            if timer:
+                timer.end_untimed() if work is None else timer.end()
+            return boxed
+        return c10d.box_work(StockWork(work, timer, watch_over, on_end))
+
+    def _begin_timing(
+        self, call: PlainCall, source: Source | None, eager: EagerCall | None, on_host: bool
+    ) -> Timer | None:
+        recorder, site, nbytes, number = self._recorder, None, 0, None
+        if call.kind in _BETWEEN_TWO:  # Both ends give their message the same number.
+            ends = (self._rank, call.peer) if call.kind == "send" else (call.peer, self._rank)
+            self._messages[ends] += 1
+            number = hash((ends[0] or 0, ends[1] or 0, self._messages[ends])) % 2**62
+        if recorder.profile:
+            nbytes = layout.nbytes_of(call.inputs or call.outputs)
+            site = eager.bound.site if eager else self._site(call, source or Source())
+        return recorder.begin(site, nbytes, number, on_host)
+
+    def _site(self, call: PlainCall, source: Source) -> Site | None:
+        if (key := (call.kind, call.example.dtype, source)) not in self._sites:
+            self._sites[key] = self._recorder.site(
+                kind=call.kind,
+                op="" if call.reduce_op is None else c10d.reduce_op_name(call.reduce_op),
+                dtype=call.example.dtype,
+                source=str(source),
+                library=source.library,
+                names=(),
+                route="",
+                pipeline=None,
+            )
+        return self._sites[key]
+
+    def _issue(self, kind: str, source: Source) -> Callable[..., None]:
+        """Tells the monitor of a plain collective. Gives a function to call when that has ended."""
+        progress, this = self._progress, (kind, source)
+        progress.issued, progress.unfinished = progress.issued + 1, this
+
+        def on_end(*_: object) -> None:
+            if progress.unfinished is this:
+                progress.unfinished = None
+
+        return on_end
+
+
+def _finish_all(pendings: list[Pending]) -> None:
+    for each in pendings:
+        each.result()
+
+
+state.FROM_THE_START.append(Kernel)

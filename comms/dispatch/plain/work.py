@@ -1,0 +1,155 @@
+"""The `Work` that an asynchronous plain call returns. It times the caller's wait."""
+
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from comms.compat import c10d
+from comms.watch.recorder import Timer
+
+_NO_TIMEOUT = timedelta(0)
+
+
+class _TimedWork(dist.Work):
+    def __init__(self, timer: Timer | None) -> None:
+        super().__init__()
+        self._timer = timer
+
+    def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
+        c10d.release_latest_work()
+        timer, self._timer = self._timer, None
+        return timer.wait(lambda: self._wait(timeout)) if timer else self._wait(timeout)
+
+    def get_future(self) -> Future[Any]:
+        c10d.release_latest_work()
+        timer, self._timer, future = self._timer, None, self._future()
+        if timer:
+            timer.wait_for_future(future)
+        return future
+
+    def is_completed(self) -> bool:
+        """A caller that polls may be waiting or working. We cannot tell which."""
+        if not (completed := self._is_completed()) and self._timer:
+            self._timer.has_untimed_wait()
+        return completed
+
+    def __del__(self) -> None:
+        if self._timer:
+            self._timer.end()
+
+    def _wait(self, timeout: timedelta) -> bool:
+        raise NotImplementedError
+
+    def _future(self) -> Future[Any]:
+        raise NotImplementedError
+
+    def _is_completed(self) -> bool:
+        raise NotImplementedError
+
+
+class StockWork(_TimedWork):
+    """For a call that PyTorch carries. All else that is asked of it goes to PyTorch's own work."""
+
+    def __init__(
+        self,
+        stock: dist.Work,
+        timer: Timer | None,
+        watch_over: Callable[[dist.Work], None] | None,
+        on_end: Callable[..., None] | None,
+    ) -> None:
+        """`watch_over` waits under our deadline, and raises what the ranks' monitors find."""
+        super().__init__(timer)
+        self._stock, self._watch_over, self._on_end = stock, watch_over, on_end
+
+    def forwarded(self, name: str) -> Any:
+        return self.is_completed() if name == "is_completed" else getattr(self._stock, name)()
+
+    def _wait(self, timeout: timedelta) -> bool:
+        try:
+            if self._watch_over and not timeout:
+                self._watch_over(self._stock)
+            return self._stock.wait(timeout)
+        finally:
+            if self._on_end:
+                self._on_end()
+
+    def _future(self) -> Future[Any]:
+        future = self._stock.get_future()
+        if self._on_end:
+            future.add_done_callback(self._on_end)
+        return future
+
+    def _is_completed(self) -> bool:
+        return self._stock.is_completed()
+
+
+class CarriedWork(_TimedWork):
+    """For a call that we carry."""
+
+    def __init__(
+        self, outputs: list[Tensor], finish: Callable[[], object] | None, timer: Timer | None = None
+    ) -> None:
+        """`finish` waits for the outputs. It is None if they are there already."""
+        super().__init__(timer)
+        self._outputs, self._finish, self._lock = outputs, finish, threading.Lock()
+        self._waiting: tuple[threading.Event, Future[Any]] | None = None
+
+    def forwarded(self, name: str) -> Any:
+        if name == "is_completed":
+            return self.is_completed()
+        if name not in ("result", "is_success", "exception", "synchronize"):
+            raise NotImplementedError(f"the work of a collective on Gloo has no {name}")
+        if name == "result" or self._is_completed():
+            self.wait()
+        return {"result": self._outputs, "is_success": True}.get(name)
+
+    def _wait(self, timeout: timedelta) -> bool:
+        if timeout and self._finish and not self._background[0].wait(timeout.total_seconds()):
+            raise RuntimeError("Operation timed out!")
+        with self._lock:
+            if self._finish:
+                self._finish()
+                self._finish = None
+        return True
+
+    def _future(self) -> Future[Any]:
+        return self._background[1]
+
+    future_untimed = _future
+
+    def _is_completed(self) -> bool:
+        """It raises a failure, since a caller that polls may go on to read the outputs."""
+        return not self._finish or (self._background[0].is_set() and self._wait(_NO_TIMEOUT))
+
+    @property
+    def _background(self) -> tuple[threading.Event, Future[Any]]:
+        """A future may never be waited for in Python, so a thread does the waiting for it.
+
+        Each has its own thread, since a future's callback may wait for a later collective.
+        """
+        if self._waiting:
+            return self._waiting
+        ended, source = threading.Event(), Future[Any]()
+        # Through `then`, C++ too sees a failure as one.
+        self._waiting = ended, source.then(Future.wait)
+
+        def finish() -> None:
+            try:
+                self._wait(_NO_TIMEOUT)
+            except Exception as error:
+                ended.set()
+                source.set_exception(error)
+            else:
+                ended.set()
+                source.set_result(self._outputs)
+
+        if self._finish:
+            threading.Thread(target=finish, name="disthooks-future", daemon=True).start()
+        else:
+            finish()
+        return self._waiting
