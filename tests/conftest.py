@@ -17,9 +17,11 @@ from comms import text
 from comms.job import state
 from disthooks.compat.tracing import fake_world
 from disthooks.testing import ranks
+from tests import kernels
 from tests.helpers import ROOT, what_gpu_tests_lack
 
 ranks._PRELOAD.append("tests.warmup")
+kernels.install()
 gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 
 

@@ -6,6 +6,10 @@ import pytest  # noqa: F401
 import torch
 from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 
+from tests import kernels
+
+kernels.install()
+
 if not torch.cuda.device_count():  # A process that has touched CUDA cannot fork.
     with torch._inductor.config.patch(fx_graph_cache=False):
         torch.compile(lambda x: x @ x.T)(torch.ones(2, 2))

@@ -1,0 +1,58 @@
+"""Builds the C++ kernels that Inductor generates against a smaller header, which is quicker.
+
+g++ spends most of a second on the templates in Inductor's own header for each kernel, even when
+that header is precompiled. A kernel that needs more than `kernel_prefix.h` is built by Inductor.
+"""
+
+import fcntl
+import hashlib
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import torch
+from torch._inductor import async_compile, codecache
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+from comms.native import compiler
+
+STOCK_INCLUDE = "#include <torch/csrc/inductor/cpp_prefix.h>"
+PREFIX = Path(__file__).with_name("kernel_prefix.h").read_text()
+FLAGS = ["-std=c++20", "-O1", "-ffp-contract=off", "-fopenmp", "-fPIC", "-pipe", "-w"]
+FLAGS += ["-DNDEBUG", "-DSTANDALONE_TORCH_HEADER", "-DC10_USING_CUSTOM_GENERATED_MACROS"]
+FLAGS += [f"-I{sysconfig.get_path('include')}", f"-I{Path(torch.__file__).parent / 'include'}"]
+# Fixed on import, so that a test with a cache folder of its own builds no kernel again.
+FOLDER = Path(cache_dir(), "test_kernels")
+
+
+def build(text, suffix, result_suffix, *flags):
+    """Compiles `text` once for all processes. Returns the result's path, or None on an error."""
+    key = hashlib.sha256(f"{text}{FLAGS}{flags}{torch.__version__}".encode()).hexdigest()[:32]
+    source, result = FOLDER / f"k{key}{suffix}", FOLDER / f"k{key}{result_suffix}"
+    partial, refusal = source.with_suffix(".partial"), source.with_suffix(".errors")
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with open(source.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not result.exists() and not refusal.exists():
+            source.write_text(text)
+            command = [*compiler(), *FLAGS, *flags, source, "-o", partial]
+            outcome = subprocess.run(command, capture_output=True)
+            if outcome.returncode:
+                refusal.write_bytes(outcome.stderr)
+            else:
+                partial.replace(result)
+    return result if result.exists() else None
+
+
+class QuickKernels(codecache.CppPythonBindingsCodeCache):
+    @classmethod
+    def load_async(cls, code, *args, **options):
+        if header := build(PREFIX, ".h", ".h.gch"):
+            flags = ("-shared", "-Wfatal-errors", "-include", str(header.with_suffix("")))
+            if library := build(code.replace(STOCK_INCLUDE, ""), ".cpp", ".so", *flags):
+                return lambda: cls._load_library(str(library), library.stem)
+        return super().load_async(code, *args, **options)
+
+
+def install():
+    async_compile.CppPythonBindingsCodeCache = QuickKernels
