@@ -108,9 +108,21 @@ def test_comms_knows_no_pass():
 
 
 def test_the_readers_of_dumps_need_no_torch():
+    """Nor do the modules of `comms` that they share, which they import only for type checks."""
+    shared = set()
     for name, tree in modules("disthooks/dump").items():
-        assert all(re.match(r"disthooks\.(dump|errors)", m) for m, _ in imports(tree)), name
-        assert not re.search(r"^\s*(import|from) torch", ast.unparse(tree), re.M), name
+        typing_only = {
+            module
+            for node in tree.body
+            if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+            for module, _ in imports(ast.Module(node.body, []))
+        }
+        others = {m for m, _ in imports(tree) if not re.match(r"disthooks\.(dump|errors)", m)}
+        assert others <= typing_only, name
+        shared |= {name, *others}
+    for name in shared:
+        assert not re.search(r"^\s*(import|from) torch", ast.unparse(SOURCE[name]), re.M), name
+        assert name.startswith("disthooks") or not list(imports(SOURCE[name])), name
 
 
 @pytest.mark.parametrize("name", ["sequence_parallel", "chunked_overlap", "nan_guard"])

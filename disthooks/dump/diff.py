@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from disthooks.dump import limits
-from disthooks.dump.layout import name_ranks, printable, table
+from disthooks.dump.layout import printable, table
 from disthooks.dump.reader import Dump, GraphDump
+from disthooks.dump.shared import name_ranks
 
 # The rule here is that of `Entry.value` in `comms`, which cannot be imported without torch.
 # A dump leaves out the fields of an entry that have these values.

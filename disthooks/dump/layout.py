@@ -2,22 +2,11 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from html import escape
 from typing import Any, TextIO
 
 _WIDEST_PADDING = 200  # One very long cell must not lengthen every row.
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-2, 5`. `comms` has its like, but importing that imports torch."""
-    present = set(ranks)
-    lows = sorted(rank for rank in present if rank - 1 not in present)
-    highs = sorted(rank for rank in present if rank + 1 not in present)
-    spans = (
-        f"{low}-{high}" if low < high else str(low) for low, high in zip(lows, highs, strict=True)
-    )
-    return f"rank{'s' * (len(present) > 1)} {', '.join(spans)}"
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -9,9 +9,10 @@ from typing import Any
 
 from disthooks.dump import report
 from disthooks.dump.diff import Verdict, compare, step_keys
-from disthooks.dump.layout import html_table, name_ranks, size_text
+from disthooks.dump.layout import html_table, size_text
 from disthooks.dump.lines import changed_lines
 from disthooks.dump.reader import Dump, GraphDump
+from disthooks.dump.shared import name_ranks
 
 _MAX_COLUMNS = 8  # variants of one graph that are shown in full
 _MAX_BARS = 200

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from disthooks.dump.diff import StepKey, conclusion, key_of, step_keys
-from disthooks.dump.layout import name_ranks, printable, size_text, table
+from disthooks.dump.layout import printable, size_text, table
 from disthooks.dump.reader import Dump, GraphDump
 from disthooks.dump.records import fits
+from disthooks.dump.shared import name_ranks
 from disthooks.errors import HIDDEN_COLLECTIVES
 
 HEADINGS = ("pass", "collectives", "payload", "compile time", "did")
