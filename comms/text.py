@@ -9,16 +9,26 @@ log = logging.getLogger("disthooks")
 _failed_parts: set[str] = set()
 
 
+class Warnings:
+    """Where `warn_once` sends its text. A job of several ranks puts its own in this place."""
+
+    def give(self, message: str) -> None:
+        log.warning("disthooks: %s", message)
+
+
+warnings = Warnings()
+
+
 @functools.cache
 def warn_once(message: str) -> None:
-    log.warning("disthooks: %s", message)
+    warnings.give(message)
 
 
 def warn_of_failure(part: str, error: Exception) -> None:
     cause = f"{type(error).__name__}: {error}".splitlines()[0]
     if part not in _failed_parts:
         _failed_parts.add(part)
-        log.warning("disthooks: %s failed, and the job goes on without it: %s", part, cause)
+        warn_once(f"{part} failed, and the job goes on without it: {cause}")
 
 
 @contextlib.contextmanager

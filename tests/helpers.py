@@ -7,13 +7,16 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from comms import fbgemm
+from comms import fbgemm, text
+from comms.dispatch.plain.kernel import Kernel
 from comms.job import state
+from comms.watch.warnings import OncePerJob
 from disthooks.graph.collectives import find_collectives
 from disthooks.testing import ranks, run_ranks
 
@@ -76,6 +79,11 @@ def graphs_compiled():
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+def as_under_run():
+    """From here on, this rank checks and carries its plain collectives."""
+    state.current().attachment(Kernel).route = "same_host"
+
+
 def started():
     """How many collectives this rank has run through `comms`."""
     return sum(ledger.cursor for ledger in state.current().reporter.ledgers.values())
@@ -83,14 +91,18 @@ def started():
 
 @contextlib.contextmanager
 def messages_logged(level=logging.WARNING):
-    """Yields a list that gains our messages. For ranks, where there is no `caplog`."""
+    """Yields a list that gains our messages. For ranks, where there is no `caplog`.
+
+    It has all of this rank's own warnings, also those that another rank would print for the job.
+    """
     messages, handler, logger = [], logging.Handler(level), logging.getLogger("disthooks")
     handler.emit = lambda record: messages.append(record.getMessage())
     logger.addHandler(handler)
     before = logger.level
     logger.setLevel(level)
     try:
-        yield messages
+        with mock.patch.object(OncePerJob, "give", text.Warnings.give):
+            yield messages
     finally:
         logger.removeHandler(handler)
         logger.setLevel(before)

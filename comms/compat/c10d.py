@@ -21,7 +21,7 @@ unbox_group: Callable[[Any], dist.ProcessGroup] = dist.ProcessGroup.unbox
 unbox_work: Callable[[Any], dist.Work | None] = _native.Work.unbox
 FINISHED = _native.FakeWork().boxed()
 work_from_future: Callable[[Any], Any] = _native._create_work_from_future
-_REDUCE_OPS = {int(op): name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCE_OPS = {int(op): n.lower() for n, op in _native.ReduceOp.RedOpType.__members__.items()}
 _mesh_names: dict[str, str] = {}
 
 Stock = Callable[[], Any]  # Runs a call as PyTorch would, and gives its boxed work.
@@ -131,7 +131,7 @@ class _Holding(dist.ProcessGroup):
         return _this_thread.holder
 
 
-_holding, _NO_OPTIONS = _Holding(0, 1), dist.BarrierOptions()  # type: ignore[call-overload]
+_holding, _NO_OPTIONS = _Holding(0, 1), dist.BarrierOptions()  # type: ignore[call-arg]
 
 
 def box_work(work: dist.Work) -> Any:

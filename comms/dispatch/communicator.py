@@ -105,7 +105,7 @@ class Communicator(Waiter):
         return pending
 
     def leave(self, pending: Pending) -> Pending:
-        """Keeps a collective that ends in the background, and that its caller may never wait for."""
+        """Keeps a collective that ends in the background. Its caller may never wait for it."""
         with self.starting:
             while self.unawaited and _has_ended(self.unawaited[0].outcome):
                 self.unawaited.popleft().result()

@@ -150,7 +150,7 @@ class Hierarchical:
         return then(outcome, lambda mine: carve(mine[0], shapes, ALIGN))
 
     def broadcast(self, value: Tensor, root: int, tag: int) -> Outcome:
-        """The root's host shares the bytes. Each lane takes one cut across, for its hosts to share."""
+        """The root's host shares the bytes. Each lane takes a cut to the other hosts."""
         lanes, links = self._lanes, self._links
         host = next(index for index, ranks in enumerate(lanes.hosts) if root in ranks)
         cuts = value.tensor_split(lanes.count)

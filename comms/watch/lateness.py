@@ -34,7 +34,7 @@ class Lateness(state.Attachment):
             if len(recent) >= _INTERVALS and steps.interval.began - interval.began >= _SECONDS:
                 break
         if len(recent) < len(steps.ended) or len(recent) == steps.ended.maxlen:
-            self.job.reporter.notes[_NOTE], self._is_fresh = _summary(recent), True
+            self.job.reporter.notes[_NOTE], self._is_fresh = _summary(recent, steps), True
 
     def compare(self, neighbours: Mapping[int, Status]) -> None:
         if not self._is_fresh:
@@ -69,7 +69,7 @@ class Lateness(state.Attachment):
             )
 
 
-def _summary(intervals: Sequence[Interval]) -> RankWaits:
+def _summary(intervals: Sequence[Interval], steps: Steps) -> RankWaits:
     step = statistics.median(each.seconds for each in intervals)
 
     def quartiles(seconds: list[float], calls: int = 0) -> Waits:
@@ -85,7 +85,8 @@ def _summary(intervals: Sequence[Interval]) -> RankWaits:
         )
         for name in set().union(*blocked)
     }
-    is_partial = sum(each.has_untimed_waits for each in intervals) > len(intervals) // 4
+    untimed = sum(each.has_untimed_waits for each in intervals)
+    is_partial = untimed > len(intervals) // 4 or bool(steps.unseen())
     return RankWaits(step, quartiles([sum(each.values()) for each in blocked]), groups, is_partial)
 
 

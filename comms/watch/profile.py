@@ -37,7 +37,6 @@ class Profile(state.Attachment):
     def __init__(self, job: state.Job) -> None:
         super().__init__(job)
         self._steps, self.errors = job.attachment(Steps), CodecErrors()
-        self.unseen: set[str] = set()  # the kinds of traffic that the job has, and that we miss
         run, number = job.attachment(RunName).name, next(_jobs)
         run += f"-{number:03}" if number > 1 else ""  # A process may make one world after another.
         self._folder = Path(os.environ[VARIABLE], f"rank{job.rank}", run).absolute()
@@ -95,8 +94,6 @@ class Profile(state.Attachment):
 
     def _write(self, finished: bool) -> None:
         self._add_up()
-        if any(map(compat.is_written_in_python, compat.groups().copy())):
-            self.unseen.add("collectives on process groups that are written in Python")
         with self._lock:
             if not self._changed:
                 return
@@ -108,7 +105,7 @@ class Profile(state.Attachment):
                 "host": f"{digest(host_identity() or self.job.rank):x}",
                 "finished": finished,
                 "sites": [site.to_json() for site in self._sites.values()],
-                "unseen": sorted(self.unseen),
+                "unseen": self._steps.unseen(),
                 "errors": self.errors.to_json(),
                 **self._totals.to_json(),
             }

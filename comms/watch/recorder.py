@@ -44,7 +44,7 @@ class Recorder:
 
     def site(self, **about: Any) -> Site | None:
         """A place in the program that runs a collective. None without a profile."""
-        return self.profile and self.profile.site(self._name, self._group_name, **about)
+        return self.profile.site(self._name, self._group_name, **about) if self.profile else None
 
     def write(
         self, site: Site | None, nbytes: int, began: float, timer: "Timer | None" = None
@@ -203,8 +203,8 @@ class StreamTimer(Timer):
             Timer.end(self)
 
         marks = [*self._marks, *self._marks[-1:] * 2][:4] + self._link_marks
-        if None in marks and self._recorder.profile:
-            self._recorder.profile.unseen.add("collectives in CUDA graphs")
+        if None in marks:
+            self._recorder.steps.missed.add("collectives in CUDA graphs")
         self._clock.when_passed(marks, read)
 
 

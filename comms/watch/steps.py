@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from comms import compat
 from comms.compat import autograd
 from comms.job import state
 
@@ -62,6 +63,7 @@ class Steps(state.Attachment):
         self.interval = Interval(monotonic())
         self.ended: deque[Interval] = deque(maxlen=_REMEMBERED_INTERVALS)
         self.may_time_devices = True
+        self.missed: set[str] = set()  # See `unseen`.
         self.on_step: Callable[[int], None] | None = None  # gets the step that has ended
         self._step_began = self.interval.began
         self._repeats, self._patience, self._has_communicated = 0, 1, False
@@ -74,6 +76,11 @@ class Steps(state.Attachment):
         """False on a thread that works beside the training loop, as to save a checkpoint."""
         threads = self._optimizer_threads
         return threading.get_ident() in threads or not threads or autograd.is_in_backward()
+
+    def unseen(self) -> list[str]:
+        """The kinds of traffic that this rank has, and whose waits are in no interval."""
+        in_python = any(map(compat.is_written_in_python, compat.groups().copy()))
+        return sorted(self.missed) + ["process groups that are written in Python"] * in_python
 
     def communicates(self, what: object) -> None:
         self._has_communicated = True

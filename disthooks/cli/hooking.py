@@ -31,7 +31,7 @@ class Request(NamedTuple):
     def route(self) -> str:
         """That of plain collectives. They may begin long before the passes are loaded."""
         route = "backend"
-        for name in (each.partition(":")[0].strip() for each in self.passes.split(",")):
+        for name in map(str.strip, self.passes.split(",")):
             if name in ("default", "same_host", "-same_host"):
                 route = "backend" if name.startswith("-") else "same_host"
         return route

@@ -57,7 +57,7 @@ def _open(root: Path, run: str | None) -> tuple[str, Answer | None, Dump | None]
 
 
 def _how_to_profile(root: Path) -> str:
-    return f"With DISTHOOKS_PROFILE={root}, a job whose collectives we carry leaves a profile"
+    return f"With DISTHOOKS_PROFILE={root}, a job that uses disthooks leaves a profile"
 
 
 def _write(path: Path, text: str) -> str:

@@ -96,7 +96,7 @@ def use_hooks_in_python(after_import: AfterImport) -> None:
 
 
 def groups_of(shard_set: Any) -> tuple[Any, Any]:
-    """The process groups that a parameter group of FSDP2 is sharded and replicated over, or None."""
+    """The groups that FSDP2 shards and replicates a set of parameters over. Either may be None."""
     info = shard_set.mesh_info
     return getattr(info, "shard_process_group", None), getattr(
         info, "replicate_process_group", None

@@ -22,7 +22,7 @@ Context = contextlib.AbstractContextManager[None]
 
 @functools.cache
 def on_comm_hook(takes: Callable[[Any, CommHook, str], bool]) -> None:
-    """DDP allows one hook. `takes` gets the reducer, each later hook and its name, and may keep it."""
+    """DDP allows one hook. `takes` gets the reducer, a later hook and its name, and may keep it."""
 
     def register(reducer: Any, state: Any, comm_hook: Any) -> None:
         name = getattr(comm_hook, "__qualname__", repr(comm_hook))
@@ -40,8 +40,8 @@ def ddp_models(model: nn.Module) -> Iterator[tuple[Any, nn.Module]]:
         if isinstance(module, DistributedDataParallel):
             yield module, module.module
         elif replicate and isinstance(module, replicate.DDP):
-            if ddp := getattr(replicate.replicate.state(module), "_ddp", None):
-                yield ddp, module
+            state = replicate.replicate.state(module)
+            yield from [(state._ddp, module)] if hasattr(state, "_ddp") else []
 
 
 def comm_hook_of(ddp: Any) -> str:

@@ -28,8 +28,10 @@ def load(name: str) -> ModuleType:
 if TYPE_CHECKING:
     from comms import text
     from comms.agreement import plan
+    from comms.watch import late_ranks as lateness
 else:
-    plan, text = load("agreement.plan"), load("text")
+    plan, text, lateness = map(load, ("agreement.plan", "text", "watch.late_ranks"))
 
+RankWaits, Waits, late_ranks = lateness.RankWaits, lateness.Waits, lateness.late_ranks
 name_ranks = text.name_ranks
 Entry = plan.Entry

@@ -185,7 +185,7 @@ def _hook_ddp(ddp: Any, module: nn.Module, title: str, routing: Routing, vote: A
     elif gloo or routing.gradients:
         _hooks[ddp.reducer] = _Hook(ddp, module, routing, vote)
     else:
-        return f"left {title} to {backend}, which is quickest by itself with no codec. We only watch it"
+        return f"{title} is only watched: with no codec, {backend} is quickest by itself"
     return f"attached to {title}: its gradients {travel}. {_details(routing)}"
 
 
@@ -262,25 +262,24 @@ def _attach_fsdp(
     ]
     if not attached:
         return f"left {title} alone: {reasons[0]}" if reasons else None
-    first, ways = attached[0], []
-    for group, subjects in (
-        (first.shard_group, ("its gradients", "its weights")),
-        (first.replica_group, ("between replicas its gradients",)),
-    ):
-        if routing := routings.get(group):
-            gloo, backend, last = (
-                compat.is_gloo(group, first.device.type),
-                dist.get_backend(group),
-                routing,
-            )
-            for subject, encodings in zip(
-                subjects, (routing.gradients, routing.weights), strict=False
-            ):
-                ways.append(f"{subject} {_travel(encodings, routing, gloo, backend)}")
-    said = [f"attached to {title}: {', and '.join(ways)}", _details(last)]
+    said = [f"attached to {title}: {_describe_shards(attached[0], routings)}"]
     if reasons:
         said.append(f"Left {len(reasons)} of its {len(sets)} parts alone: {reasons[0]}")
     return ". ".join(said)
+
+
+def _describe_shards(shards: ShardSet, routings: dict[dist.ProcessGroup, Routing]) -> str:
+    def travel(group: dist.ProcessGroup, encodings: Sequence[Encoding]) -> str:
+        gloo = compat.is_gloo(group, shards.device.type)
+        return _travel(encodings, routings[group], gloo, dist.get_backend(group))
+
+    ways = []
+    if within := routings.get(group := shards.shard_group):
+        ways.append(f"its gradients {travel(group, within.gradients)}")
+        ways.append(f"its weights {travel(group, within.weights)}")
+    if between := routings.get(group := shards.replica_group):
+        ways.append(f"between replicas its gradients {travel(group, between.gradients)}")
+    return f"{', and '.join(ways)}. {_details(within or routings[group])}"
 
 
 def _name_shards(

@@ -11,7 +11,7 @@ import comms
 import disthooks
 from comms import compat
 from comms.dispatch import bound
-from comms.dispatch.eager import Way, call_for
+from comms.dispatch.eager import CallOptions, call_for
 from tests import modelled_gpu
 from tests.helpers import all_reduce, c10d, cpu_only, on_ranks
 
@@ -42,8 +42,8 @@ def start_in_turn():
 
         def start(kind=kind, codec=codec):
             mine, op = x + rank, "" if kind == "all_gather" else "sum"
-            call = call_for(mine, op, None, codec, (), Way(kind))
-            started = [call.pending([mine], asynchronous=True) for _ in range(2)]
+            call = call_for(mine, op, None, codec, (), CallOptions(kind))
+            started = [call.start([mine], asynchronous=True) for _ in range(2)]
             mine.zero_()  # The collective is done with it on return.
             return started
 

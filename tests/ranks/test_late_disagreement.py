@@ -14,7 +14,7 @@ from comms.agreement import confirmation, monitor
 from comms.agreement.plan import Entry, Plan
 from comms.dispatch.check import announce
 from comms.dispatch.communicator import communicator_for
-from comms.dispatch.eager import Way, call_for
+from comms.dispatch.eager import CallOptions, call_for
 from comms.job import state
 from comms.spec import Spec
 from tests.helpers import all_reduce, cpu_only, needs_fbgemm, on_ranks, outcomes, torchrun
@@ -69,7 +69,7 @@ def test_later_disagreements_come_long_before_the_timeout(how, passes, text):
 
 def collective(kind, name, numel=64, codec=None):
     x, op = torch.ones(numel * dist.get_world_size()), "" if kind == "all_gather" else "sum"
-    return call_for(x, op, None, codec, (name,), Way(kind)).pending([x]).result()
+    return call_for(x, op, None, codec, (name,), CallOptions(kind)).start([x]).result()
 
 
 def all_to_all(received, sent, codec=""):

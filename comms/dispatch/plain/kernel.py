@@ -30,6 +30,7 @@ from comms.dispatch.plain.work import CarriedWork, StockWork
 from comms.job import state
 from comms.watch.recorder import Timer
 from comms.watch.source import Source, caller
+from comms.watch.steps import Steps
 from comms.watch.totals import Site
 
 _groups = compat.groups
@@ -68,6 +69,8 @@ class Kernel(state.Attachment):
         return watcher.run_stock(call, stock, caller())
 
     def _can_watch(self, group: dist.ProcessGroup) -> bool:
+        if group.size() > 1 and group not in _groups():
+            self.job.attachment(Steps).missed.add("process groups that PyTorch does not list")
         return group in _groups() and group.size() > 1 and dist.get_backend(group) != "fake"
 
 
@@ -171,7 +174,7 @@ class _Watcher:
         eager: EagerCall | None = None,
         sizes: tuple[int, ...] = (),
     ) -> Any:
-        """PyTorch carries the call. With `eager`, it is checked first. A named one has no source."""
+        """PyTorch carries it. With `eager`, it is checked first. A named call has no source."""
         recorder, kind = self._recorder, call.kind
         on_host = kind == "barrier" or not recorder.device_clock
         timer = self._begin_timing(call, source, eager, on_host)

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from disthooks.dump.layout import name_ranks, size_text, table
+from disthooks.dump.layout import size_text, table
 from disthooks.dump.profile.codec_errors import ERROR_HEADINGS, codec_errors
 from disthooks.dump.profile.costs import Cost, by_place, costs_of, early_ranks, late_ranks, total
 from disthooks.dump.profile.reader import Place, Profile
+from disthooks.dump.shared import name_ranks
 
 HEADINGS = ("blocked", "late peer", "wire", "codec", "calls", "left host", "collective", "where")
 _SHOWN = 5
@@ -27,7 +28,8 @@ class Answer:
     def __init__(self, profile: Profile) -> None:
         self.profile, self.costs = profile, costs_of(profile)
         self.places, self.late = by_place(self.costs), late_ranks(self.costs)
-        self.early = {} if self.late else early_ranks(self.costs)
+        self.unseen = sorted({each for rank in self.costs.values() for each in rank.unseen})
+        self.early = {} if self.late or self.unseen else early_ranks(self.costs)
         ranks = self.costs.values()
         self.step_time = statistics.fmean([rank.step_time for rank in ranks] or [0])
         self.mean = total((cost for rank in ranks for cost in rank.places.values()), len(ranks))
@@ -70,8 +72,13 @@ class Answer:
         elif self.early:
             who, delay = name_ranks(self.early), time_text(max(self.early.values()))
             lines.append(f"All the others keep {who} waiting, by {delay} a step.")
+        elif self.unseen:
+            lines.append("The profile cannot tell whether a rank keeps the others waiting.")
         elif len(self.profile.ranks) >= self.profile.world_size:
             lines.append("No rank keeps the others waiting.")
+        if unseen := self.unseen:
+            more = f", and {len(unseen) - _SHOWN} more" * (len(unseen) > _SHOWN)
+            lines.append(f"Not seen, and so counted as work: {'; '.join(unseen[:_SHOWN])}{more}.")
         if len(self.profile.ranks) < self.profile.world_size:
             lines.append("Some ranks have no profile, and a wait for them counts as the wire's.")
         first = next(iter(self.costs.values()))
@@ -166,12 +173,14 @@ def _remedies(
     """Only what the job has not done yet, and what would apply to this collective."""
     passes = [each.partition(":")[0] for each in (site["pipeline"] or "").split(",")]
     large, shared = cost.nbytes >= _LARGE * cost.calls, site["transport"] == "shared memory"
-    if place.source == "in DDP, for its buffers":
+    if (site["library"], place.kind) == ("DDP", "broadcast"):
         yield _BUFFERS, cost.wire
         return
-    if site["transport"] == "PyTorch" and not place.source.startswith("in "):
-        faster = large and hosts == 1 and place.kind == "all_reduce"
-        yield _OWN + " On one host, comms.all_reduce may be quicker." * faster, cost.wire
+    if place.kind in ("send", "recv"):
+        return
+    if site["transport"] == "PyTorch" and not site["library"]:
+        carried = hosts == 1 and site["group"].endswith("/cpu") and not site["route"]
+        yield _OWN + " Under disthooks run, it takes shared memory." * carried, cost.wire
         return
     if site["route"] == "backend" and site["group"].endswith("/cpu") and hosts == 1:
         yield "Add same_host to the pipeline, so that {what} can use shared memory.", cost.wire
@@ -183,7 +192,7 @@ def _remedies(
         remedy = " Give the step independent work to do meanwhile, as by cutting it in chunks."
         if site["pipeline"] is not None and not {"default", "overlap"} & {*passes}:
             remedy = " Add overlap to the pipeline."
-        elif place.source.startswith("in "):  # DDP and FSDP2 choose when to wait.
+        elif site["library"]:  # It chooses when to wait.
             remedy = ""
         yield _EXPOSED + remedy, cost.wire
     if shared and place.codec:
@@ -197,8 +206,12 @@ def _remedies(
 
 
 def _how_to_encode(place: Place, site: Mapping[str, Any]) -> str:
-    if site["pipeline"] is None and not (place.names or place.source.startswith("in ")):
-        return " If it can bear the rounding, pass codec='int8'."
+    if site["pipeline"] is None and not place.names:
+        if site["library"] in ("DDP", "FSDP2") and site["transport"] == "PyTorch":
+            return " If it can bear the rounding, attach the model with compress:codec=int8."
+        if site["library"] or not place.op:  # No codec touches a tensor that we cannot name.
+            return _LESS_OFTEN
+        return " If it can bear the rounding, use comms.all_reduce with codec='int8'."
     if place.kind == "all_gather":
         return " compress:codec=int8:phase=forward sends fewer bytes, but rounds what is gathered."
     return " If it can bear the rounding, have compress:codec=int8 apply to it."

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from disthooks.dump import shared
 from disthooks.dump.profile.reader import Place, Profile
 
-# A delay counts from a share of the step. Under a millisecond, it takes a larger one.
-_LEAST_SHARE, _TINY_DELAY, _LEAST_SHARE_IF_TINY = 0.05, 1000, 0.25
+_EARLY_SHARE, _EARLY_MICROSECONDS = 0.1, 1000  # An early rank waits longer than most by both.
 
 
 class Cost(NamedTuple):
@@ -43,6 +43,7 @@ class RankCosts:
     pauses: list[float]  # by how much each unusually long step passed a usual one
     places: dict[Place, Cost] = field(default_factory=dict)
     blocked_on: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by group
+    unseen: set[str] = field(default_factory=set)  # where it may have waited without our knowing
 
     @property
     def blocked(self) -> float:
@@ -105,6 +106,7 @@ def _split(
     least_mean: Mapping[tuple[str, Place], float],
 ) -> RankCosts:
     sites, costs = record["sites"], RankCosts(steps, elapsed / steps, pauses)
+    costs.unseen.update(record.get("unseen", ()))
     own, least = [0] * len(sites), [0] * len(sites)
     for site, number, blocked in record["sample"]:
         own[site] += blocked
@@ -119,6 +121,8 @@ def _split(
         cost = total([Cost(calls, nbytes, sent, *times)], steps)
         costs.places[place] = total([cost, costs.places.get(place, Cost())])
         costs.blocked_on[group] += cost.blocked
+        if sites[site].get("untimed"):
+            costs.unseen.add(f"the wait for {place.kind} ({place.where})")
     return costs
 
 
@@ -133,30 +137,26 @@ def by_place(costs: Mapping[int, RankCosts]) -> dict[Place, Cost]:
 
 
 def late_ranks(costs: Mapping[int, RankCosts]) -> dict[int, float]:
-    """Each with its delay in a step. One that was held up on another group is not late."""
-    late: dict[int, float] = {}
-    members = defaultdict(list)
-    for rank, own in costs.items():
-        for group in own.blocked_on:
-            members[group].append(rank)
-    for group, ranks in members.items():
-        # As shares of the time, since ranks need not count steps alike.
-        here = {r: costs[r].blocked_on[group] / costs[r].step_time for r in ranks}
-        in_all = {r: costs[r].blocked / costs[r].step_time for r in ranks}
-        usual, usual_in_all = (statistics.median_high(each.values()) for each in (here, in_all))
-        least = min(here.values())
-        for rank in ranks:
-            share = min(usual - here[rank], usual_in_all - in_all[rank])
-            delay = share * costs[rank].step_time
-            matters = share > (_LEAST_SHARE_IF_TINY if delay < _TINY_DELAY else _LEAST_SHARE)
-            if matters and here[rank] - least < (usual - least) / 4:
-                late[rank] = max(late.get(rank, 0), delay)
-    return late
+    """Each with its delay in a step. A profile has only means, which stand for all quartiles."""
+
+    def waits(own: RankCosts, blocked: float) -> Any:
+        return shared.Waits(*[blocked / own.step_time] * 3)
+
+    summaries = {
+        rank: shared.RankWaits(
+            own.step_time / 1e6,
+            waits(own, own.blocked),
+            {group: waits(own, blocked) for group, blocked in own.blocked_on.items()},
+            is_partial=bool(own.unseen),
+        )
+        for rank, own in costs.items()
+    }
+    return {rank: delay.at_least * 1e6 for rank, delay in shared.late_ranks(summaries).items()}
 
 
 def early_ranks(costs: Mapping[int, RankCosts]) -> dict[int, float]:
     """Each with how much longer than most it waits for its peers."""
     usual = statistics.median_high([own.late for own in costs.values()] or [0])
     extra = {rank: own.late - usual for rank, own in costs.items()}
-    least = {r: max(2 * _LEAST_SHARE * own.step_time, _TINY_DELAY) for r, own in costs.items()}
+    least = {r: max(_EARLY_SHARE * own.step_time, _EARLY_MICROSECONDS) for r, own in costs.items()}
     return {rank: time for rank, time in extra.items() if time > least[rank]}

@@ -21,12 +21,13 @@ _RECORD = {
     "finished": bool,
     "sites": [
         {**_SITE, "route": str, "transport": str, "names": [str]}
-        | {"codec": str | None, "pipeline": str | None}
+        | {"codec": str | None, "pipeline": str | None, "library?": str, "untimed?": bool}
     ],
     "errors": [
         {"name": str, "codec": str, "error": float, "samples": int}
         | {"adam_error?": float, "bias?": float}
     ],
+    "unseen?": [str],
     "steady": _STEPS,
     "apart": [{"number": int, **_STEPS}],
     "warm_up": {"compile_us": int, "numbers": [int]},
@@ -81,8 +82,19 @@ def open_profile(run: str, files: Mapping[int, list[Path]]) -> Profile:
             profile.notes.append(f"left out {path}: {error}")
         else:
             profile.ranks[rank] = record
+            for site in record["sites"]:
+                _add_library(site)
     profile.notes += missing_ranks(files, profile.world_size, "profile")
     return profile
+
+
+def _add_library(site: dict[str, Any]) -> None:
+    """A file may lack this key. A source then names the library, as in `in DDP`."""
+    if "library" not in site:
+        library, _, purpose = site["source"].removeprefix("in ").partition(", ")
+        site["library"] = library if site["source"].startswith("in ") else ""
+        if (library, purpose) == ("DDP", "for its buffers"):
+            site["kind"] = "broadcast"
 
 
 def _require_tables(record: dict[str, Any]) -> None:

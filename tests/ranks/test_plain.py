@@ -1,0 +1,357 @@
+"""Plain collectives under the kernel on c10d's ops, beside what stock PyTorch makes of them."""
+
+import functools
+import gc
+import os
+import threading
+import time
+import weakref
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import _global_optimizer_post_hooks
+
+from comms import PeerError, RankMismatchError
+from comms.job import state
+from disthooks.compat import events
+from tests.attached import Net, assert_alike, batch, calls_made, train
+from tests.helpers import as_under_run, cpu_only, on_ranks, outcomes
+
+pytestmark = cpu_only
+
+
+def values(*shape, dtype=torch.float32):
+    """Small whole numbers, so that any order of adding them gives the same."""
+    generator = torch.Generator().manual_seed(dist.get_rank() + sum(shape))
+    return torch.randint(1, 4, shape, generator=generator).to(dtype)
+
+
+def every_collective(asynchronous):
+    """Yields each call's outputs and its work."""
+    rank, size, options = dist.get_rank(), dist.get_world_size(), {"async_op": asynchronous}
+    ops, last = dist.ReduceOp, size - 1
+    for dtype, op in [
+        *((torch.float32, op) for op in (ops.SUM, ops.AVG, ops.MIN, ops.MAX, ops.PRODUCT)),
+        *((dtype, ops.SUM) for dtype in (torch.bfloat16, torch.float64, torch.complex64)),
+        *((torch.int64, ops.BXOR), (torch.uint8, ops.SUM), (torch.bool, ops.MAX)),
+    ]:
+        yield (x := values(5, 3, dtype=dtype)), dist.all_reduce(x, op, **options)
+    for shape in [(), (0,), (1,), (7, 3), (100_003,)]:
+        yield (x := values(*shape)), dist.all_reduce(x, **options)
+        yield (x := values(*shape)), dist.broadcast(x, last, **options)
+        x = values(*shape)
+        yield x if rank == 1 else [], dist.reduce(x, 1, **options)
+        rooms = functools.partial(lambda shape: [torch.zeros(shape) for _ in range(size)], shape)
+        yield (out := rooms()), dist.all_gather(out, values(*shape), **options)
+        out = rooms() if rank == last else None
+        yield out or [], dist.gather(values(*shape), out, last, **options)
+        parts, x = list(values(size, *shape)), torch.zeros(shape)
+        yield x, dist.scatter(x, parts if rank == 1 else None, 1, **options)
+        x = torch.zeros(shape)
+        yield x, dist.reduce_scatter(x, [each.clone() for each in parts], **options)
+    yield (x := values(4, 6).T), dist.all_reduce(x, **options)
+    yield (x := values(4, 6).requires_grad_()), dist.broadcast(x, 0, **options)
+    with torch.inference_mode():
+        x = values(9)
+    yield x, dist.all_reduce(x, **options)
+    whole = values(size * 3, 2)
+    yield whole, dist.all_gather_into_tensor(whole, whole.chunk(size)[rank], **options)
+    whole, part = values(size * 3, 2), torch.zeros(3, 2)
+    yield [whole, part], dist.reduce_scatter_tensor(part, whole, **options)
+    yield (out := torch.zeros(size * 3, 2)), dist.all_to_all_single(out, whole, **options)
+    sent, received = ([(a * 2 + b) % 3 for a, b in each] for each in both_ways(rank, size))
+    out, x = torch.zeros(sum(received), 5), values(sum(sent), 5)
+    yield out, dist.all_to_all_single(out, x, received, sent, **options)
+    both = [values(3), values(2, 2)]
+    yield both, dist.group.WORLD.allreduce_coalesced(both)
+    yield [], dist.barrier(**options)
+
+
+def both_ways(rank, size):
+    return [(rank, peer) for peer in range(size)], [(peer, rank) for peer in range(size)]
+
+
+def all_results():
+    found, size, group = [], dist.get_world_size(), dist.group.WORLD
+    for outputs, work in every_collective(False):
+        found.append(outputs)
+        work and work.wait()
+    started = list(every_collective(True))
+    for outputs, work in reversed(started):
+        assert work.wait()
+        found.append(outputs)
+    found += [
+        functional.all_reduce(values(6), "sum", group) + 0,
+        functional.all_gather_tensor(values(2, 3), 1, group) + 0,
+        functional.reduce_scatter_tensor(values(size * 2), "sum", 0, group) + 0,
+        functional.broadcast(values(3), 1, group) + 0,
+        [x + 0 for x in functional.all_gather_into_tensor_coalesced([values(2), values(5)], group)],
+        distribute_tensor(values(7, 4), dist.init_device_mesh("cpu", (size,)), [Shard(0)]),
+    ]
+    found[-1] = found[-1].full_tensor()
+    dist.all_gather_object(names := [None] * size, "x" * dist.get_rank())
+    return found, names
+
+
+def like_stock():
+    stock, names = all_results()
+    state.current()
+    watched = all_results()
+    as_under_run()
+    first = all_results()
+    with calls_made() as calls:
+        again = all_results()
+    for found, its_names in (watched, first, again):
+        torch.testing.assert_close(found, stock, rtol=1e-6, atol=0)
+        assert its_names == names
+    return [name for name in calls if name.startswith("gloo:")]
+
+
+@pytest.mark.parametrize("ranks", [2, 3, "ab", "aabb", "abaca", "abcd"])
+def test_every_collective_gives_stocks_values(ranks):
+    for on_gloo in on_ranks(like_stock, ranks):
+        # Shared memory reduces no uint8 or bool, and has no bitwise ops.
+        assert isinstance(ranks, str) or len(on_gloo) == 6, on_gloo
+
+
+def ways_of_waiting():
+    as_under_run()
+    rank, size = dist.get_rank(), dist.get_world_size()
+
+    def late_start():
+        dist.barrier()
+        time.sleep(0.1 * (rank == 0))
+        x = torch.ones(3)
+        return x, dist.all_reduce(x, async_op=True)
+
+    x, work = late_start()
+    assert work.get_future().then(lambda done: done.value()[0] * 2).wait()[0] == 2 * size
+    x, work = late_start()
+    while not work.is_completed():
+        time.sleep(0.001)
+    assert x[0] == size and work.result()[0] is x
+    x, work = late_start()
+    assert work.wait(timedelta(seconds=30)) and x[0] == size
+    x = late_start()[0]  # Nothing waits for it but a barrier.
+    dist.barrier()
+    assert x[0] == size
+
+    # A peer may need a message before it starts the same collective.
+    x = torch.ones(3)
+    if rank == 1:
+        dist.recv(torch.zeros(1), 0)
+    work = dist.all_reduce(x, async_op=True)
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="timed out"):
+            work.wait(timedelta(milliseconds=10))
+        dist.send(torch.ones(1), 1)
+    assert work.wait() and x[0] == size
+    if rank == 0:
+        assert dist.recv(torch.zeros(1)) == 1
+    elif rank == 1:
+        dist.send(torch.ones(1), 0)
+
+    gone = weakref.ref(x)
+    del x, work
+    dist.all_reduce(torch.ones(3), async_op=True).wait()
+    gc.collect()
+    assert gone() is None
+    late_start()  # The job's end waits for it.
+
+
+@pytest.mark.parametrize("ranks", [3, "aab"])
+def test_ways_of_waiting(ranks):
+    on_ranks(ways_of_waiting, ranks)
+
+
+def what_stock_accepts():
+    as_under_run()
+    rank, size = dist.get_rank(), dist.get_world_size()
+    dist.all_reduce(x := torch.ones((2, 6) if rank else (12,)))
+    assert (x == size).all()
+    dist.broadcast(x := torch.zeros(8, dtype=torch.uint8) if rank else torch.ones(2), 0)
+    assert x.view(torch.float32).tolist() == [1, 1]
+    dist.all_reduce(x := torch.ones(3).to_sparse())
+    assert x.to_dense().tolist() == [size] * 3
+    with pytest.raises((RuntimeError, ValueError)):
+        dist.all_gather([torch.ones(2)] * (size + 1), torch.ones(2))
+    dist.monitored_barrier()
+
+    def often(group, sums):
+        for _ in range(50):
+            dist.all_reduce(x := torch.ones(100), group=group)
+            sums.append(float(x.mean()))
+
+    sums, groups = [], [None, None, None, dist.new_group()]
+    threads = [threading.Thread(target=often, args=(group, sums)) for group in groups]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    assert sums == [size] * 200
+
+    weight = torch.ones(2, requires_grad=True)
+    loss = (weight * weight).sum()
+    dist.broadcast(weight.detach(), 0)
+    loss.backward()  # Autograd has seen no write.
+    for _ in range(3):
+        group = dist.new_group()
+        dist.all_reduce(x := torch.ones(1), group=group)
+        assert x == size
+        dist.barrier()
+        dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("ranks", [3, "aab"])
+def test_what_stock_accepts_still_runs(ranks):
+    on_ranks(what_stock_accepts, ranks)
+
+
+def disagree(how):
+    as_under_run()
+    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=("dp",))
+    group = mesh.get_group()
+    for step in range(4):
+        odd, x = step == 2 and dist.get_rank() == 1, torch.ones(4)
+        if how == "op":
+            dist.all_reduce(x, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM, group)
+        elif how == "root":
+            dist.broadcast(x, int(odd), group)
+        elif how == "size":
+            dist.all_reduce(x[: 4 - odd], group=group, async_op=True).wait()
+        elif not odd:
+            dist.all_reduce(x, group=group)
+        assert how == "last" or step < 2 or odd, "a value was returned"
+        if how != "last":
+            dist.all_reduce(torch.ones(1), group=group)
+
+
+@pytest.mark.parametrize(
+    ("how", "ranks"), [("skip", 3), ("skip", "aabb"), ("op", "ab"), ("root", 3), ("size", 2)]
+)
+def test_ranks_that_disagree_get_an_error(how, ranks):
+    for outcome in outcomes(disagree, ranks, how):
+        assert isinstance(outcome.error, RankMismatchError), outcome
+        assert "of group 'dp'" in str(outcome.error) and "test_plain.py:" in str(outcome.error)
+
+
+def test_a_rank_that_ends_one_collective_short():
+    first, _, last = outcomes(disagree, 3, "last")
+    for outcome in (first, last):
+        assert isinstance(outcome.error, RankMismatchError), outcome
+        assert "rank 1" in str(outcome.error) and "finished without it" in str(outcome.error)
+
+
+def lose_a_peer(waits_by):
+    as_under_run()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        os._exit(3)
+    work = dist.all_reduce(torch.ones(3), async_op=True)
+    work.get_future().wait() if waits_by == "future" else work.wait()
+
+
+@pytest.mark.parametrize(("waits_by", "kind"), [("wait", PeerError), ("future", RuntimeError)])
+def test_a_dead_peer_is_named(waits_by, kind):
+    error = outcomes(lose_a_peer, 2, waits_by)[0].error
+    assert isinstance(error, kind) and "rank 1 died" in str(error)
+
+
+def ddp(prepare=lambda model: None, **options):
+    model = DistributedDataParallel(Net(), **options)
+    prepare(model)
+    return train(model)
+
+
+def power_sgd(model):
+    options = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+    model.register_comm_hook(options, powerSGD_hook.powerSGD_hook)
+
+
+def uneven_ddp():
+    model = DistributedDataParallel(Net())
+    with model.join(divide_by_initial_world_size=False):
+        return train(model, steps=2 + dist.get_rank())
+
+
+def with_an_optimizer(model, optimizer, after_backward=lambda model: None):
+    losses = {}
+    for step in range(3):
+        optimizer.zero_grad()
+        (loss := model(batch(step))).backward()
+        after_backward(model)
+        optimizer.step()
+        losses[step] = loss.detach()
+    return losses
+
+
+def fsdp1():
+    model = FullyShardedDataParallel(Net(), device_id=torch.device("cpu"))
+    return with_an_optimizer(model, torch.optim.SGD(model.parameters(), 0.01))
+
+
+def zero():
+    model = DistributedDataParallel(Net())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.01)
+    return with_an_optimizer(model, optimizer)
+
+
+def by_hand():
+    def average(model):
+        works = [dist.all_reduce(p.grad, async_op=True) for p in model.parameters()]
+        assert all(work.wait() for work in works)
+
+    return with_an_optimizer(model := Net(), torch.optim.SGD(model.parameters(), 0.001), average)
+
+
+def frameworks():
+    built_in = dist.BuiltinCommHookType.FP16_COMPRESS
+    jobs = {
+        ddp: 2e-6,
+        functools.partial(ddp, find_unused_parameters=True, bucket_cap_mb=0.05): 2e-6,
+        functools.partial(
+            ddp, lambda m: m.register_comm_hook(None, default_hooks.allreduce_hook)
+        ): 2e-6,
+        functools.partial(ddp, lambda m: m._register_builtin_comm_hook(built_in)): 0.05,
+        functools.partial(ddp, power_sgd): 1e-3,
+        **dict.fromkeys((uneven_ddp, fsdp1, zero, by_hand), 1e-5),
+    }
+    stock = [job() for job in jobs]
+    for mode in (state.current, as_under_run):
+        mode()
+        with calls_made() as calls:
+            for (job, tolerance), expected in zip(jobs.items(), stock, strict=True):
+                assert_alike(job(), expected, tolerance)
+        events.use_hooks_in_python(events.import_now)
+    return [name for name in calls if name.startswith("gloo:")]
+
+
+@pytest.mark.parametrize("ranks", [2, "aab"])
+def test_frameworks_that_we_have_no_adapter_for(ranks):
+    on_gloo = on_ranks(frameworks, ranks)
+    assert ranks == "aab" or on_gloo == [[], []]
+
+
+def end_the_job():
+    def ours():
+        kernel = torch._C._dispatch_has_kernel_for_dispatch_key("c10d::send", "BackendSelect")
+        hooks = _global_optimizer_post_hooks
+        return kernel, len(hooks), vars(dist.Work)["is_completed"], threading.active_count()
+
+    before = ours()
+    as_under_run()
+    time.sleep(0.1 * dist.get_rank())
+    dist.all_reduce(torch.ones(3), async_op=True).wait()
+    assert all(now != then for now, then in zip(ours(), before, strict=True))
+    dist.destroy_process_group()
+    assert ours() == before
+
+
+def test_nothing_outlives_the_job():
+    on_ranks(end_the_job, 2)
