@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import uuid
 
 # Read when torch is imported. With the first, Inductor does not probe the compiler for vector
@@ -9,6 +10,9 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING", "1")  # as torch has it in CI
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("DISTHOOKS_DUMP", None)
+# Without bytecode files, each rank and each script would compile the modules that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 import pytest
 import torch
@@ -39,6 +43,10 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     """The GPU tier fails rather than skips. So it runs only when it is asked for, as by name."""
     return (collection_path == ROOT / "tests/gpu" and not config.getoption("--require-gpu")) or None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Dynamo and the tests collect garbage often, and need not walk the modules.
 
 
 @pytest.fixture(autouse=True)
