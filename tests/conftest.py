@@ -10,9 +10,6 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING", "1")  # as torch has it in CI
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("DISTHOOKS_DUMP", None)
-# Without bytecode files, each rank and each script would compile the modules that it imports.
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-sys.dont_write_bytecode = False
 
 import pytest
 import torch
@@ -26,6 +23,9 @@ from tests.helpers import ROOT, what_gpu_tests_lack
 
 ranks._PRELOAD.append("tests.warmup")
 kernels.install()
+# Without bytecode files, each rank and each script would compile the modules that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 
 

@@ -46,6 +46,8 @@ def check_the_codecs():
 
 sys.dont_write_bytecode = False  # as in conftest.py; the server inherits the flag -B
 kernels.install()
+# Dynamo would tokenize each file that it traces, to name the classes in its debug log.
+torch._dynamo.symbolic_convert.get_funcname = lambda filename, line: None
 if not torch.cuda.device_count():  # A process that has touched CUDA cannot fork.
     check_the_codecs()
     compile_a_training_step()
