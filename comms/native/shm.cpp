@@ -98,7 +98,8 @@ using Reducer = void (*)(char*, char*, char* const*, int, size_t);
 // In the order of `_DTYPES` and `_OPS` in shared_memory.py.
 const Reducer kReducers[][5] = {
     EVERY_OP(Plain<float>), EVERY_OP(Plain<double>),  EVERY_OP(BFloat16),
-    EVERY_OP(Float16),      EVERY_OP(Plain<int32_t>), EVERY_OP(Plain<int64_t>)};
+    EVERY_OP(Float16),      EVERY_OP(Plain<int32_t>), EVERY_OP(Plain<int64_t>),
+    EVERY_OP(Plain<int8_t>), EVERY_OP(Plain<uint8_t>)};
 
 // ---- A list of tensors, read or written as one run of bytes.
 

@@ -17,7 +17,10 @@ from comms.transport import memory_file
 from comms.transport.base import Outcome
 from comms.transport.memory_file import Layout
 
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int32, torch.int64)
+_DTYPES = (
+    *(torch.float32, torch.float64, torch.bfloat16, torch.float16),
+    *(torch.int32, torch.int64, torch.int8, torch.uint8),
+)
 _OPS = ("sum", "avg", "min", "max", "product")
 REDUCERS = {
     (dtype, op): index

@@ -116,7 +116,8 @@ class Hooking:
     def warn_if_idle(self) -> None:
         is_idle = not self._hooks.used if self._hooks else not self._has_tried
         # The default passes have done their part if the script's own collectives were carried.
-        if self._kernel and self._kernel.has_seen_any and self._request.passes == "default":
+        kernel = self._kernel
+        if kernel and kernel.route and kernel.has_seen_any and self._request.passes == "default":
             return
         if is_idle and os.getpid() in (self._process.script_id, self._rank_id):
             models = ", and ran no DDP or FSDP2 model" if self._request.attach else ""

@@ -21,7 +21,7 @@ def waits(ledger=ALL, position=0, reached=None, **more):
     what = f"collective {position}"
     wait = {"ledger": ledger, "group": ledger[-1], "position": position, "what": what}
     started = {} if "proposal" in more else {ledger: position + 1}
-    return status(started | (reached or {}), blocked={**wait, "added": False, **more})
+    return status(started | (reached or {}), blocked={**wait, "may_be_skipped": False, **more})
 
 
 def readings(*statuses, silent=()):
@@ -52,14 +52,14 @@ def readings(*statuses, silent=()):
         # Rank 1 is late only because it waits for rank 2.
         ([waits(PAIR, overdue=5), waits(OTHERS), status()], [], "rank 2 stalled"),
         (
-            [waits(added=True), status(left=""), waits(added=True)],
+            [waits(may_be_skipped=True), status(left=""), waits(added=True)],
             [],
             "ranks disagree on what comes next",
         ),
         ([waits(PAIR), waits(ALL), waits(ALL)], [], "ranks disagree on the order"),
         ([waits(PAIR, other_threads=True), waits(ALL), waits(ALL)], [], None),
         (
-            [*[waits() | {"eager": {}}] * 2, status(eager={"0": (1, "all_reduce")})],
+            [*[waits() | {"plain": {}}] * 2, status(plain={"0": (1, "all_reduce")})],
             [],
             "ranks disagree on what",
         ),

@@ -11,8 +11,8 @@ from comms.codecs import CODECS, kernels_for
 from comms.watch import drift
 from comms.watch.codec_error import CodecErrors
 from comms.watch.device import DeviceClock
-from comms.watch.lateness import late_ranks
-from comms.watch.totals import Call, Site, Totals
+from comms.watch.late_ranks import RankWaits, Waits, late_ranks
+from comms.watch.totals import Record, Site, Totals
 from tests.codec_cases import adam_error_and_bias, lopsided, round_trip
 from tests.helpers import needs_fbgemm
 
@@ -21,7 +21,7 @@ def test_a_record_stops_growing_and_still_counts_every_call():
     totals, sites = Totals(0.0, 0.0), [Site(number, {}) for number in range(5)]
     sizes = []
     for step in range(20_000):
-        calls = (Call(s, 5 * step + s.number, step, 8, step, step + 0.01, 0, 0) for s in sites)
+        calls = (Record(s, 5 * step + s.number, step, 8, step, step + 0.01, 0, 0) for s in sites)
         totals.add(calls)
         totals.end_step(step, step + 1, step + 1.0, 0.0)
         if step in (4_999, 19_999):
@@ -70,11 +70,20 @@ def test_few_samples_or_changing_shapes_give_no_adam_error(heights):
     assert (found["samples"], found["error"]) == (len(heights), pytest.approx(0.11, abs=0.02))
 
 
-def notes(*waits):
-    return {
-        rank: {"lap": 0.5, "all": [wait] * 3, "groups": {"all": [wait, wait, wait, 4]}}
-        for rank, wait in enumerate(waits)
-    }
+def notes(*waits, partial=()):
+    """Each rank waits so many seconds in a step of half a second."""
+    shares = [Waits(*[2 * wait] * 3, calls=4) for wait in waits]
+    return {r: RankWaits(0.5, own, {"all": own}, r in partial) for r, own in enumerate(shares)}
+
+
+def test_a_rank_with_waits_that_were_not_timed_is_not_named():
+    assert list(late_ranks(notes(0.0, 0.0, 0.2, 0.2, partial=[0]))) == [1]
+
+
+def test_the_heavier_stage_of_another_pipeline_is_not_named_beside_a_slower_rank():
+    ranks = notes(0.4, 0.0, 0.4, 0.3)
+    by_pipeline = {r: own._replace(groups={f"pp {r // 2}": own.in_all}) for r, own in ranks.items()}
+    assert list(late_ranks(by_pipeline)) == [1]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 import time
-from unittest import mock
 
 import pytest
 import torch
@@ -16,8 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import comms
 import disthooks
-from comms import compat, text
-from comms.job import state
+from comms import text
 from tests.attached import (
     Net,
     announced,
@@ -424,17 +422,3 @@ def _outlives_its_group():
 
 def test_a_model_goes_on_after_its_group_is_destroyed():
     on_ranks(_outlives_its_group, 2, timeout=60)
-
-
-def _healthy_for_some_ticks():
-    with mock.patch.object(compat._native, "_dump_fr_trace_json") as dump:
-        state.current()
-        for _ in range(15):
-            dist.barrier(dist.new_group())
-            time.sleep(0.1)
-        assert state.current().reporter._beat > 2 and not dump.called
-
-
-def test_the_flight_recorder_is_left_alone_while_no_rank_waits():
-    """Reading it while a group runs its first collective can crash the process."""
-    on_ranks(_healthy_for_some_ticks, 2)

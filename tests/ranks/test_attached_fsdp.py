@@ -1,5 +1,6 @@
 """`hooks.attach` on FSDP2, beside the same model without it."""
 
+import re
 import time
 from unittest import mock
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed._composable import replicate_with_fsdp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -114,7 +116,7 @@ def meshes():
         with messages_logged() as said:
             beside_stock(passes, tolerance, mesh=mesh)
         assert len(said) == (dist.get_rank() == 0)
-        assert all("between HSDP's replicas stays with PyTorch" in line for line in said)
+        assert all("between replicas its gradients travel" in line for line in said)
         beside_stock(passes, tolerance, alike_in_pairs, mesh=mesh["outer"], prepare=split)
         beside_stock(passes, tolerance, reshard_after_forward=2)
         beside_stock(passes, tolerance, mesh=mesh["inner"], shard_placement_fn=by_columns)
@@ -123,6 +125,26 @@ def meshes():
 @needs_fbgemm
 def test_hsdp_tensor_parallel_and_other_placements():
     on_ranks(meshes, 4)
+
+
+def replicas(shape):
+    """The codec is asked for between the replicas alone, and `exclude` reaches it there."""
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replica", "shard"))
+    passes = f"{LOSSY}:exclude=norm:group={mesh.get_group('replica').group_name}"
+    runs = [beside_stock(passes, 0.03, mesh=mesh, run=lambda model: train(model, accumulate))]
+    assert not any(codecs_by_name("reduce_scatter").values())
+    if shape[1] == 1 and hasattr(replicate_with_fsdp, "ReplicateModule"):
+        replicated = lambda: replicate_with_fsdp.replicate(Net(), mesh=mesh["replica"])  # noqa: E731
+        runs.append((train(attach(replicated(), passes)), train(replicated())))
+    for ours, stock in runs:
+        for (_, name), error in errors(ours, stock).items():
+            assert error < 0.03 and (error > 1e-5) == ("norm" not in name), name
+
+
+@needs_fbgemm
+@pytest.mark.parametrize(("ranks", "shape"), [("aabb", (2, 2)), ("aab", (3, 1))])
+def test_a_codec_reaches_the_all_reduce_between_replicas(ranks, shape):
+    on_ranks(replicas, ranks, shape)
 
 
 def sums():
@@ -280,7 +302,7 @@ def other_parameters():
 def test_ranks_with_other_gradients_get_an_error():
     for outcome in outcomes(other_parameters, 2):
         assert isinstance(outcome.error, comms.RankMismatchError)
-        assert "of blocks.0.tiny  in FSDP2" in str(outcome.error)
+        assert re.search(r"of blocks.0.tiny  attached.py:\d+, in FSDP2", str(outcome.error))
 
 
 def attaching_fails_half_way():
@@ -297,7 +319,7 @@ def attaching_fails_half_way():
     assert not started()
     if dist.get_rank() == 1:
         assert said == ["disthooks: left FSDP2(Net) alone: attaching it failed with OSError('no')"]
-        assert {type(each.collectives[0]) for each in shard_sets(model)} == {DefaultAllGather}
+        assert not any("unshard" in vars(each.stock) for each in shard_sets(model))
 
 
 @pytest.mark.parametrize("ranks", [2, "aab"])

@@ -103,7 +103,7 @@ def leave(how, adopt=True, ahead="ours", threads=True):
         users if device == "cuda" and group is dist.group.WORLD else real(group, device)
     )
     comms.all_reduce(torch.ones(1))
-    links = job.communicators["0", "cpu"].links
+    links = job.communicators["0", "cpu", False].links
     links._own += [([], mock.Mock(backend=each, sent=[])) for each in ours]
     if how == "mismatch":
         with pytest.raises(comms.RankMismatchError):

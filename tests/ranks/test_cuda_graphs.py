@@ -10,6 +10,7 @@ from torch._inductor import scheduler, utils
 import comms
 import disthooks
 from comms.dispatch.bound import BoundSpec
+from comms.dispatch.ops import Started
 from comms.job import state
 from disthooks.compat import capture
 from tests.helpers import all_reduce, cpu_only, on_ranks
@@ -66,7 +67,9 @@ def record_on_the_cpu():
             runs += 1
             with torch.profiler.profile() as profile, mock.patch.object(*_bookkeeping(runs > 2)):
                 results = piece(arguments)
-            assert not state.current().started, "the recording ends with a collective under way"
+            assert not state.current().attachment(Started).items, (
+                "the recording ends with a collective under way"
+            )
             pieces.append({e.name[7:] for e in profile.events() if e.name.startswith("comms::")})
             return results
 

@@ -128,7 +128,7 @@ def ranks_wait_where_they_like():
     values = [torch.full((5000,), float(number)) for number in range(1, 5)]
     started = []
     for x, codec in zip(values, (None, "bf16", "bf16", None), strict=True):
-        started.append(eager.call_for(x, "sum", None, codec).pending([x]))
+        started.append(eager.call_for(x, "sum", None, codec).start([x]))
         if rank % 2:
             started[-1].result()
     dist.barrier()  # Half of the ranks come here with no result, and half need all of theirs first.

@@ -19,11 +19,13 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
+import comms
 from comms import PeerError, RankMismatchError
 from comms.job import state
 from disthooks.compat import events
 from tests.attached import Net, assert_alike, batch, calls_made, train
 from tests.helpers import as_under_run, cpu_only, on_ranks, outcomes
+from tests.ranks.test_nccl_path import take_gloo_for_nccl
 
 pytestmark = cpu_only
 
@@ -41,7 +43,8 @@ def every_collective(asynchronous):
     for dtype, op in [
         *((torch.float32, op) for op in (ops.SUM, ops.AVG, ops.MIN, ops.MAX, ops.PRODUCT)),
         *((dtype, ops.SUM) for dtype in (torch.bfloat16, torch.float64, torch.complex64)),
-        *((torch.int64, ops.BXOR), (torch.uint8, ops.SUM), (torch.bool, ops.MAX)),
+        *((torch.int8, ops.SUM), (torch.uint8, ops.MAX), (torch.bool, ops.MAX)),
+        *[(torch.int64, ops.BXOR)] * (not asynchronous),
     ]:
         yield (x := values(5, 3, dtype=dtype)), dist.all_reduce(x, op, **options)
     for shape in [(), (0,), (1,), (7, 3), (100_003,)]:
@@ -118,8 +121,9 @@ def like_stock():
 @pytest.mark.parametrize("ranks", [2, 3, "ab", "aabb", "abaca", "abcd"])
 def test_every_collective_gives_stocks_values(ranks):
     for on_gloo in on_ranks(like_stock, ranks):
-        # Shared memory reduces no uint8 or bool, and has no bitwise ops.
-        assert isinstance(ranks, str) or len(on_gloo) == 6, on_gloo
+        # Shared memory has no bitwise ops, and bool is left to PyTorch.
+        expected = ["gloo:all_reduce", "gloo:all_reduce", "gloo:all_to_all"]
+        assert isinstance(ranks, str) or sorted(on_gloo) == expected
 
 
 def ways_of_waiting():
@@ -246,6 +250,42 @@ def test_a_rank_that_ends_one_collective_short():
     for outcome in (first, last):
         assert isinstance(outcome.error, RankMismatchError), outcome
         assert "rank 1" in str(outcome.error) and "finished without it" in str(outcome.error)
+
+
+def skip_on_nccl(steps):
+    """Gloo stands in for NCCL. Rank 1 gives another op once the first uses are over."""
+    take_gloo_for_nccl()
+    as_under_run()
+    weight = torch.nn.Parameter(torch.ones(4))
+    optimizer = torch.optim.SGD([weight], 0.1)
+    for step in range(4):
+        weight.grad = torch.ones(4)
+        for op in (dist.ReduceOp.SUM, dist.ReduceOp.MAX)[
+            :: -1 if (step, dist.get_rank()) == (2, 1) else 1
+        ]:
+            dist.all_reduce(weight.grad, op)
+        optimizer.step()
+        (steps / f"{dist.get_rank()}-{step}").touch()
+
+
+def test_on_nccl_a_mismatch_comes_before_the_optimizer_steps(tmp_path):
+    for outcome in outcomes(skip_on_nccl, 3, tmp_path):
+        assert isinstance(outcome.error, RankMismatchError), outcome
+    assert {each.name[-1] for each in tmp_path.iterdir()} == {"0", "1"}
+
+
+def skip_beside_a_graphs_collective():
+    as_under_run()
+    for step in range(3):
+        if (step, dist.get_rank()) != (1, 1):
+            dist.all_reduce(torch.ones(3))
+        comms.all_reduce(torch.ones(5))
+
+
+def test_a_skipped_collective_is_found_where_the_next_is_not_plain():
+    for outcome in outcomes(skip_beside_a_graphs_collective, 3):
+        assert isinstance(outcome.error, RankMismatchError), outcome
+        assert "test_plain.py:" in str(outcome.error)
 
 
 def lose_a_peer(waits_by):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial
 from torch.nn.parallel import DistributedDataParallel
 
 import comms
@@ -23,7 +24,15 @@ from disthooks.dump.profile.codec_errors import codec_errors
 from disthooks.dump.profile.reader import FILE, open_profile
 from disthooks.dump.records import find_runs
 from tests.attached import Net, attach, batch
-from tests.helpers import cache_hits, cpu_only, needs_fbgemm, on_ranks, outcomes, torchrun
+from tests.helpers import (
+    as_under_run,
+    cache_hits,
+    cpu_only,
+    needs_fbgemm,
+    on_ranks,
+    outcomes,
+    torchrun,
+)
 
 pytestmark = cpu_only
 
@@ -126,13 +135,59 @@ def _own_calls():
     return before.__code__.co_firstlineno + 2
 
 
-def test_the_blocking_collectives_of_the_script_are_timed(tmp_path):
+def test_the_collectives_of_the_script_are_timed(tmp_path):
     answer, (line, *_) = profiled(tmp_path, 3, _own_calls)
     assert list(answer.late) == [1]
     assert next(iter(answer.places)).where == f"test_profile.py:{line}"
     own = [place.kind for place in answer.places if place.source.startswith("test_profile.py")]
     kinds = "barrier all_reduce reduce_scatter all_gather all_to_all gather scatter broadcast"
-    assert set(own) == set(kinds.split()) and own.count("all_reduce") == 1
+    assert set(own) == set(kinds.split()) and own.count("all_reduce") == 3  # DDP's too
+
+
+def _waits_in(way, route):
+    if route:
+        as_under_run()
+    state.current()
+    mesh = dist.init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    rank, x, model = dist.get_rank(), torch.ones(4), DistributedDataParallel(Net())
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(8):
+        time.sleep(0.1 * rank)
+        if way == "recv":
+            dist.send(x, 0) if rank else dist.recv(x, 1)
+        elif way == "DTensor":
+            DTensor.from_local(x, mesh, [Partial()]).full_tensor() + 1
+        elif way == "DDP":
+            model(batch(step)).backward()
+        elif way == "hidden":
+            work = dist.all_reduce(x, async_op=True)
+            time.sleep(0.15 * (1 - rank))
+            work.wait()
+            time.sleep(0.05 * rank)
+        else:
+            dist.all_reduce(x, async_op=True).get_future().wait()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("route", [False, True])
+@pytest.mark.parametrize("way", ["recv", "DTensor", "DDP"])
+def test_a_wait_is_seen_whoever_issues_the_call(tmp_path, way, route):
+    answer, _ = profiled(tmp_path, 2, _waits_in, way, route)
+    assert list(answer.late) == [1] and not answer.unseen
+    place = next(iter(answer.places))
+    assert place.group_name == "tp" and place.source.startswith("test_profile.py:")
+    assert place.source.endswith("in DTensor") == (way == "DTensor")
+
+
+def test_time_behind_other_work_is_not_lost(tmp_path):
+    answer, _ = profiled(tmp_path, 2, _waits_in, "hidden", True)
+    assert answer.costs[0].blocked < 0.3 * answer.costs[0].step_time
+
+
+def test_a_wait_that_cannot_be_seen_gets_no_verdict(tmp_path):
+    text = profiled(tmp_path, 2, _waits_in, "future", False)[0].text()
+    assert "cannot tell whether a rank keeps" in text and "keeps the others waiting," not in text
+    assert re.search(r"Not seen, .*: the wait for all_reduce \(test_profile.py:\d+\)", text)
 
 
 def _late_in_turn():

@@ -21,10 +21,11 @@ from comms.training import ddp
 from comms.transport import custom_all_reduce
 from comms.transport.base import Transfer, then
 from tests import modelled_gpu
-from tests.helpers import cpu_only, needs_fbgemm, on_ranks, relative_error
+from tests.attached import announced, calls_made
+from tests.helpers import as_under_run, cpu_only, needs_fbgemm, on_ranks, relative_error, started
 from tests.ranks.test_custom_all_reduce import Kernels
 from tests.sharded import whole
-from tests.stream_model import RACE, USE_AFTER_FREE, Gpu
+from tests.stream_model import RACE, USE_AFTER_FREE, Event, Gpu
 
 pytestmark = [cpu_only, needs_fbgemm]
 # Two ranks swap their rows, and three take two hops. Then come even hosts and uneven ones.
@@ -46,7 +47,7 @@ def _run_cases(backend, hosts, cases):
             case(gpu)
         found.append(gpu.take_findings())
     if len(set(hosts)) > 1:  # A failed trial would have switched the route off.
-        assert communicator_for("0", "cpu").links.hierarchy
+        assert any(communicator_for("0", "cpu", plain).links.hierarchy for plain in (False, True))
     return found
 
 
@@ -357,7 +358,7 @@ def ddp_hook(codec, gpu, **options):
         future, content = hook(state, bucket), tuple(map(id, bucket.parameters()))
         # On NCCL, a step that was left for later could land in a CUDA graph. Only a bucket's first
         # use waits, and DDP makes new buckets for its second step.
-        assert future.done() or content not in used or communicator_for("0", "cpu").links.gloo
+        assert future.done() or content not in used or communicator_for("0", "cpu", True).links.gloo
         used.add(content)
         return future
 
@@ -402,10 +403,49 @@ def test_fsdp(backend, hosts):
     assert_clean(backend, hosts, *cases)
 
 
+def replicas(gpu):
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replica", "shard"))
+    model = layers()
+    for each in (*model[:3], model):
+        fully_shard(each, mesh=mesh)
+    train(disthooks.HookRegistry(GRADIENTS).attach(model), "int8")
+    assert any(entry.codec for entry in announced() if entry.kind == "all_reduce")
+
+
+def test_the_all_reduce_between_replicas():
+    assert_clean("nccl", "aabb", functools.partial(fsdp, GRADIENTS), replicas)
+
+
+def plain_collectives(gpu):
+    """PyTorch sends them. We time and check them, and never wait for the device."""
+
+    def steps():
+        train(DistributedDataParallel(layers(), bucket_cap_mb=0.01), "", steps=3)
+        train(fully_shard(layers()), "")
+        dist.all_reduce(torch.ones(3), async_op=True).wait()
+
+    with calls_made() as stock:
+        steps()
+    as_under_run()
+    before, refuse = started(), mock.Mock(side_effect=AssertionError("the host has waited"))
+    with (
+        mock.patch.object(Event, "synchronize", refuse),
+        mock.patch.object(Event, "record", autospec=True, side_effect=Event.record) as marks,
+        calls_made() as ours,
+    ):
+        steps()
+    assert ours == stock and started() - before == len(stock) < marks.call_count
+    assert not communicator_for("0", "cpu", plain=True).carried
+
+
+def test_exact_traffic_stays_with_nccl():
+    assert_clean("nccl", "aaa", plain_collectives)
+
+
 def with_a_profile(gpu):
     for schedule in (overlapped, finished_on_another_stream):
         case(schedule, "all_reduce", "int8")(gpu)
-    assert communicator_for("0", "cpu").meter
+    assert communicator_for("0", "cpu").recorder.profile
 
 
 def test_a_profile_keeps_the_order(monkeypatch, tmp_path):
@@ -415,7 +455,7 @@ def test_a_profile_keeps_the_order(monkeypatch, tmp_path):
 
 def buckets_overlap(gpu):
     ddp_hook("", gpu)
-    backlogs = communicator_for("0", "cpu").links.backend.backend.backlogs
+    backlogs = communicator_for("0", "cpu", plain=True).links.backend.backend.backlogs
     assert backlogs[-3:] == [1, 1, 1]
 
 

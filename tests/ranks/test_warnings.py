@@ -1,6 +1,7 @@
 """The two warnings that need no flag: a rank that is steadily late, and weights that drift."""
 
 import contextlib
+import logging.handlers
 import random
 import re
 import time
@@ -8,12 +9,18 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import comms
 import disthooks
+from comms.job import state
+from comms.text import warn_once
 from tests.attached import Net, attach, batch
-from tests.helpers import messages_logged, needs_fbgemm, on_ranks
+from tests.helpers import as_under_run, messages_logged, needs_fbgemm, on_ranks
 
 
 def warnings_of(job, ranks, *args):
@@ -88,6 +95,50 @@ def _late_across_groups():
 def test_a_rank_that_waits_on_another_group_is_not_blamed():
     (warning,) = warnings_of(_late_across_groups, 3)
     assert "rank 2 is steadily late" in warning
+
+
+def _late_beside_fsdp(style):
+    """Rank 1 is slow. Its partner waits for it in a collective of DTensor, or in `recv`."""
+    as_under_run()
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "mp"))
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.ones(4, 8)
+    if style == "tensor":
+        parallelize_module(model, mesh["mp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    attach(fully_shard(model, mesh=mesh["dp"]))
+    index, group = mesh["mp"].get_local_rank(), mesh["mp"].get_group()
+    stage = PipelineStage(model, index, 2, torch.device("cpu"), group=group)
+    schedule = Schedule1F1B(stage, 2, loss_fn=nn.functional.mse_loss)
+    delay = (0.2 if style == "tensor" else 0.1) * (dist.get_rank() == 1)
+    model[0].register_forward_hook(lambda *_: time.sleep(delay))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(40):
+        if style == "tensor":
+            model(x).square().mean().backward()
+        else:
+            schedule.step(target=x) if index else schedule.step(x)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("style", ["tensor", "pipeline"])
+def test_a_healthy_partner_is_not_blamed(style):
+    (warning,) = warnings_of(_late_beside_fsdp, 4, style)
+    assert "rank 1 is steadily late" in warning
+
+
+def _warn(texts):
+    logging.getLogger("disthooks").addHandler(handler := logging.handlers.BufferingHandler(10))
+    state.current()
+    dist.barrier()
+    for each in texts[dist.get_rank()]:
+        warn_once(each)
+    dist.barrier()
+    state.close(None)
+    return [record.getMessage().removeprefix("disthooks: ") for record in handler.buffer]
+
+
+def test_a_warning_is_printed_once_for_the_job():
+    first, second, third = on_ranks(_warn, 3, [["all"], ["all", "two"], ["all", "two", "one"]])
+    assert first == ["all"] and sorted(second + third) == ["one", "two"] and "one" in third
 
 
 def _late_before_many_layers():
