@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -156,8 +157,30 @@ def python(*args, cwd=None, status=0, **env):
     return result
 
 
-def torchrun(size, *args, **options):
+def _torchrun_main(arguments, cwd, env, outputs):
+    import torch.distributed.run
+
+    for number, path in enumerate(outputs, start=1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), number)
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    torch.distributed.run.main(arguments)
+
+
+def torchrun(size, *args, cwd=None, status=0, **env):
+    """The launcher is a fork, which has torch imported. Its ranks are new interpreters."""
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return python(
-        "-m", "torch.distributed.run", "--nproc-per-node", size, *address, *args, **options
-    )
+    arguments = [str(each) for each in ("--nproc-per-node", size, *address, *args)]
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        job = (arguments, cwd or os.getcwd(), environment(**env), [stdout.name, stderr.name])
+        launcher = ranks._context().Process(target=_torchrun_main, args=job)
+        launcher.start()
+        try:
+            launcher.join(600)
+        finally:
+            launcher.terminate()  # It then ends its ranks.
+            launcher.join()
+        output, errors = stdout.read(), stderr.read()
+    assert launcher.exitcode == status, output + errors
+    return subprocess.CompletedProcess(arguments, status, output, errors)

@@ -14,8 +14,6 @@ import torch
 from torch._inductor import async_compile, codecache
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-from comms.native import compiler
-
 STOCK_INCLUDE = "#include <torch/csrc/inductor/cpp_prefix.h>"
 PREFIX = Path(__file__).with_name("kernel_prefix.h").read_text()
 FLAGS = ["-std=c++20", "-O1", "-ffp-contract=off", "-fopenmp", "-fPIC", "-pipe", "-w"]
@@ -35,7 +33,7 @@ def build(text, suffix, result_suffix, *flags):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not result.exists() and not refusal.exists():
             source.write_text(text)
-            command = [*compiler(), *FLAGS, *flags, source, "-o", partial]
+            command = [torch._inductor.config.cpp.cxx[-1], *FLAGS, *flags, source, "-o", partial]
             outcome = subprocess.run(command, capture_output=True)
             if outcome.returncode:
                 refusal.write_bytes(outcome.stderr)
@@ -56,3 +54,5 @@ class QuickKernels(codecache.CppPythonBindingsCodeCache):
 
 def install():
     async_compile.CppPythonBindingsCodeCache = QuickKernels
+    # Each process would hash Triton's library for its cache keys, which are new in each test.
+    codecache.triton_key = lambda: "any"

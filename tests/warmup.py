@@ -11,6 +11,7 @@ import torch
 import torch.distributed.checkpoint.state_dict
 import torch.distributed.fsdp
 import torch.distributed.optim
+import torch.distributed.run
 import torch.distributed.tensor.experimental
 import torch.distributed.tensor.parallel
 from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
