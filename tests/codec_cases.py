@@ -111,7 +111,7 @@ def ties(dtype, top):
     return torch.stack([torch.full_like(halves, top), *nudged]).to(dtype)
 
 
-def buckets(tallest):
+def buckets(tallest, most=45):
     """Tensors, and the parts that they can be cut in."""
     chance = random.Random(0)
     for dtype in DTYPES:
@@ -124,7 +124,7 @@ def buckets(tallest):
         yield [torch.zeros(shape, dtype=dtype, device="cpu") for shape in ((0,), (2, 0))], 2
         small = [(0,), (1,), (257,), (3, 5), (2, 3, 3, 3), (1, 2, 24), (5, 64)]
         # On a GPU, the many small tensors take two launches.
-        many = chance.choices(small, k=45 if dtype == torch.float32 else 4)
+        many = (small * most)[:most] if dtype == torch.float32 else chance.choices(small, k=4)
         for shapes, parts in (([(tallest, 520)], 1), ([(65, 259), (0, 9), (300,)], 3), (many, 2)):
             whole = [(parts * shape[0], *shape[1:]) for shape in shapes]
             scaled = [torch.randn(s, device="cpu") * 10.0 ** chance.randint(-4, 3) for s in whole]
@@ -155,8 +155,8 @@ def everything(kernels, tensors, parts):
     return [result.cpu() for result in (*results, cut)]
 
 
-def assert_same_bits(kernels, reference, device="cpu", tallest=70):
-    for tensors, parts in buckets(tallest):
+def assert_same_bits(kernels, reference, device="cpu", tallest=70, most=45):
+    for tensors, parts in buckets(tallest, most):
         found = everything(kernels, [tensor.to(device) for tensor in tensors], parts)
         for ours, theirs in zip(found, everything(reference, tensors, parts), strict=True):
             if ours.is_floating_point():  # An overflow may come out as NaN or as an infinity.

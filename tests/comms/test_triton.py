@@ -1,5 +1,6 @@
 """The GPU's kernels, without a GPU. Triton picks its mode on import, so each needs a process."""
 
+import dataclasses
 import json
 import re
 import subprocess
@@ -33,8 +34,13 @@ def in_a_process(function, *args, interpret=True):
 
 
 def gpu_module():
+    from triton.runtime import interpreter
+
     from comms.codecs import gpu, triton_kernels
 
+    # Outside its debug mode, the interpreter computes checks for overflow and then drops them.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     for name, helper in list(vars(triton_kernels).items()):
         # The interpreter would spend most of its time setting itself up again for each helper.
         if name.startswith("_") and hasattr(helper, "rewrite"):
@@ -65,7 +71,11 @@ def interpreted(name):
     gpu._MAX_RUNS = 100  # Some buckets then go in blocks.
     kernels, real = gpu.GpuKernels(CODECS[name]), gpu._fbgemm
     with mock.patch.object(gpu, "_fbgemm", lambda *args: with_mode(AsOnCuda(), real, *args)):
-        assert_same_bits(kernels, CpuKernels(CODECS[name]))
+        # With smaller tables, fewer tensors take two launches. The trial fills a real table.
+        gpu._launches.cache_clear()
+        with mock.patch.object(gpu, "_TABLE_SIZES", (2, 5)):
+            assert_same_bits(kernels, CpuKernels(CODECS[name]), most=8)
+        gpu._launches.cache_clear()
         return choice._checked(kernels, torch.device("cpu"), torch.bfloat16) is kernels
 
 
