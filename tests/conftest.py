@@ -40,6 +40,12 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--require-gpu: {lacking}")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, because many tests wait for a timeout or a late rank."""
+    return len(os.sched_getaffinity(0)) + 1
+
+
 def pytest_ignore_collect(collection_path, config):
     """The GPU tier fails rather than skips. So it runs only when it is asked for, as by name."""
     return (collection_path == ROOT / "tests/gpu" and not config.getoption("--require-gpu")) or None
@@ -47,6 +53,10 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_finish():
     gc.freeze()  # Dynamo and the tests collect garbage often, and need not walk the modules.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton would report its objects as leaks.
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +69,15 @@ def cold_start(monkeypatch):
     monkeypatch.setenv("TEST_CACHE_TAG", tag := uuid.uuid4().hex)
     # As the default, because `patch` does not reach other threads, such as autograd's on a GPU.
     monkeypatch.setattr(torch.compiler.config._config["cache_key_tag"], "env_value_default", tag)
+
+
+@pytest.fixture
+def shared_graphs(monkeypatch):
+    """Forked ranks take turns in Inductor, so that all but the first find a graph in its cache.
+
+    It is for tests that compile much, and check values. A rank that hits the cache runs no pass.
+    """
+    monkeypatch.setenv("TEST_SHARED_GRAPHS", "1")
 
 
 @pytest.fixture

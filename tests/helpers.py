@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import importlib.util
 import logging
 import os
@@ -113,7 +114,23 @@ def assert_same_on_all_ranks(tensor):
     assert torch.equal(mine, first)
 
 
+def _take_turns_in_inductor():
+    from torch._inductor import compile_fx
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    compile_graph = compile_fx._compile_fx_inner
+
+    def in_turn(*args, **options):
+        with open(Path(cache_dir(), f"{os.environ['TEST_CACHE_TAG']}.lock"), "w") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)  # A process may take this kind of lock twice.
+            return compile_graph(*args, **options)
+
+    compile_fx._compile_fx_inner = in_turn
+
+
 def _prepared(function, args, hosts):
+    if "TEST_SHARED_GRAPHS" in os.environ:
+        _take_turns_in_inductor()
     torch.compiler.config.cache_key_tag = os.environ["TEST_CACHE_TAG"]
     torch.set_default_device(device()) if torch.cuda.is_available() else None
     if hosts:

@@ -14,6 +14,7 @@ pytestmark = cpu_only
 @pytest.mark.parametrize(
     ("name", "way"), [("modernbert", "disthooks"), ("resnet", "disthooks"), ("clip", "sharded")]
 )
+@pytest.mark.usefixtures("shared_graphs")
 def test_it_trains_as_it_does_eagerly(name, way):
     assert all(on_ranks(compare, 2, name, way))
 

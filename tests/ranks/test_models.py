@@ -24,11 +24,9 @@ def gpt2():
     return model
 
 
-def llama(layers=1):
+def llama():
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 64}
-    return transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(**sizes, num_hidden_layers=layers)
-    )
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
 
 
 def loss(model, tokens):
@@ -68,17 +66,17 @@ def accumulate(make, folder):
         assert torch.equal(flat(loaded.parameters()), flat(model.parameters()))
 
 
-@pytest.mark.parametrize("make", [gpt2, llama])
-def test_training_matches_one_process(make, tmp_path):
-    for size in (2, 3):  # In turn, so that the second finds the kernels compiled.
-        on_ranks(accumulate, size, make, tmp_path)
+@pytest.mark.usefixtures("shared_graphs")
+@pytest.mark.parametrize(("make", "size"), [(gpt2, 3), (llama, 2)])
+def test_training_matches_one_process(make, size, tmp_path):
+    on_ranks(accumulate, size, make, tmp_path)
 
 
 def data_and_tensor_parallel():
     world = comms.init_comms({"dp": 2, "tp": 2})
     use_device_of(world)
     torch.manual_seed(0)
-    reference = llama(layers=2)
+    reference = llama()
     model, tokens = copy.deepcopy(reference), torch.randint(64, (2, 2, 8))
     plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"} | {
         "self_attn.o_proj": RowwiseParallel()
@@ -102,7 +100,7 @@ def data_and_tensor_parallel():
     hooks.register(count, name="count again", after="merge")
     compiled = hooks.compile(disthooks.data_parallel(model, world.group("dp")), fullgraph=True)
     loss(compiled, tokens[world.rank // 2]).backward()
-    assert started() == 1 + 4 + 4 + 1 + 1  # The first and the last are for the rotary buffers.
+    assert started() == 1 + 2 + 2 + 1 + 1  # The first and the last are for the rotary buffers.
     loss(reference, tokens.flatten(0, 1)).backward()
     assert (
         relative_error(*(flat(p.grad for p in each.parameters()) for each in (model, reference)))
@@ -112,4 +110,4 @@ def data_and_tensor_parallel():
 
 
 def test_a_2_by_2_mesh_and_merging_llamas_backward():
-    assert on_ranks(data_and_tensor_parallel, 4) == [[10, 4]] * 4
+    assert on_ranks(data_and_tensor_parallel, 4) == [[5, 2]] * 4

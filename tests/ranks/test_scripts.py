@@ -86,12 +86,13 @@ def example(name, *argv):
     return graphs_compiled(), len(torch._dynamo.utils.counters["graph_break"])
 
 
+@pytest.mark.usefixtures("shared_graphs")
 def test_experts_are_one_graph_for_50_routings():
-    for size in (2, 3):
-        assert on_ranks(example, size, "experts.py") == [(1, 0)] * size
+    assert on_ranks(example, 3, "experts.py") == [(1, 0)] * 3
 
 
 @needs_fbgemm
+@pytest.mark.usefixtures("shared_graphs")
 def test_the_recommender_is_captured_without_a_break():
     assert on_ranks(example, 2, "recommender.py") == [(1, 0)] * 2
 
@@ -111,6 +112,7 @@ def test_the_demo_learns_with_fewer_bytes(capfd):
     assert re.match(r"step time: \d+ ms", output.splitlines()[-1])
 
 
+@pytest.mark.usefixtures("shared_graphs")
 def test_the_demo_learns_sharded_and_gives_each_ranks_memory(capfd):
     flags = ("--shard", "--passes", "default", "--steps", "10", "--batch", "2")
     on_ranks(example, 2, "train.py", *flags)

@@ -84,6 +84,7 @@ def selective(how, folder):
 
 
 @pytest.mark.parametrize(("how", "size"), [("nonzero", 2), ("mask", 3), ("item", 2), ("tolist", 2)])
+@pytest.mark.usefixtures("shared_graphs")
 def test_data_dependent_sizes(how, size, tmp_path):
     on_ranks(selective, size, how, tmp_path)
 

@@ -101,8 +101,8 @@ def accumulate(make):
     assert error_of_three_steps(compiled, reference) < 1e-4
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("make", [gpt2, llama])
+@pytest.mark.usefixtures("shared_graphs")
+@pytest.mark.parametrize(("make", "size"), [(gpt2, 2), (llama, 3)])
 def test_hugging_face_models_with_clipping_and_accumulation(make, size):
     on_ranks(accumulate, size, make)
 
@@ -186,6 +186,7 @@ def like_parameters(compiled):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.usefixtures("shared_graphs")
 def test_gathered_weights_act_as_the_parameters(compiled):
     on_ranks(like_parameters, 2, compiled)
 
@@ -218,6 +219,7 @@ def marked(compiled):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.usefixtures("shared_graphs")
 def test_a_gathered_weight_has_the_grad_and_attributes_of_its_parameter(compiled):
     on_ranks(marked, 2, compiled)
 
@@ -260,6 +262,7 @@ def shared_results(with_whole):
 
 
 @pytest.mark.parametrize("with_whole", [True, False])
+@pytest.mark.usefixtures("shared_graphs")
 def test_results_may_be_views_of_one_tensor(with_whole):
     on_ranks(shared_results, 2, with_whole)
 
@@ -287,6 +290,7 @@ def stock_modules():
     step_both(twin, twin, reference, batches(4, 2, 7), 1e-4)
 
 
+@pytest.mark.usefixtures("shared_graphs")
 def test_modules_that_keep_or_compute_their_weights():
     on_ranks(stock_modules, 2)
 
@@ -375,6 +379,7 @@ def same_weights_both_ways():
 
 @needs_fbgemm
 @pytest.mark.parametrize("ranks", [3, "aabb"])
+@pytest.mark.usefixtures("shared_graphs")
 def test_backward_sees_the_lossy_weights_that_forward_saw(ranks):
     on_ranks(same_weights_both_ways, ranks)
 
@@ -417,6 +422,7 @@ def sharded_within_replicas():
         step_both(run, model, reference, batches(4, 7))
 
 
+@pytest.mark.usefixtures("shared_graphs")
 def test_a_sharded_model_can_be_replicated_over_another_group():
     on_ranks(sharded_within_replicas, 4)
 

@@ -73,6 +73,7 @@ def resume(folder):
     return saved.cpu()
 
 
+@pytest.mark.usefixtures("shared_graphs")
 def test_a_checkpoint_of_3_ranks_resumes_on_2_and_under_fsdp_and_loads_plainly(tmp_path):
     on_ranks(save, 3, tmp_path / "saved")
     expected, _ = on_ranks(resume, 2, tmp_path / "saved")
@@ -205,6 +206,7 @@ def buffers_like_ddp(how):
 @pytest.mark.parametrize(
     ("ranks", "how"), [(3, "a copy"), ("ab", "compiled"), (2, "inside a graph")]
 )
+@pytest.mark.usefixtures("shared_graphs")
 def test_buffers_follow_the_rule_of_ddp(ranks, how):
     on_ranks(buffers_like_ddp, ranks, how)
 
@@ -222,6 +224,7 @@ def buffers_twice_in_a_graph():
         sum(losses).backward()
 
 
+@pytest.mark.usefixtures("shared_graphs")
 def test_buffers_are_broadcast_between_two_calls_in_one_graph():
     on_ranks(buffers_twice_in_a_graph, 2)
 
@@ -275,6 +278,7 @@ def update_by_hand():
         model[0].up.weight.data = reference[0].up.weight.data
 
 
+@pytest.mark.usefixtures("shared_graphs")
 def test_assigning_to_data_changes_the_values():
     on_ranks(update_by_hand, 3)
 
