@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import importlib.util
 import logging
 import os
@@ -6,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -124,7 +126,23 @@ def assert_same_on_all_ranks(tensor):
     assert torch.equal(mine, first)
 
 
+def _take_turns_in_inductor():
+    from torch._inductor import compile_fx
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    compile_graph = compile_fx._compile_fx_inner
+
+    def in_turn(*args, **options):
+        with open(Path(cache_dir(), f"{os.environ['TEST_CACHE_TAG']}.lock"), "w") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)  # A process may take this kind of lock twice.
+            return compile_graph(*args, **options)
+
+    compile_fx._compile_fx_inner = in_turn
+
+
 def _prepared(function, args, hosts):
+    if "TEST_SHARED_GRAPHS" in os.environ:
+        _take_turns_in_inductor()
     torch.compiler.config.cache_key_tag = os.environ["TEST_CACHE_TAG"]
     torch.set_default_device(device()) if torch.cuda.is_available() else None
     if hosts:
@@ -168,8 +186,30 @@ def python(*args, cwd=None, status=0, **env):
     return result
 
 
-def torchrun(size, *args, **options):
+def _torchrun_main(arguments, cwd, env, outputs):
+    import torch.distributed.run
+
+    for number, path in enumerate(outputs, start=1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), number)
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    torch.distributed.run.main(arguments)
+
+
+def torchrun(size, *args, cwd=None, status=0, **env):
+    """The launcher is a fork, which has torch imported. Its ranks are new interpreters."""
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return python(
-        "-m", "torch.distributed.run", "--nproc-per-node", size, *address, *args, **options
-    )
+    arguments = [str(each) for each in ("--nproc-per-node", size, *address, *args)]
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        job = (arguments, cwd or os.getcwd(), environment(**env), [stdout.name, stderr.name])
+        launcher = ranks._context().Process(target=_torchrun_main, args=job)
+        launcher.start()
+        try:
+            launcher.join(600)
+        finally:
+            launcher.terminate()  # It then ends its ranks.
+            launcher.join()
+        output, errors = stdout.read(), stderr.read()
+    assert launcher.exitcode == status, output + errors
+    return subprocess.CompletedProcess(arguments, status, output, errors)
