@@ -1,22 +1,18 @@
 """Times each workload against its floor: the same compiled step without its communication."""
 
 import argparse
-import contextlib
+import importlib.util
 import json
 import os
 import platform
 import re
-import shutil
-import socket
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench import link, results
+from bench import link, results, teams
 
 
 class Row(NamedTuple):
@@ -28,6 +24,13 @@ class Row(NamedTuple):
     width: int | None = None  # in place of the workload's own
     profiled: bool = False  # The row also gives the time that `report` says was blocked.
     rounds: int = 1  # times the usual number, to resolve a small difference
+    module: str = "library"  # Its `cases` are what the ranks run.
+    teams: tuple[str, ...] = ("stock", "library")  # The first gives the values that all must match.
+
+
+def _job_only(*fields: Any, **named: Any) -> Row:
+    """A row with no stock baseline to time."""
+    return Row(*fields, **named)._replace(teams=("library",))
 
 
 ROWS = {
@@ -45,7 +48,7 @@ ROWS = {
     "llama": Row("Llama, data parallel", "llama"),
     "sharded": Row("Sharded data parallel", "sharded"),
     "sharded-slow": Row("Sharded data parallel, 1 Gbit/s", "sharded", mbits=1000, codec="int8"),
-    **{f"memory-{n}": Row(f"Peak memory, {n} ranks", "memory", n) for n in (2, 4)},
+    **{f"memory-{n}": _job_only(f"Peak memory, {n} ranks", "memory", n) for n in (2, 4)},
     "experts": Row("Experts", "experts"),
     "experts-slow": Row("Experts, 1 Gbit/s", "experts", mbits=1000, codec="int8"),
     "recommender": Row("Recommender", "recommender"),
@@ -54,63 +57,79 @@ ROWS = {
     "dp-4": Row("Data parallel, 4 ranks", "data_parallel", ranks=4),
     "dp-hosts": Row("Data parallel, 2 x 2, 1 Gbit/s", "data_parallel", 4, 1000, "int8"),
     "dp-hosts-exact": Row("Data parallel, 2 x 2, 1 Gbit/s, exact", "data_parallel", 4, 1000),
-    "auto": Row("codec=auto, one host", "codecs"),
-    "auto-100m": Row("codec=auto, 2 x 2, 100 Mbit/s", "codecs", 4, 100),
-    "auto-1g": Row("codec=auto, 2 x 2, 1 Gbit/s", "codecs", 4, 1000),
-    "auto-10g": Row("codec=auto, 2 x 2, 10 Gbit/s", "codecs", 4, 10_000),
-    **{f"bytes-{n}": Row(f"Bytes, {n} ranks a host", "bytes", 2 * n, 1000) for n in (2, 3, 4)},
-    "watch-decode": Row("The cost of watching, decode", "watched_decode", rounds=10),
-    "watch-decode-slow": Row(
+    "auto": _job_only("codec=auto, one host", "codecs"),
+    "auto-100m": _job_only("codec=auto, 2 x 2, 100 Mbit/s", "codecs", 4, 100),
+    "auto-1g": _job_only("codec=auto, 2 x 2, 1 Gbit/s", "codecs", 4, 1000),
+    "auto-10g": _job_only("codec=auto, 2 x 2, 10 Gbit/s", "codecs", 4, 10_000),
+    **{
+        f"bytes-{n}": _job_only(f"Bytes, {n} ranks a host", "bytes", 2 * n, 1000) for n in (2, 3, 4)
+    },
+    "watch-decode": _job_only("The cost of watching, decode", "watched_decode", rounds=10),
+    "watch-decode-slow": _job_only(
         "The cost of watching, decode, 1 Gbit/s", "watched_decode", 2, 1000, rounds=10
     ),
-    "watch-dp": Row("The cost of watching, data parallel", "watched_training", rounds=5),
+    "watch-dp": _job_only("The cost of watching, data parallel", "watched_training", rounds=5),
     "blocked-plain": Row("Blocked time, 1 Gbit/s, no passes", "plain", mbits=1000, profiled=True),
     "blocked": Row("Blocked time, 1 Gbit/s, default", "default", mbits=1000, profiled=True),
-    "none": Row("No collectives", "no_collectives"),
-    "all-reduce": Row("All-reduce alone", "all_reduce"),
+    "none": _job_only("No collectives", "no_collectives"),
+    "all-reduce": Row(
+        "All-reduce alone", "all_reduce", module="all_reduce", teams=("MPICH", "library")
+    ),
+    "deepspeed": Row(
+        "All-reduce alone, beside DeepSpeed's",
+        "deepspeed",
+        module="all_reduce",
+        teams=("DeepSpeed", "library", "run"),
+    ),
+    "gloo-left": Row("Unchanged scripts", "gloo_left", module="scripts", teams=("stock", "run")),
+    "decode-eager": Row(
+        "Uncompiled decode", "eager_decode", rounds=2, module="scripts", teams=("stock", "run")
+    ),
+    "watch-call": Row(
+        "The cost of watching a call that Gloo carries",
+        "watched_calls",
+        module="scripts",
+        teams=("stock", "run --no-attach"),
+    ),
 }
 
 
-def run_row(row: Row, rounds: int, width: int | None, cuda: bool) -> Any:
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        output = Path(folder, "result.json")
-        job = {"workload": row.workload, "width": width, "output": str(output)}
-        job |= {"codec": row.codec, "rounds": rounds * row.rounds}
-        command = [sys.executable, "-m", "bench.rank", json.dumps(job)]
-        # Batch scheduling stops Gloo's threads from preempting each other, and is Gloo at its best.
-        batch = ["chrt", "-b", "0"] if shutil.which("chrt") else []
-        env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
-        env |= {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(_free_port()),
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
+def run_row(row: Row, rounds: int, width: int | None, cuda: bool, data: dict[str, Any]) -> None:
+    """Prints the row's tables, and adds its figures to `data`."""
+    with tempfile.TemporaryDirectory() as folder:
+        env = {"DISTHOOKS_PROFILE": folder if row.profiled else "", "BENCH_SCRATCH": folder}
         env |= {} if cuda else {"CUDA_VISIBLE_DEVICES": ""}
-        env |= {"DISTHOOKS_PROFILE": folder if row.profiled else "", "BENCH_SCRATCH": folder}
         if row.workload == "memory":  # Otherwise malloc keeps what tensors have freed.
             env["MALLOC_MMAP_THRESHOLD_"] = "65536"
-        prefixes: list[list[str]] = [[]] * row.ranks
-        if row.mbits:
-            hosts = stack.enter_context(link.slow_link(row.mbits))
-            prefixes = [hosts[2 * rank // row.ranks] for rank in range(row.ranks)]
-            env |= {"MASTER_ADDR": link.ADDRESSES[0], "GLOO_SOCKET_IFNAME": link.INTERFACE}
-        if row.workload == "all_reduce":
-            mpiexec = str(Path(sys.executable).with_name("mpiexec"))
-            launcher = [mpiexec, "-launcher", "fork", "-hosts", "localhost", "-n", str(row.ranks)]
-            _run_all([([*batch, *launcher, *command], env)])
-        else:
-            places = [
-                {"RANK": str(r), "LOCAL_RANK": str(r), "WORLD_SIZE": str(row.ranks)}
-                for r in range(row.ranks)
-            ]
-            _run_all(
-                [
-                    ([*prefix, *batch, *command], env | at)
-                    for prefix, at in zip(prefixes, places, strict=True)
-                ]
-            )
-        measured = json.loads(output.read_text())
-        return measured | {"blocked": _blocked_seconds(folder)} if row.profiled else measured
+        job = row._asdict() | {"width": width, "scratch": folder, "environment": env}
+        cases = teams.measure(row.teams, job, row.mbits, rounds * row.rounds)
+        _show(row, cases, data)
+        if row.profiled:
+            ours = cases[""]["library"]
+            data[row.title] = results.blocked_beside_measured(ours, _blocked_seconds(folder))
+            print(f"  {data[row.title]}")
+
+
+def _show(row: Row, cases: teams.Cases, data: dict[str, Any]) -> None:
+    print(f"\n{row.title}")
+    if row.module == "all_reduce":
+        data[row.title] = results.summarize_sizes(cases)
+        print(results.columns(data[row.title]))
+    elif row.workload == "gloo_left":
+        data[row.title] = results.summarize_scripts(cases)
+        print(results.columns(data[row.title]))
+    elif row.workload == "watched_calls":
+        data[row.title] = results.summarize_watching(cases)
+        print("\n\n".join(map(results.columns, data[row.title].values())))
+    elif row.workload in ("bytes", "memory"):
+        data[row.title] = cases[""]["library"].facts[0]
+        table = results.bytes_table if row.workload == "bytes" else results.memory_table
+        print(table(data[row.title]))
+    else:
+        for name, case in cases.items():
+            title = f"{row.title}, {name}" if name else row.title
+            data["rows"][title] = results.summarize(case)
+            print(f"\n{title}\n" if name else "", results.table(data["rows"][title]), sep="")
 
 
 def _blocked_seconds(profile: str) -> float:
@@ -118,28 +137,6 @@ def _blocked_seconds(profile: str) -> float:
         [sys.executable, "-m", "disthooks", "report", profile], text=True
     )
     return float(re.findall(r"([\d,.]+) ms in a step", report)[0].replace(",", "")) / 1e3
-
-
-def _run_all(commands: Sequence[tuple[list[str], dict[str, str]]]) -> None:
-    with tempfile.TemporaryFile("w+") as log:
-        processes = [
-            subprocess.Popen(command, env=env, stdout=log, stderr=log) for command, env in commands
-        ]
-        try:
-            while None in (codes := [process.poll() for process in processes]) and not any(codes):
-                time.sleep(1)
-        finally:
-            for process in processes:
-                process.kill()
-                process.wait()
-        if any(codes):
-            log.seek(0)
-            raise SystemExit(f"a rank failed:\n{log.read()[-6000:]}")
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 def main() -> None:
@@ -157,31 +154,19 @@ def main() -> None:
     on_gpus = [
         name
         for name, row in ROWS.items()
-        if row.ranks == 2 and not row.mbits and name != "all-reduce"
+        if row.ranks == 2 and not row.mbits and row.module == "library"
     ]
     args.out.mkdir(parents=True, exist_ok=True)
     data: dict[str, Any] = {"machine": f"{platform.machine()}, {os.cpu_count()} cores", "rows": {}}
     for row in (ROWS[name] for name in args.rows or (on_gpus if args.cuda else ROWS)):
-        try:
-            measured = run_row(row, args.rounds, args.width or row.width, args.cuda)
-        except link.NoLink as reason:
-            print(f"\n{row.title}: NOT RUN, {reason}", flush=True)
+        if "DeepSpeed" in row.teams and not importlib.util.find_spec("deepspeed"):
+            print(f"\n{row.title}: NOT RUN, DeepSpeed is not installed: pip install deepspeed")
             continue
-        if row.workload == "all_reduce":
-            data["all_reduce"] = results.summarize_sizes(measured)
-            print(f"\n{row.title}\n{results.sizes_table(data['all_reduce'])}", flush=True)
-        elif row.workload == "bytes":
-            data[row.title] = measured
-            print(f"\n{row.title}\n{results.bytes_table(measured)}", flush=True)
-        elif row.workload == "memory":
-            data[row.title] = measured
-            print(f"\n{row.title}\n{results.memory_table(measured)}", flush=True)
-        else:
-            data["rows"][row.title] = results.summarize(measured)
-            print(f"\n{row.title}\n{results.table(data['rows'][row.title])}", flush=True)
-        if row.profiled:
-            data[row.title] = results.blocked_beside_measured(measured)
-            print(f"  {data[row.title]}", flush=True)
+        try:
+            run_row(row, args.rounds, args.width or row.width, args.cuda, data)
+        except link.NoLink as reason:
+            print(f"\n{row.title}: NOT RUN, {reason}")
+        sys.stdout.flush()
         (args.out / "results.json").write_text(json.dumps(data, indent=1))
     results.chart(data["rows"], args.out / "chart.svg")
     print(f"\nThe figures and the chart are in {args.out}")

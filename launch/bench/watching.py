@@ -1,6 +1,7 @@
 """Workloads for what it costs to watch a job, and for how true its profile is."""
 
 import copy
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,8 @@ from torch import nn
 
 import comms
 import disthooks
-from bench.workloads import Step, Variants, blocks, local_input, training
+from bench.case import Step
+from bench.workloads import Variants, blocks, local_input, training, training_each
 
 
 def _three_ways(make: Callable[[disthooks.HookRegistry, Any], Step]) -> Variants:
@@ -22,14 +24,19 @@ def _three_ways(make: Callable[[disthooks.HookRegistry, Any], Step]) -> Variants
 
     Each variant has a group of its own, since a group's first collective decides if it is profiled.
     """
-    steps = {}
-    for name in ("floor", "always on", "profiled"):
-        hooks = disthooks.HookRegistry(check_ranks=name != "floor")
-        folder = os.environ["BENCH_SCRATCH"] if name == "profiled" else ""
+
+    def variant(check_ranks: bool, folder: str) -> Step:
+        hooks = disthooks.HookRegistry(check_ranks=check_ranks)
         with mock.patch.dict(os.environ, DISTHOOKS_PROFILE=folder):
-            steps[name] = make(hooks, dist.new_group())
-            steps[name]()
-    return steps
+            step = make(hooks, dist.new_group())
+            step()
+        return step
+
+    return {
+        "floor": functools.partial(variant, False, ""),
+        "disthooks, always on": functools.partial(variant, True, ""),
+        "disthooks, profiled": functools.partial(variant, True, os.environ["BENCH_SCRATCH"]),
+    }
 
 
 def _sharing_weights(model: nn.Module) -> Any:
@@ -61,10 +68,14 @@ def watched_training(world: comms.World, codec: str | None, width: int = 384) ->
 
 def _beside_floor(passes: str, world: comms.World, codec: str | None, width: int = 384) -> Variants:
     model, x = blocks(world, width), local_input(world, 2, 64, width)
-    ours = disthooks.HookRegistry(passes).compile(disthooks.data_parallel(copy.deepcopy(model)))
-    stock = torch.compile(nn.parallel.DistributedDataParallel(copy.deepcopy(model)))
-    models = {"floor": torch.compile(model), "DDP": stock, "profiled": ours}
-    return {name: training(each, x) for name, each in models.items()}
+    models = {
+        "floor": lambda: torch.compile(model),
+        "DDP": lambda: torch.compile(nn.parallel.DistributedDataParallel(copy.deepcopy(model))),
+        "disthooks, profiled": lambda: disthooks.HookRegistry(passes).compile(
+            disthooks.data_parallel(copy.deepcopy(model))
+        ),
+    }
+    return training_each(models, x)
 
 
 WORKLOADS: dict[str, Callable[..., Variants]] = {

@@ -1,4 +1,7 @@
-"""Each workload gives one step function for each variant. `floor` has no communication."""
+"""Each workload gives a function for each variant, which makes its step.
+
+`floor` has no communication. The variants that start a job have names that begin with `disthooks`.
+"""
 
 import copy
 import functools
@@ -19,9 +22,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import comms
 import disthooks
+from bench.case import Step
 
-Step = Callable[[], list[Tensor]]  # returns what must be equal between the variants
-Variants = dict[str, Step]
+Variants = dict[str, Callable[[], Step]]
+Models = dict[str, Callable[[], Any]]
 
 
 def _everyone() -> Any:
@@ -50,6 +54,13 @@ def training(model: Any, *inputs: Any) -> Step:
     return step
 
 
+def training_each(models: Models, *inputs: Any) -> Variants:
+    return {
+        name: functools.partial(lambda make: training(make(), *inputs), each)
+        for name, each in models.items()
+    }
+
+
 def local_input(world: comms.World, *shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(world.rank)).to(world.device)
 
@@ -63,17 +74,21 @@ def _tensor_parallel(
     model = copy.deepcopy(alone, {id(parameter): parameter for parameter in alone.parameters()})
     for block in model:
         block.combine = lambda share: collectives.all_reduce(share, "sum", _everyone())  # type: ignore[assignment]
-    variants = {
-        "floor": torch.compile(alone),
-        "torch.compile": torch.compile(model),
-        "disthooks": hooked(model, codec),
+
+    def inference(compiled: Any) -> Step:
+        return torch.no_grad()(lambda: [compiled(x)])
+
+    def ours(*passes: Any) -> Step:
+        return inference(hooked(model, codec, *passes))
+
+    variants: Variants = {
+        "floor": lambda: inference(torch.compile(alone)),
+        "torch.compile": lambda: inference(torch.compile(model)),
+        "disthooks": ours,
     }
     for name, passes in more_passes.items():
-        variants[f"disthooks, {name}"] = hooked(model, codec, *passes)
-    return {
-        name: torch.no_grad()(functools.partial(lambda m: [m(x)], each))
-        for name, each in variants.items()
-    }
+        variants[f"disthooks, {name}"] = functools.partial(ours, *passes)
+    return variants
 
 
 def decode(world: comms.World, codec: str | None, width: int = 512) -> Variants:
@@ -118,23 +133,30 @@ def replicated(model: nn.Module, x: Tensor, codec: str | None) -> Variants:
             wrapped.register_comm_hook(*hook)
         return torch.compile(wrapped)
 
-    averaged = Reparametrized(copy.deepcopy(model), _Averaged.apply)
-    variants = {
-        "floor": torch.compile(copy.deepcopy(model)),
-        "DDP": ddp(25),
-        "DDP, 4 MB buckets": ddp(4),
-        "Inductor's bucketing": torch.compile(averaged, options={"bucket_all_reduces_fx": "all"}),
-        "disthooks": hooked(disthooks.data_parallel(copy.deepcopy(model)), codec),
-        "disthooks, DDP hook": ddp(4, *comms.ddp_hook(codec)),
-    }
-    if codec:
-        variants["DDP, fp16 hook"] = ddp(4, None, fp16_compress_hook)
+    def bucketed() -> Any:
+        averaged = Reparametrized(copy.deepcopy(model), _Averaged.apply)
+        return torch.compile(averaged, options={"bucket_all_reduces_fx": "all"})
+
+    def power_sgd() -> Step:
         # One bucket: on Gloo, the hook's steps for several can pair up wrongly.
-        variants["DDP, PowerSGD"] = ddp(1000, PowerSGDState(None, 4, 2), powerSGD_hook)
-    steps = {name: training(each, x) for name, each in variants.items()}
-    for _ in range(2 if codec else 0):  # It is exact in its first two steps.
-        steps["DDP, PowerSGD"]()
-    return steps
+        step = training(ddp(1000, PowerSGDState(None, 4, 2), powerSGD_hook), x)
+        for _ in range(2):  # It is exact in its first two steps.
+            step()
+        return step
+
+    models: Models = {
+        "floor": lambda: torch.compile(copy.deepcopy(model)),
+        "DDP": lambda: ddp(25),
+        "DDP, 4 MB buckets": lambda: ddp(4),
+        "Inductor's bucketing": bucketed,
+        "disthooks": lambda: hooked(disthooks.data_parallel(copy.deepcopy(model)), codec),
+        "disthooks, DDP hook": lambda: ddp(4, *comms.ddp_hook(codec)),
+    }
+    variants = training_each(models, x)
+    if codec:
+        variants["DDP, fp16 hook"] = lambda: training(ddp(4, None, fp16_compress_hook), x)
+        variants["DDP, PowerSGD"] = power_sgd
+    return variants
 
 
 def blocks(world: comms.World, width: int, depth: int = 4) -> nn.Module:
@@ -149,11 +171,14 @@ def data_parallel(world: comms.World, codec: str | None, width: int = 384) -> Va
 def codecs(world: comms.World, codec: str | None, width: int = 384) -> Variants:
     """The same, for `codec=auto` beside the two that it chooses from."""
     model, x = blocks(world, width), local_input(world, 2, 64, width)
-    variants = {"floor": torch.compile(copy.deepcopy(model))}
+
+    def ours(each: str | None) -> Any:
+        return hooked(disthooks.data_parallel(copy.deepcopy(model)), each)
+
+    models: Models = {"floor": lambda: torch.compile(copy.deepcopy(model))}
     for each in (None, "int8", "auto"):
-        replica = disthooks.data_parallel(copy.deepcopy(model))
-        variants[f"disthooks, {each or 'exact'}"] = hooked(replica, each)
-    return {name: training(each, x) for name, each in variants.items()}
+        models[f"disthooks, {each or 'exact'}"] = functools.partial(ours, each)
+    return training_each(models, x)
 
 
 class _CausalLoss(nn.Module):
@@ -187,13 +212,16 @@ def by_block(model: nn.Module, mesh: Any = None) -> Any:
 def sharded(world: comms.World, codec: str | None, width: int = 384) -> Variants:
     """The same blocks, sharded. Every variant frees its weights and gathers them again."""
     model, x = blocks(world, width), local_input(world, 2, 64, width)
-    variants = {
-        "floor": torch.compile(model),
-        "FSDP2": by_block(model, world.mesh),
-        "disthooks, FSDP2 under run": registry(codec).attach(by_block(model, world.mesh)),
-        "disthooks": hooked(disthooks.data_parallel(copy.deepcopy(model), shard=True), codec),
+    make = functools.partial(by_block, model, world.mesh)
+    models: Models = {
+        "floor": lambda: torch.compile(model),
+        "FSDP2": make,
+        "disthooks, FSDP2 under run": lambda: registry(codec).attach(make()),
+        "disthooks": lambda: hooked(
+            disthooks.data_parallel(copy.deepcopy(model), shard=True), codec
+        ),
     }
-    return {name: training(each, x) for name, each in variants.items()}
+    return training_each(models, x)
 
 
 def stock_ddp(world: comms.World, codec: str | None, width: int = 384) -> Variants:
@@ -206,38 +234,41 @@ def stock_ddp(world: comms.World, codec: str | None, width: int = 384) -> Varian
     def make() -> Any:
         return DistributedDataParallel(torch.compile(copy.deepcopy(model)))
 
-    variants = {
-        "floor": torch.compile(model),
-        "DDP": make(),
-        "disthooks": registry(codec).attach(make()),
+    def halved() -> Any:
+        (wrapped := make()).register_comm_hook(None, fp16_compress_hook)
+        return wrapped
+
+    models: Models = {
+        "floor": lambda: torch.compile(model),
+        "DDP": make,
+        "disthooks": lambda: registry(codec).attach(make()),
     }
-    if codec:
-        variants["DDP, fp16 hook"] = halved = make()
-        halved.register_comm_hook(None, fp16_compress_hook)
-    return {name: training(each, x) for name, each in variants.items()}
+    return training_each(models | ({"DDP, fp16 hook": halved} if codec else {}), x)
 
 
 def stock_fsdp(world: comms.World, codec: str | None, width: int = 384) -> Variants:
     """The same blocks, each compiled and sharded by FSDP2."""
     model, x = blocks(world, width), local_input(world, 2, 64, width)
     make = functools.partial(by_block, model, world.mesh)
-    variants = {
-        "floor": by_block(model),
-        "FSDP2": make(),
-        "disthooks": registry(codec).attach(make()),
+    models: Models = {
+        "floor": lambda: by_block(model),
+        "FSDP2": make,
+        "disthooks": lambda: registry(codec).attach(make()),
     }
     if codec:
         both = f"default,compress:codec={codec}:phase=forward,compress:codec={codec}"
-        variants[f"disthooks, {codec} weights too"] = disthooks.HookRegistry(both).attach(make())
-    return {name: training(each, x) for name, each in variants.items()}
+        models[f"disthooks, {codec} weights too"] = lambda: disthooks.HookRegistry(both).attach(
+            make()
+        )
+    return training_each(models, x)
 
 
 def no_collectives(world: comms.World, codec: str | None, width: int = 384) -> Variants:
     """The same blocks, with nothing for a pass to do."""
     model, x = blocks(world, width), local_input(world, 2, 64, width)
     return {
-        "floor": training(torch.compile(model), x),
-        "disthooks": training(hooked(model, codec), x),
+        "floor": lambda: training(torch.compile(model), x),
+        "disthooks": lambda: training(hooked(model, codec), x),
     }
 
 
@@ -260,11 +291,11 @@ def _exchanging(model: Any, replica: str, codec: str | None, *inputs: Any) -> Va
     alone = variant(lambda part: part)
     alone.exchange = lambda rows, *splits: rows
     return {
-        "floor": _capturing(training(torch.compile(alone), *inputs)),
-        "torch.compile": stock(False),
-        "torch.compile, one graph": stock(True),
-        "Inductor's bucketing": stock(True, bucket_all_reduces_fx="all"),
-        "disthooks": training(hooked(variant(disthooks.data_parallel), codec), *inputs),
+        "floor": lambda: _capturing(training(torch.compile(alone), *inputs)),
+        "torch.compile": lambda: stock(False),
+        "torch.compile, one graph": lambda: stock(True),
+        "Inductor's bucketing": lambda: stock(True, bucket_all_reduces_fx="all"),
+        "disthooks": lambda: training(hooked(variant(disthooks.data_parallel), codec), *inputs),
     }
 
 
