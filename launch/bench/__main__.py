@@ -9,13 +9,15 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from bench import link, results, teams
 
 
-class Row(NamedTuple):
+@dataclass(frozen=True)
+class Row:
     title: str
     workload: str
     ranks: int = 2
@@ -30,7 +32,7 @@ class Row(NamedTuple):
 
 def _job_only(*fields: Any, **named: Any) -> Row:
     """A row with no stock baseline to time."""
-    return Row(*fields, **named)._replace(teams=("library",))
+    return replace(Row(*fields, **named), teams=("library",))
 
 
 ROWS = {
@@ -101,7 +103,7 @@ def run_row(row: Row, rounds: int, width: int | None, cuda: bool, data: dict[str
         env |= {} if cuda else {"CUDA_VISIBLE_DEVICES": ""}
         if row.workload == "memory":  # Otherwise malloc keeps what tensors have freed.
             env["MALLOC_MMAP_THRESHOLD_"] = "65536"
-        job = row._asdict() | {"width": width, "scratch": folder, "environment": env}
+        job = asdict(row) | {"width": width, "scratch": folder, "environment": env}
         cases = teams.measure(row.teams, job, row.mbits, rounds * row.rounds)
         _show(row, cases, data)
         if row.profiled:

@@ -101,7 +101,8 @@ def _counted(job: dict[str, Any], title: str) -> Case:
     for _ in range(3):
         found = values(step)
     checked_error(title, found, reference(job["scratch"], title, found))
-    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+    all_threads = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+    with profile(activities=[ProfilerActivity.CPU], experimental_config=all_threads) as profiler:
         for _ in range(_COUNTED_STEPS):
             step()
     count = sum(event.name.startswith("gloo:") for event in profiler.events() or ())
