@@ -4,11 +4,11 @@ Importing this package registers `torch.ops.comms`, which is all that an exporte
 """
 
 from comms.codecs import codec_dtypes
-from comms.dispatch import ops  # noqa: F401
+from comms.dispatch import ops
 from comms.dispatch.eager import all_reduce
 from comms.errors import PeerError, RankMismatchError
 from comms.job.world import World, init_comms
-from comms.training import retired, shards  # noqa: F401
+from comms.training import shards  # noqa: F401
 from comms.training.ddp import ddp_hook
 
 __all__ = [
@@ -20,3 +20,12 @@ __all__ = [
     "ddp_hook",
     "init_comms",
 ]
+
+# Stored programs name this identity: a strict `torch.export` of a `data_parallel` model once put it
+# on each parameter. PyTorch reads those files itself, so we cannot migrate them.
+ops.library.define(
+    "parameter(Tensor(a) parameter, str name, str group, bool accumulates) -> Tensor(a)"
+)
+ops.library.impl(
+    "parameter", lambda weight, *_: weight.view_as(weight), "CompositeImplicitAutograd"
+)

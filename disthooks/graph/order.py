@@ -10,7 +10,6 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from comms.dispatch import ops
-from comms.training import retired
 from disthooks.compat import tracing
 from disthooks.graph import values
 from disthooks.graph.collectives import STARTS, WAITS, Collective, Groups, recognize
@@ -29,7 +28,7 @@ def communicates(node: Node) -> bool:
 
 def has_effect(node: Node) -> bool:
     """It mutates, communicates, or has an effect that we know nothing about."""
-    if node.op != "call_function" or node.target in (ops.GRADIENT, retired.ADD_ACCUMULATED):
+    if node.op != "call_function" or node.target is ops.GRADIENT:
         return False
     if tracing.is_higher_order(node.target):
         owner = node.graph.owning_module

@@ -21,6 +21,8 @@ from disthooks.graph.values import State
 _NAMED = (torch.dtype, torch.memory_format, torch.layout)
 _MODULES = {"operator": operator, "math": math, "torch": torch, "builtins": builtins}
 _SAFE_BUILTINS = ("max", "min", "round", "abs")
+# Dumps of format 1 may name these ops, which no longer exist. Each passed its first argument on.
+_REMOVED_OPS = ("comms.add_accumulated.default", "comms.gradient_of.default")
 
 
 def to_json(states: dict[Node, State]) -> list[dict[str, Any]]:
@@ -95,28 +97,34 @@ def can_run(nodes: list[dict[str, Any]]) -> bool:
 
 def from_json(nodes: list[dict[str, Any]]) -> GraphModule:
     """An op that this process lacks becomes a stand-in, which passes can move but not run."""
-    module, reader = GraphModule(torch.nn.Module(), Graph()), _Reader()
+    module, decoder = GraphModule(torch.nn.Module(), Graph()), _Decoder()
     graph = module.graph
-    for data in nodes:
+    for data in map(_migrated, nodes):
         target: Any = data["target"]
         if data["op"] == "call_function":
             target = _resolve(target) or _stand_in(target, data["effect"])
         elif data["op"] == "get_attr":
             setattr(module, target := data["name"], torch.empty(0))
-        kwargs = {key: reader.decode(value) for key, value in data["kwargs"].items()}
+        kwargs = {key: decoder.decode(value) for key, value in data["kwargs"].items()}
         node = graph.create_node(
-            data["op"], target, reader.decode(data["args"]), kwargs, data["name"]
+            data["op"], target, decoder.decode(data["args"]), kwargs, data["name"]
         )
-        node.meta.update(val=reader.decode(data["val"]), stack_trace=data["stack_trace"])
+        node.meta.update(val=decoder.decode(data["val"]), stack_trace=data["stack_trace"])
         if data["origins"]:
             node.meta[ORIGINS] = tuple(map(_origin_from_json, data["origins"]))
         if data.get("options"):
             node.meta[OPTIONS] = data["options"]
-        reader.nodes[data["name"]] = node
+        decoder.nodes[data["name"]] = node
     return module
 
 
-class _Reader:
+def _migrated(node: dict[str, Any]) -> dict[str, Any]:
+    if node["target"] not in _REMOVED_OPS:
+        return node
+    return node | {"target": "aten.clone.default", "args": {"tuple": node["args"]["tuple"][:1]}}
+
+
+class _Decoder:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         self._mode = tracing.new_fake_mode()

@@ -120,6 +120,20 @@ def test_format_1_opens_whole(cli, tmp_path):
     assert "4 -> 3" in cli("replay", SAMPLE)
 
 
+def test_a_dump_with_ops_that_no_longer_exist_replays(cli, tmp_path):
+    sample = ROOT / "tests/samples/dump-1-data-parallel"
+    assert "3 -> 1" in cli("report", sample)
+    assert "3 -> 1" in cli("replay", sample, "--dump", tmp_path)
+    (text,) = (path.read_text() for path in tmp_path.glob("rank0/*/*_backward/00_input.txt"))
+    assert text.count("= aten.clone(") == 3
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 wrote the sample")
+def test_a_stored_export_of_a_data_parallel_model_runs():
+    program = torch.export.load(ROOT / "tests/samples/exported-1-data-parallel.pt2")
+    assert program.module()(torch.ones(1, 3)).tolist() == [[4, 13]]
+
+
 def edit_record(dump, change):
     (path,) = dump.glob("rank1/*/*/record.json")
     record = json.loads(path.read_text())
