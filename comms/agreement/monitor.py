@@ -13,7 +13,7 @@ from comms.agreement import mismatch
 from comms.agreement.diagnosis import Verdict, diagnose, stuck_proposals
 from comms.agreement.forms import Negotiator, refuse
 from comms.agreement.ledger import Ledger, members_of
-from comms.agreement.neighbours import Audit, SameHost
+from comms.agreement.neighbours import Audit, LocalProcesses
 from comms.agreement.reporter import Reporter
 from comms.agreement.status import Status
 from comms.agreement.store import JobStore
@@ -61,7 +61,7 @@ class Monitor:
         self._rank, self._size = reporter.rank, size
         self._ballots: dict[str, Ballots] = {}
         self._negotiators: dict[str, Negotiator] = {}
-        self.same_host = SameHost(self.store, reporter.rank, reporter.process)
+        self.same_host = LocalProcesses(self.store, reporter.rank, reporter.process)
         self._audit = Audit(self.store, reporter.rank)
         self._dismissed = ""  # why a peer has told all monitors to stop
         self._store_closes_by = 0.0
@@ -251,14 +251,13 @@ class Monitor:
     def _compare(self, alarm: dict[str, Any]) -> Verdict:
         """Each member reports its collectives, and the rank that raised the alarm compares."""
         members, store = members_of(alarm["ledger"]), self.store
-        if self._rank in members:
+        text, is_member = None, self._rank in members
+        if is_member:
             ledger = self._reporter.ledgers.get(alarm["ledger"]) or Ledger(alarm["ledger"])
-            store.write(f"report/{self._rank}", mismatch.report(ledger))
-            store.add("reports", 1)
-        text = None
-        if alarm["by"] == self._rank:
-            wait_briefly(lambda: store.add("reports", 0) >= len(members), 4 * TICK)
-            text = mismatch.explain(store.read_each("report", members), self._reporter.group_names)
+            reports = store.ask("reports", members, self._rank, mismatch.report(ledger))
+        if is_member and alarm["by"] == self._rank:
+            wait_briefly(reports.is_answered, 4 * TICK)
+            text = mismatch.explain(reports.answers(), self._reporter.group_names)
         elif wait_briefly(lambda: "verdict" in (store.read("alarm") or {}), 8 * TICK, TICK):
             return Verdict(**store.read("alarm")["verdict"])
         vague = f"{name_ranks(members)} disagree on their collectives: {alarm['evidence']}"

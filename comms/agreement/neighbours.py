@@ -4,25 +4,26 @@ from collections.abc import Sequence
 
 from comms.agreement.ledger import Ledger
 from comms.agreement.plan import digest
+from comms.agreement.question import Question
 from comms.agreement.status import Status
 from comms.agreement.store import JobStore
 from comms.process import is_dead
 
 
-class SameHost:
+class LocalProcesses:
     """The job's processes on this host. Only they can tell for sure that one of them has died."""
 
     def __init__(self, store: JobStore, rank: int, process: list[str]) -> None:
         self.processes = {rank: process}  # by rank
-        self._store, self._name, self._read = store, f"host/{digest(process[0])}", 0
+        self._question = Question(store.shared, f"host/{digest(process[0])}", ())
         if process[0]:
-            store.enlist(self._name, [rank, process])
+            self._question.answer(rank, process)
 
     def refresh(self) -> None:
-        """The list also has the processes of the job's earlier attempts, which are dead."""
-        listed = self._store.listed(self._name)
-        joined = {rank: each for rank, each in listed[self._read :] if not is_dead(each)}
-        self.processes, self._read = self.processes | joined, len(listed)
+        """Adds the ranks that have joined. Those of the job's earlier attempts are dead by now."""
+        answers = self._question.answers().items()
+        new = ((rank, each) for rank, each in answers if self.processes.get(rank) != each)
+        self.processes = self.processes | {rank: each for rank, each in new if not is_dead(each)}
 
     def dead(self) -> list[int]:
         return [rank for rank, process in self.processes.items() if is_dead(process)]

@@ -1,6 +1,7 @@
 """This job's keys in the rendezvous store. Each holds JSON or a counter."""
 
 import contextlib
+import functools
 import json
 import socket
 import threading
@@ -9,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
+
+from comms.agreement.question import Question, ask, parse, peek
 
 PATIENCE = 30.0  # seconds for which a store that fails is tried again
 _INQUIRY = 1 << 32  # The one counter that all ranks watch has inquiries above, and news below.
@@ -39,6 +42,7 @@ class JobStore:
         self._wanted, self._patience = wanted, PATIENCE if may_return else 2.0
         self._failing_since: float | None = None
         self.root = dist.PrefixStore("disthooks", store)
+        self.shared: Any = _Forwarder(self._call)  # `root` with retries, for keys of all epochs
         self.epoch = self.root.add("epoch", 1)
         self.inquiries = 0  # how many had begun at the last look
         self._news = -1
@@ -57,21 +61,21 @@ class JobStore:
         return not isinstance(inner, dist.TCPStore) or listens(inner.host, inner.port)
 
     def ring(self) -> None:
-        self._call("add", "news", 1)
+        self.shared.add("news", 1)
 
     def has_news(self) -> bool:
         """Whether any rank has rung since the last look."""
         heard = self._news
-        self.inquiries, self._news = divmod(self._call("add", "news", 0), _INQUIRY)
+        self.inquiries, self._news = divmod(self.shared.add("news", 0), _INQUIRY)
         return self._news != heard
 
     def begin_inquiry(self) -> bool:
         """False if another rank has begun one since the last look."""
-        return bool(self._call("add", "news", _INQUIRY) // _INQUIRY == self.inquiries + 1)
+        return bool(self.shared.add("news", _INQUIRY) // _INQUIRY == self.inquiries + 1)
 
     def follow(self) -> bool:
         """Move to the latest epoch. True if that left counters behind."""
-        latest = self._call("add", "epoch", 0)
+        latest = self.shared.add("epoch", 0)
         if latest == self.epoch:
             return False
         with self._lock:
@@ -88,7 +92,7 @@ class JobStore:
     def _discard(self, key: str) -> None:
         """Deletes a key if the store can. One written in Python may not, and keeps the key."""
         try:
-            self._call("delete_key", key)
+            self.shared.delete_key(key)
         except dist.DistError:
             raise
         except RuntimeError:
@@ -101,55 +105,42 @@ class JobStore:
             self.write(key, value)
 
     def write(self, key: str, value: Any) -> None:
-        self._call("set", self._key(key), json.dumps(value))
+        self.shared.set(self._key(key), json.dumps(value))
 
     def swap(self, key: str, expected: Any, value: Any) -> Any:
         """Write if the key holds `expected` (None: is unset). Returns what it then holds."""
         old = "" if expected is None else json.dumps(expected)
-        return _parse(self._call("compare_set", self._key(key), old, json.dumps(value)))
+        return parse(self.shared.compare_set(self._key(key), old, json.dumps(value)))
 
     def read(self, key: str) -> Any:
-        # Unlike `get`, a comparison that fails returns the value without waiting for it.
-        return _parse(self._call("compare_set", self._key(key), "?", "?"))
+        return parse(peek(self.shared, self._key(key)))
 
-    def read_each(self, prefix: str, ranks: Sequence[int]) -> dict[int, Any]:
-        values = {rank: self.read(f"{prefix}/{rank}") for rank in ranks}
-        return {rank: value for rank, value in values.items() if isinstance(value, dict)}
+    def ask(self, topic: str, ranks: Sequence[int], rank: int, mine: Any) -> Question:
+        """`question.ask`, for a topic of this epoch."""
+        return ask(self.shared, self._key(topic), ranks, rank, mine)
 
     def publish(self, rank: int, status: Mapping[str, Any]) -> None:
         """A status holds its epoch. Its key is never deleted, so many can be read in one call."""
-        self._call("set", f"status/{rank}", json.dumps({**status, "epoch": self.epoch}))
+        self.shared.set(f"status/{rank}", json.dumps({**status, "epoch": self.epoch}))
 
     def statuses(self, ranks: Sequence[int]) -> dict[int, Any]:
         unknown = [rank for rank in ranks if rank not in self._published]
-        self._published |= {*unknown} - {*self.lacking("status", unknown)}
+        self._published |= {*unknown} - {*self._unpublished(unknown)}
         there = [rank for rank in ranks if rank in self._published]
-        texts = self._call("multi_get", [f"status/{rank}" for rank in there]) if there else []
-        values = zip(there, map(_parse, texts), strict=True)
+        texts = self.shared.multi_get([f"status/{rank}" for rank in there]) if there else []
+        values = zip(there, map(parse, texts), strict=True)
         return {r: v for r, v in values if isinstance(v, dict) and v.get("epoch", 0) >= self.epoch}
 
-    def lacking(self, prefix: str, ranks: Sequence[int]) -> list[int]:
-        """The ranks with no key. By halving, since the store says only whether it has them all."""
-        if not ranks or self._call("check", [f"{prefix}/{rank}" for rank in ranks]):
+    def _unpublished(self, ranks: Sequence[int]) -> list[int]:
+        """The ranks with no status. It bisects, as `check` tells only whether all keys exist."""
+        if not ranks or self.shared.check([f"status/{rank}" for rank in ranks]):
             return []
         if half := len(ranks) // 2:
-            return self.lacking(prefix, ranks[:half]) + self.lacking(prefix, ranks[half:])
+            return self._unpublished(ranks[:half]) + self._unpublished(ranks[half:])
         return list(ranks)
 
-    def enlist(self, name: str, value: Any) -> None:
-        """Add to a list that all epochs share."""
-        self._call("append", f"list/{name}", f"{json.dumps(value)},")
-
-    def listed(self, name: str) -> list[Any]:
-        entries = self._call("compare_set", f"list/{name}", "?", "?")
-        return _parse(b"[%s]" % entries[:-1]) or []
-
-    def count(self, name: str, amount: int) -> int:
-        """Add to a counter that all epochs share."""
-        return int(self._call("add", f"count/{name}", amount))
-
     def add(self, key: str, amount: int) -> int:
-        return int(self._call("add", self._key(key), amount))
+        return int(self.shared.add(self._key(key), amount))
 
     def _call(self, method: str, *args: Any) -> Any:
         while not self.is_lost:
@@ -179,6 +170,16 @@ class JobStore:
 
     def _key(self, key: str) -> str:
         return f"{self.epoch}/{key}"
+
+
+class _Forwarder:
+    """Turns a call of any method into `call(name, *args)`."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+
+    def __getattr__(self, name: str) -> Any:
+        return functools.partial(self._call, name)
 
 
 def own_connection(store: Any) -> Any:
@@ -219,10 +220,3 @@ def can_be_monitored(store: dist.Store) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def _parse(data: bytes) -> Any:
-    try:
-        return json.loads(data)
-    except ValueError:
-        return None

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from comms.agreement.plan import digest
+from comms.agreement.question import ask
 from comms.agreement.reporter import Wait
 from comms.dispatch.connecting import GatheringStore, PollingStore
 from comms.job.state import Job
@@ -43,10 +44,9 @@ def at_the_store(
     if job.rank == ranks[0]:
         store.pin(key, [secrets.token_hex(8), offer()])
     name, details = until(lambda: store.read(key))
-    store.enlist(name, [job.rank, answer(details)])
-    store.count(name, 1)
-    until(lambda: store.count(name, 0) >= len(ranks))
-    answers = until(lambda: len(listed := dict(store.listed(name))) == len(ranks) and listed)
+    question = ask(store.shared, name, ranks, job.rank, answer(details))
+    until(question.is_answered)
+    answers = until(lambda: len(found := question.answers()) == len(ranks) and found)
     space = PollingStore(dist.PrefixStore(name, store.root), lambda: not job.verdict)
     return Handshake([answers[rank] for rank in ranks], name, space)
 

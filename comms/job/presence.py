@@ -6,6 +6,8 @@ import torch.distributed as dist
 
 from comms import compat
 from comms.agreement.diagnosis import Verdict
+from comms.agreement.question import Question, ask
+from comms.agreement.store import can_be_monitored
 from comms.job import state
 from comms.text import name_ranks
 
@@ -13,7 +15,7 @@ _PATIENCE = 3.0  # seconds from a group's connecting to the last of its ranks si
 
 
 class _RollCall(state.Attachment):
-    """Only a rank that waits asks. Once all have answered, nobody asks again."""
+    """Looks for ranks that have not signed in, while this rank waits and until all have."""
 
     _complete = False
 
@@ -25,12 +27,13 @@ class _RollCall(state.Attachment):
         if self._complete or job.verdict or not (waits and job.monitor):
             return
         store, wait = job.monitor.store, waits[0]
-        self._complete = not store.lacking("launched", range(job.size))
+        missing = Question(store.shared, "launched", range(job.size)).missing()
+        self._complete = not missing
         groups = [group for group, name in compat.groups().copy().items() if name == wait.group]
-        if self._complete or not any(map(compat.is_connected, groups)):
+        if not any(map(compat.is_connected, groups)):
             return
-        absent = store.lacking("launched", wait.ledger.members)
-        # One that was not launched with hooks may have installed them by itself.
+        absent = sorted({*missing} & {*wait.ledger.members})
+        # A rank that was not launched with hooks may have installed them by itself.
         if absent := sorted(set(absent) - store.statuses(absent).keys()):
             job.verdict = Verdict(
                 False,
@@ -43,7 +46,7 @@ class _RollCall(state.Attachment):
 
 
 def sign_in() -> None:
-    """For a rank that has just made its default group."""
-    if dist.get_backend() != "fake":
-        compat.default_store().set(f"disthooks/launched/{dist.get_rank()}", "")
+    """Answers the roll call. It comes ahead of the `Job`, whose new connection can take seconds."""
+    if dist.get_backend() != "fake" and can_be_monitored(store := compat.default_store()):
+        ask(store, "disthooks/launched", range(dist.get_world_size()), dist.get_rank(), None)
     state.current().attachment(_RollCall)

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from comms.agreement.question import Question, ask
 from comms.agreement.store import listens
 from comms.errors import PeerError, RankMismatchError
 from comms.job.launcher import Placement
@@ -55,37 +56,45 @@ def meet(
     """
     store = dist.PrefixStore("disthooks/meet", store)
     store.add("round", 1)
-    joined, space = 0, store
+    joined, question = 0, Question(store, "0", range(size))
     for _ in polls(timeout, spacing(size)):
         # Once a round is complete, a newer one belongs to the next world.
         latest = store.add("round", 0)
-        if joined and space.add("arrived", 0) == size:
+        if joined and question.is_answered():
             break
         if latest != joined:
-            joined, space = latest, dist.PrefixStore(str(latest), store)
-            space.set(f"request/{rank}", request)
-            if space.compare_set("request", "", request).decode() != request:
-                space.set("differ", "")
-            if claim and (first := int(space.compare_set(f"claim/{claim}", "", str(rank)))) != rank:
-                space.set("shared", name_ranks([first, rank]))
-            if space.add("arrived", 1) == size:
+            joined, question = latest, ask(store, str(latest), range(size), rank, [request, claim])
+            if question.is_answered():
                 break
     else:
-        absent = [peer for peer in range(size) if not space.check([f"request/{peer}"])]
-        _leave_together(space, rank, size - len(absent))
+        absent = question.missing()
+        _leave_together(store, f"{joined}/left", rank, size - len(absent))
         raise PeerError(f"{name_ranks(absent)} of {size} never joined in {timeout:g} s", absent)
-    if space.check(["differ"]):
-        requests = space.multi_get([f"request/{peer}" for peer in range(size)])
-        _leave_together(space, rank, size)
-        table = by_rank({peer: text.decode() for peer, text in enumerate(requests)})
-        raise RankMismatchError(f"ranks called init_comms with different meshes\n{table}")
-    shared = space.get("shared").decode() if claim and space.check(["shared"]) else ""
-    name = space.compare_set("name", "", secrets.token_hex(8)).decode()
-    return dist.PrefixStore(name, store), shared
+    # Only the first ranks to get here read all answers, which spares the store in a large job.
+    name, requests, sharers = question.outcome() or question.decide(_outcome(question.answers()))
+    if requests:
+        _leave_together(store, f"{joined}/left", rank, size)
+        raise RankMismatchError(f"ranks called init_comms with different meshes\n{requests}")
+    return dist.PrefixStore(name, store), sharers
 
 
-def _leave_together(space: dist.Store, rank: int, count: int) -> None:
+def _outcome(answers: dict[int, list[str]]) -> list[str]:
+    """A new name, a table of the requests if they differ, and two ranks that make one claim."""
+    requests = {rank: request for rank, (request, _) in answers.items()}
+    owners: dict[str, int] = {}
+    pairs = (
+        {owners.setdefault(claim, rank), rank} for rank, (_, claim) in answers.items() if claim
+    )
+    sharers = next((name_ranks(pair) for pair in pairs if len(pair) > 1), "")
+    return [
+        secrets.token_hex(8),
+        by_rank(requests) if len({*requests.values()}) > 1 else "",
+        sharers,
+    ]
+
+
+def _leave_together(store: dist.Store, key: str, rank: int, count: int) -> None:
     """Rank 0 may host the store, so it lets the others read their error first."""
-    space.add("left", 1)
+    store.add(key, 1)
     if rank == 0:
-        wait_briefly(lambda: space.add("left", 0) >= count, 3)
+        wait_briefly(lambda: store.add(key, 0) >= count, 3)

@@ -15,6 +15,7 @@ from torch import Tensor
 from comms import compat
 from comms.agreement.ledger import members_of
 from comms.agreement.plan import digest
+from comms.agreement.question import Question
 from comms.agreement.status import Status
 from comms.job import state
 from comms.shapes import memory_order
@@ -109,8 +110,9 @@ class _Comparison(state.Attachment):
         super().__init__(job)
         self._sums: dict[str, dict[str, int]] = {}  # by moment, oldest first
         self._latest: deque[tuple[str, int]] = deque(maxlen=_PUBLISHED)
-        self._question: Any = None  # its moment, and who asks
-        self._answered, self._ticks = False, 0
+        self._request: Any = None  # the moment whose sums are wanted, and the rank that asks
+        self._question: Question | None = None  # once this rank has answered
+        self._ticks = 0
 
     def add(self, moment: str, sums: dict[str, int]) -> None:
         self._sums[moment] = sums
@@ -125,31 +127,27 @@ class _Comparison(state.Attachment):
         for status in neighbours.values():
             for moment, theirs in status.get("notes", {}).get(_NOTE, {}).items():
                 mine = self._sums.get(moment)
-                if mine and not self._question and digest(mine) != theirs:
-                    self._question = store.swap("drift", None, [moment, self.job.rank])
+                if mine and not self._request and digest(mine) != theirs:
+                    self._request = store.swap("drift", None, [moment, self.job.rank])
                     store.ring()
 
     def hear(self) -> None:
         assert self.job.monitor
-        self._question = self._question or self.job.monitor.store.read("drift")
+        self._request = self._request or self.job.monitor.store.read("drift")
 
     def tick(self) -> None:
-        if not self._question or self._ticks > _PATIENCE:
+        if not self._request or self._ticks > _PATIENCE:
             return
         assert self.job.monitor
-        (moment, asker), store = self._question, self.job.monitor.store
+        (moment, asker), monitor, rank = self._request, self.job.monitor, self.job.rank
         self._ticks += 1
-        if not self._answered and (mine := self._sums.get(moment)):
-            store.write(f"drift/{self.job.rank}", mine)
-            store.add("drift answers", 1)
-            self._answered = True
-        members = members_of(moment)
-        if asker == self.job.rank and (
-            self._ticks > _PATIENCE or store.add("drift answers", 0) == len(members)
-        ):
+        if not self._question and (mine := self._sums.get(moment)):
+            self._question = monitor.store.ask("drift", members_of(moment), rank, mine)
+        question = self._question if asker == rank else None
+        if question and (self._ticks > _PATIENCE or question.is_answered()):
             self._ticks = _PATIENCE + 1
-            if text := _explain(store.read_each("drift", members), moment.split()[-4]):
-                self.job.monitor.warn_on_rank_zero(text)
+            if text := _explain(question.answers(), moment.split()[-4]):
+                monitor.warn_on_rank_zero(text)
 
 
 def _explain(sums: Mapping[int, Mapping[str, int]], passes: str) -> str | None:

@@ -4,6 +4,7 @@ import torch.distributed as dist
 
 from comms.agreement.ledger import Ledger, members_of, rank_set_of
 from comms.agreement.plan import Entry, Plan
+from comms.agreement.question import ask
 from comms.agreement.store import JobStore
 from comms.agreement.votes import Ballots
 
@@ -51,3 +52,23 @@ def test_the_store_is_read_as_data():
     view.root.set(f"{view.epoch}/alarm", pickle.dumps({"a": 1}))
     assert view.read("alarm") is None
     assert view.read("absent") is None
+
+
+def test_a_question_has_each_ranks_latest_answer_and_the_first_outcome():
+    store = dist.HashStore()
+    question = ask(store, "topic", [1, 4, 7], 7, "old")
+    ask(store, "other topic", [1, 4, 7], 4, None)
+    question.answer(1, {"a": [1]})
+    assert (question.is_answered(), question.missing(), question.outcome()) == (False, [4], None)
+    question.answer(4, None)
+    assert question.is_answered()
+    question.answer(7, "new")
+    assert [*question.answers().items()] == [(1, {"a": [1]}), (4, None), (7, "new")]
+    assert [question.decide(0), question.decide(1), question.outcome()] == [0, 0, 0]
+
+
+def test_a_tcp_store_returns_the_reports_of_a_large_job():
+    store, report = dist.TCPStore("127.0.0.1", 0, is_master=True), "x" * 20_000
+    for rank in range(1024):
+        question = ask(store, "reports", range(1024), rank, report)
+    assert question.answers() == dict.fromkeys(range(1024), report)
