@@ -3,13 +3,11 @@
 import contextlib
 import functools
 import os
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import torch
-import torch.distributed as dist
 
 from comms.job import state
 from comms.text import warn_once
@@ -171,29 +169,14 @@ class Installation:
     def __init__(self, hooks: Snapshot) -> None:
         self._hooks = hooks
         self._undo: Callable[[], None] | None = inductor.install(hooks)
-        self._removed = threading.Event()
-        self._watcher = None
-        if not dist.is_initialized():  # The script may make its own process group later.
-            self._watcher = threading.Thread(
-                target=self._attach_in_time, name="disthooks-attach", daemon=True
-            )
-            self._watcher.start()
-
-    def _attach_in_time(self) -> None:
-        was_there = False  # Two looks in a row: the group shows before it is fully set up.
-        while not self._removed.wait(0.25):
-            if was_there and state.attach():
-                return
-            was_there = dist.is_initialized()
+        state.installations.add(self)  # The script may make its process group later.
 
     def remove(self) -> None:
         if self._undo is None:
             return
         self._undo()
         self._undo = None
-        self._removed.set()
-        if self._watcher:
-            self._watcher.join()
+        state.installations.remove(self)
         if not self._hooks.used:
             warn_once(
                 "the installed hooks never ran. They see only what this thread compiles afresh, "

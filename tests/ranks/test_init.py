@@ -134,3 +134,26 @@ def test_ranks_are_checked_through_a_store_without_clone(size):
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_job_runs_unchecked_on_a_store_like_etcds(size):
     assert on_ranks(on_a_store, size, SmallStore) == [1] * size
+
+
+def install_before_the_group():
+    rank, size, store = dist.get_rank(), dist.get_world_size(), comms.compat.default_store()
+    dist.destroy_process_group()
+
+    def begins_a_job(name):
+        dist.init_process_group(
+            "gloo", store=dist.PrefixStore(name, store), rank=rank, world_size=size
+        )
+        job = state.latest
+        is_monitored = bool(job and job.is_monitored())
+        dist.barrier()
+        dist.destroy_process_group()
+        return is_monitored
+
+    with disthooks.HookRegistry().install():
+        begun = [begins_a_job("first"), begins_a_job("second")]
+    return [*begun, begins_a_job("third")]
+
+
+def test_installed_hooks_join_each_default_group_as_it_is_made():
+    assert on_ranks(install_before_the_group, 3) == [[True, True, False]] * 3
