@@ -12,7 +12,8 @@ import torch
 from comms.job import state
 from comms.text import warn_once
 from disthooks import pipeline
-from disthooks.compat import inductor
+from disthooks.compat import frames
+from disthooks.driver import compiling
 from disthooks.driver.export import rewrite_exported
 from disthooks.driver.snapshot import Snapshot
 from disthooks.errors import unknown
@@ -111,7 +112,7 @@ class HookRegistry:
         """`torch.compile`, with these hooks on this callable alone."""
         if model_or_function is None:
             return functools.partial(self.compile, **torch_compile_kwargs)
-        return inductor.compile_with(self._snapshot(), model_or_function, torch_compile_kwargs)
+        return compiling.compile_with(self._snapshot(), model_or_function, torch_compile_kwargs)
 
     def install(self) -> "Installation":
         """Hook all that this thread, or a backward pass, compiles from now on."""
@@ -140,7 +141,7 @@ class HookRegistry:
     ) -> torch.export.ExportedProgram:
         """`torch.export.export`, with the passes applied. Loading it needs only `import comms`."""
         hooks = self._snapshot()
-        with inductor.capturing() if hooks.capture_data_dependent else contextlib.nullcontext():
+        with frames.capturing() if hooks.capture_data_dependent else contextlib.nullcontext():
             program = torch.export.export(module, args, kwargs, **torch_export_kwargs)
         return rewrite_exported(program, hooks.settings)
 
@@ -168,7 +169,7 @@ class Installation:
 
     def __init__(self, hooks: Snapshot) -> None:
         self._hooks = hooks
-        self._undo: Callable[[], None] | None = inductor.install(hooks)
+        self._undo: Callable[[], None] | None = compiling.install(hooks)
         state.installations.add(self)  # The script may make its process group later.
 
     def remove(self) -> None:

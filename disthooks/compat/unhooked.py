@@ -39,5 +39,5 @@ def compile_graph(module: GraphModule) -> Callable[..., Any]:
 
 
 def _inductor(module: GraphModule, inputs: Sequence[Any]) -> Any:
-    context = contextvars.copy_context()  # as in `inductor._Backend`
+    context = contextvars.copy_context()  # as in `inductor.compile_graph`
     return context.run(compiler().compile_fx, module, inputs, config_patches=_NO_PASSES)
