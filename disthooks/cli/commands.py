@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         "--trace", type=Path, metavar="FILE", help="also write a timeline for Perfetto"
     )
     diff = command(
-        _diff, "find where ranks part", "Exits 0 if they agree, 1 if not, 2 on bad input."
+        _diff, "find where ranks diverge", "Exits 0 if they agree, 1 if not, 2 on bad input."
     )
     replay = command(
         _replay,
@@ -89,9 +89,9 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument(
         "--print", action="store_true", help="print each graph when a pass changes it"
     )
-    for reader in (report, diff, replay):
-        reader.add_argument("dir", type=Path, metavar="DIR", help="a folder of dumps or profiles")
-        reader.add_argument("--run", metavar="NAME", help="a run other than the latest")
+    for each in (report, diff, replay):
+        each.add_argument("dir", type=Path, metavar="DIR", help="a folder of dumps or profiles")
+        each.add_argument("--run", metavar="NAME", help="a run other than the latest")
     command(_doctor, "check this installation", "Under torchrun, it also tries each transport.")
     return parser
 
@@ -120,9 +120,9 @@ def _report(options: argparse.Namespace) -> int:
 
 @printable_output()
 def _diff(options: argparse.Namespace) -> int:
-    verdict, text = conclusion(open_dump(options.dir, options.run))
+    finding, text = conclusion(open_dump(options.dir, options.run))
     _show(text)
-    return verdict
+    return finding
 
 
 @printable_output()

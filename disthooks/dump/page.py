@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from disthooks.dump import report
-from disthooks.dump.diff import Verdict, compare, step_keys
+from disthooks.dump.diff import Finding, compare, step_keys
 from disthooks.dump.layout import html_table, size_text
 from disthooks.dump.lines import changed_lines
 from disthooks.dump.reader import Dump, GraphDump
@@ -29,13 +29,13 @@ def render_page(title: str, sections: Sequence[str]) -> str:
 
 
 def render_dump(dump: Dump) -> str:
-    verdict, words = compare(dump)
+    finding, words = compare(dump)
     graphs = [graph for own in dump.ranks.values() for graph in own]
     pipeline = " → ".join(f"<code>{escape(name)}</code>" for _, name in step_keys(graphs))
     parts = [
         "<h2>What the passes did</h2>",
         f"<p class=pipeline>{pipeline}",
-        f"<pre class={'agree' if verdict is Verdict.AGREE else 'part'}>{escape(words)}</pre>",
+        f"<pre class={'agree' if finding is Finding.AGREE else 'part'}>{escape(words)}</pre>",
         *(f"<p class=faint>{escape(note)}" for note in dump.notes),
         _columns([(ranks, _summary(own)) for ranks, own in report.fold(dump)]),
     ]

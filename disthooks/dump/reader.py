@@ -24,7 +24,13 @@ GRAPHS = "[0-9]*_*/"
 # The shape of a record, as far as the commands rely on it.
 _COLLECTIVE = {
     "circle": str,
-    "entry": {"numel?": int | None, "min_numel?": int, "splits?": [int]},
+    "entry": {
+        "numel?": int | None,
+        "min_numel?": int,
+        "splits?": [int],
+        "widths?": [int],
+        "notes?": [str],
+    },
     "text": str,
     "bytes": int | None,
     "span": ([int, int], None),

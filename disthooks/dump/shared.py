@@ -27,7 +27,7 @@ def load(name: str) -> ModuleType:
 
 if TYPE_CHECKING:
     from comms import text
-    from comms.agreement import plan
+    from comms.agreement import plan as plan
 else:
     plan, text = load("agreement.plan"), load("text")
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from comms.agreement.plan import Entry
-from disthooks.dump.diff import Verdict, compare
+from disthooks.dump.diff import Finding, compare
 from disthooks.dump.reader import Dump, GraphDump
 
 
-def verdict_on(*entries):
+def finding_on(*entries):
     """Of `diff`, on ranks that run one collective each. None stands for a rank without a dump."""
 
     def graph(entry):
@@ -61,15 +61,15 @@ def test_diff_judges_each_field_as_the_run_time_does(name):
                 == 1
                 for size in sizes
             )
-            verdict, words = verdict_on(*entries)
-            assert verdict == (Verdict.AGREE if agree else Verdict.PART), entries
+            finding, words = finding_on(*entries)
+            assert finding == (Finding.AGREE if agree else Finding.DIVERGE), entries
             if not agree and name != "group":
                 assert "ranks 0-1" not in words  # Their rows show the difference.
 
 
 @pytest.mark.parametrize("third", [(1,) * 6, (), None], ids=["known", "symbolic", "no dump"])
-@pytest.mark.parametrize(("expected", "verdict"), [(2, Verdict.AGREE), (3, Verdict.PART)])
-def test_each_rank_must_expect_what_the_others_send(third, expected, verdict):
+@pytest.mark.parametrize(("expected", "finding"), [(2, Finding.AGREE), (3, Finding.DIVERGE)])
+def test_each_rank_must_expect_what_the_others_send(third, expected, finding):
     splits = [(1, 1, 1, 1, 2, 1), (expected, 1, 1, 1, 1, 1), third]
     entries = [None if each is None else Entry("all_to_all", splits=each) for each in splits]
-    assert verdict_on(*entries)[0] == verdict
+    assert finding_on(*entries)[0] == finding

@@ -170,6 +170,7 @@ def foreign_files(dump):
     ("damage", "status", "text"),
     [
         (cut_short, 0, "was cut short"),
+        (lambda dump: edit_record(dump, lambda r: first_entry(r).update(later=1)), 0, "0-2 agree"),
         (foreign_files, 0, "ranks 0-2 agree"),
         (lambda dump: shutil.rmtree(dump / "rank1"), 0, "1 of 3 ranks left no dump, rank 1 first"),
         (lambda dump: [path.unlink() for path in list(dump.rglob("*.txt"))], 0, "agree"),
@@ -200,6 +201,7 @@ def first_entry(record):
         lambda dump: edit_record(dump, len).unlink(),
         lambda dump: edit_record(dump, lambda record: record["steps"][0].update(collectives=[3])),
         lambda dump: edit_record(dump, lambda record: first_entry(record).update(numel=[])),
+        lambda dump: edit_record(dump, lambda record: first_entry(record).update(notes=3)),
     ],
 )
 def test_an_unreadable_record_is_no_agreement(dump, cli, tmp_path, damage):
