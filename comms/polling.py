@@ -1,14 +1,14 @@
-"""Waits with a deadline, for things that can only be looked at."""
+"""Polling with a deadline."""
 
 import time
 from collections.abc import Callable, Iterator
 
-_LOOKS_A_SECOND = 250  # that all ranks of a job together may take at one thing in the store
+_POLLS_A_SECOND = 250  # of one key in the store, by all ranks of a job together
 
 
 def spacing(ranks: int) -> float:
-    """The seconds that each of so many ranks leaves between its looks, to spare the store."""
-    return ranks / _LOOKS_A_SECOND
+    """The seconds that each of so many ranks leaves between its polls, to spare the store."""
+    return ranks / _POLLS_A_SECOND
 
 
 def pause(waited: float, longest: float = 0.0) -> None:

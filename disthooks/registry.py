@@ -15,6 +15,7 @@ from disthooks import pipeline
 from disthooks.compat import frames
 from disthooks.driver import compiling
 from disthooks.driver.export import rewrite_exported
+from disthooks.driver.runner import Settings
 from disthooks.driver.snapshot import Snapshot
 from disthooks.errors import unknown
 from disthooks.instruments import _adapt
@@ -43,7 +44,7 @@ class HookRegistry:
         capture_data_dependent: bool = True,
     ) -> None:
         self._steps = pipeline.parse(passes)
-        self._instruments = [_adapt(instrument) for instrument in instruments]
+        self._instruments = tuple(map(_adapt, instruments))
         self._dump_dir = dump_dir
         self._check_ranks = check_ranks
         self._capture_data_dependent = capture_data_dependent
@@ -149,13 +150,8 @@ class HookRegistry:
         state.attach()  # From here on this rank answers its peers, even if it never compiles.
         folder = self._dump_dir or os.environ.get("DISTHOOKS_DUMP")
         dump_dir = Path(folder).absolute() if folder else None
-        return Snapshot(
-            self._steps,
-            self._instruments,
-            dump_dir,
-            self._check_ranks,
-            self._capture_data_dependent,
-        )
+        settings = Settings(tuple(self._steps), self._instruments, dump_dir, self._check_ranks)
+        return Snapshot(settings, self._capture_data_dependent)
 
     def __str__(self) -> str:
         return pipeline.to_text(pipeline.in_order(self._steps, complete=False))

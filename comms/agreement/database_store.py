@@ -104,7 +104,7 @@ _by_group: weakref.WeakKeyDictionary[Any, tuple[DatabaseStore, Any]] = weakref.W
 
 
 def beside(file: Any, store: dist.Store, group: dist.ProcessGroup) -> DatabaseStore:
-    """It lasts as long as the default `group`, whose `store` wraps the FileStore `file`."""
+    """The database of the default `group`, whose `store` wraps the FileStore `file`."""
     if group not in _by_group:
         name = store.compare_set("disthooks/database", "", secrets.token_hex(4)).decode()
         made = DatabaseStore(Path(f"{file.path}.disthooks-{name}").absolute())
@@ -113,6 +113,6 @@ def beside(file: Any, store: dist.Store, group: dist.ProcessGroup) -> DatabaseSt
 
 
 def leave(group: dist.ProcessGroup | None) -> None:
-    """For a default group that is being destroyed. Otherwise this happens at exit."""
+    """Closes the database of a default group that is being destroyed."""
     if group in _by_group:
         _by_group.pop(group)[1]()

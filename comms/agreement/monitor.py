@@ -39,8 +39,8 @@ class _Inquiry:
 class Monitor:
     """A thread that casts this rank's votes, publishes its status, and watches its neighbours.
 
-    A tick costs two calls to the store: a look for news, and the status. All else happens when
-    there is news, or at intervals that grow with the job.
+    A tick costs two calls to the store: it looks for a notification, and writes the status. All
+    else happens after a notification, or at intervals that grow with the job.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Monitor:
         self.verdict: Verdict | None = None
         self.on_verdict: Callable[[Verdict], None] = lambda verdict: None
         self.on_tick: Callable[[], None] = lambda: None
-        self.on_news: Callable[[], None] = lambda: None
+        self.on_notified: Callable[[], None] = lambda: None
         self.on_neighbours: Callable[[dict[int, Status]], None] = lambda statuses: None
         self._warnings = 0  # that rank 0 has read
         self.has_stopped = False  # No vote, answer or diagnosis will come any more.
@@ -63,7 +63,7 @@ class Monitor:
         self._negotiators: dict[str, Negotiator] = {}
         self.same_host = LocalProcesses(self.store, reporter.rank, reporter.process)
         self._audit = Audit(self.store, reporter.rank)
-        self._dismissed = ""  # why a peer has told all monitors to stop
+        self._stop_reason = ""  # why a peer has told all monitors to stop
         self._store_closes_by = 0.0
         self._asked = self._next_look = self._next_audit = self._last_inquiry = 0.0
         self._suspected: tuple[str, str] | None = None
@@ -71,7 +71,7 @@ class Monitor:
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
         self.store.publish(self._rank, reporter.status())
-        self.store.ring()
+        self.store.notify()
 
     def start(self, wanted: Callable[[], bool]) -> None:
         """Run until `stop`, or until `wanted` says that the process group is gone."""
@@ -91,12 +91,12 @@ class Monitor:
             wait_briefly(lambda: not self.store.has_server(), seconds)
 
     def nudge(self) -> None:
-        """This rank has a vote to cast, or a proposal."""
+        """Wakes the monitor, because this rank has a vote to cast or a proposal to make."""
         self._asked = time.monotonic()
         self._wake.set()
 
     def hurry(self) -> None:
-        """A thread is waiting, perhaps for a peer that needs this rank's vote."""
+        """Has the monitor poll sooner, as a waiting thread's peer may need this rank's vote."""
         if time.monotonic() >= self._next_look:
             self._wake.set()
 
@@ -106,9 +106,9 @@ class Monitor:
         self._wake.set()
 
     def warn_on_rank_zero(self, text: str) -> None:
-        """Many jobs show no other rank's log."""
+        """Has rank 0 log the warning, since many jobs show no other rank's log."""
         self.store.write(f"warning/{self.store.add('warnings', 1)}", text)
-        self.store.ring()
+        self.store.notify()
 
     def lose_store(self, cause: object) -> None:
         self.store.is_lost = self.has_stopped = True
@@ -126,7 +126,7 @@ class Monitor:
     def _run(self) -> None:
         next_tick = 0.0
         try:
-            while self._is_running() and not self._dismissed:
+            while self._is_running() and not self._stop_reason:
                 self.poll()
                 if time.monotonic() >= next_tick:
                     self.tick()
@@ -134,36 +134,36 @@ class Monitor:
                     next_tick = time.monotonic() + TICK
                 self._wake.wait(max(next_tick - time.monotonic(), 0))
                 self._wake.clear()
-            if self._dismissed == _STORE_CLOSES:
+            if self._stop_reason == _STORE_CLOSES:
                 self.store.add("closed", 1)
                 self.lose_store(_STORE_CLOSES)
-            elif not self._dismissed:
-                self._say_goodbye()
+            elif not self._stop_reason:
+                self._finish()
         except dist.DistError as error:
             self.lose_store(error)
         except Exception:
             log.warning("disthooks: the monitor failed. %s", _WITHOUT_MONITORS, exc_info=True)
             with contextlib.suppress(dist.DistError):  # The others must not wait for its votes.
-                self._dismiss_all("a monitor has failed")
+                self._stop_all("a monitor has failed")
         finally:
             self.has_stopped = True
 
-    def _dismiss_all(self, reason: str) -> None:
-        self.store.pin("dismissed", reason)
-        self.store.ring()
+    def _stop_all(self, reason: str) -> None:
+        self.store.pin("stop", reason)
+        self.store.notify()
 
     def poll(self) -> None:
-        """What a waiting rank needs promptly: votes, and news of an alarm."""
-        inquiries, news, now = self.store.inquiries, self.store.has_news(), time.monotonic()
+        """Casts and counts votes, and looks for an alarm. A waiting rank needs these promptly."""
+        inquiries, notified, now = self.store.inquiries, self.store.was_notified(), time.monotonic()
         self._next_look = now + min(spacing(self._size), (now - self._asked) / 2)
         if self.store.inquiries != inquiries:
             self._last_inquiry = now
-        if news:
-            self._read_news()
+        if notified:
+            self._read_changes()
         if self.verdict:
             return
         for name, ledger in list(self._reporter.ledgers.items()):
-            unread = news or name not in self._ballots
+            unread = notified or name not in self._ballots
             if name not in self._ballots:
                 self._ballots[name] = Ballots(self.store, ledger, self._rank)
             if name not in self._negotiators:
@@ -171,10 +171,10 @@ class Monitor:
             self._negotiators[name].poll(unread)
             if (position := self._ballots[name].poll(unread)) is not None:
                 self._suspected = (name, f"they differ at or before collective {position}")
-        if news or self._suspected:
-            self._hear_alarm()
+        if notified or self._suspected:
+            self._handle_alarm()
 
-    def _read_news(self) -> None:
+    def _read_changes(self) -> None:
         if self.store.follow():
             for ballots in self._ballots.values():
                 ballots.restart()
@@ -182,13 +182,13 @@ class Monitor:
             self._warnings = 0
             self.store.publish(self._rank, self._reporter.status())
         self.same_host.refresh()
-        self._dismissed = self.store.read("dismissed") or ""
-        if self._dismissed == _STORE_CLOSES and self._rank:
+        self._stop_reason = self.store.read("stop") or ""
+        if self._stop_reason == _STORE_CLOSES and self._rank:
             self._store_closes_by = time.monotonic() + 1.2 * TICK
         while self._rank == 0 and (text := self.store.read(f"warning/{self._warnings + 1}")):
             self._warnings += 1
             log.warning("disthooks: %s", text)
-        self.on_news()
+        self.on_notified()
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -208,33 +208,33 @@ class Monitor:
         self._investigate(status)
 
     def _investigate(self, status: Status) -> None:
-        """While ranks wait, one of them each second begins to read everyone's status."""
+        """Diagnoses a wait, from two readings of all statuses. One rank a second may begin that."""
         now = time.monotonic()
         if "blocked" not in status:
             self._inquiry = None
         elif self._inquiry is None:
             if now - self._last_inquiry >= 2 * TICK and self.store.begin_inquiry():
-                self._inquiry, self._last_inquiry = _Inquiry(now, self._everyone()), now
+                self._inquiry, self._last_inquiry = _Inquiry(now, self._all_statuses()), now
         elif now - self._inquiry.started >= _READINGS_APART * TICK:
             before, self._inquiry = self._inquiry.statuses, None
-            statuses = self._everyone()
+            statuses = self._all_statuses()
             if stuck := stuck_proposals(statuses, before):
                 for proposal in stuck:
                     refuse(self.store, proposal)
             elif verdict := diagnose(statuses, before):
                 self.store.swap("alarm", None, {"verdict": verdict.to_json()})
-                self.store.ring()
-                self._hear_alarm()
+                self.store.notify()
+                self._handle_alarm()
 
-    def _everyone(self) -> dict[int, Status]:
+    def _all_statuses(self) -> dict[int, Status]:
         return self.store.statuses(range(self._size))
 
-    def _hear_alarm(self) -> None:
+    def _handle_alarm(self) -> None:
         if self._suspected:
             name, evidence = self._suspected
             mine = {"ledger": name, "evidence": evidence, "by": self._rank}
             alarm = self.store.swap("alarm", None, mine)
-            self.store.ring()
+            self.store.notify()
         else:
             alarm = self.store.read("alarm")
         if not isinstance(alarm, dict):
@@ -263,8 +263,8 @@ class Monitor:
         vague = f"{name_ranks(members)} disagree on their collectives: {alarm['evidence']}"
         return Verdict(True, members, text or f"{vague}\n{mismatch.DUMP_HINT}")
 
-    def _say_goodbye(self) -> None:
-        """A last status and audit, so that a mismatch in the last steps is not lost."""
+    def _finish(self) -> None:
+        """Runs a last tick, so that a mismatch in the job's last steps is still found."""
         self._reporter.left, self._next_audit = self._reporter.left or "", 0.0
         self.poll()
         self.tick()
@@ -272,7 +272,7 @@ class Monitor:
         self.store.add("closed", 1)
         # PyTorch prints a stack trace on each rank that asks a store which has gone.
         if self.on_rank_zero and self._rank == 0:
-            self._dismiss_all(_STORE_CLOSES)
+            self._stop_all(_STORE_CLOSES)
             deadline = time.monotonic() + 3 * TICK
             while self.store.add("closed", 0) < self._size and time.monotonic() < deadline:
                 time.sleep(0.005)

@@ -1,4 +1,4 @@
-"""The ranks that a monitor keeps an eye on: those on its host, and those beside it in a group."""
+"""The ranks that a monitor watches: those on its host, and its two neighbours in each group."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from comms.process import is_dead
 
 
 class LocalProcesses:
-    """The job's processes on this host. Only they can tell for sure that one of them has died."""
+    """The job's processes on this host. A death can be seen for certain only from the same host."""
 
     def __init__(self, store: JobStore, rank: int, process: list[str]) -> None:
         self.processes = {rank: process}  # by rank

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from comms.agreement.question import Question, ask, parse, peek
 
 PATIENCE = 30.0  # seconds for which a store that fails is tried again
-_INQUIRY = 1 << 32  # The one counter that all ranks watch has inquiries above, and news below.
+_INQUIRY = 1 << 32  # One counter has the inquiries in its high bits, and the notifications below.
 
 
 class JobStore:
@@ -24,16 +24,16 @@ class JobStore:
     Each rank opens a new epoch when it attaches, and all follow the latest. So no rank reads a key
     that is older than itself, and none has to wait for another. No method waits for a key.
 
-    Whoever writes what others must act on then calls `ring`. So one call, `has_news`, tells a rank
-    that there is nothing else to read.
+    A rank that writes a key which others must act on then calls `notify`. So one request,
+    `was_notified`, tells a rank whether there is anything else to read.
     """
 
     def __init__(
         self, store: dist.Store, wanted: Callable[[], bool] = lambda: True, may_return: bool = True
     ) -> None:
-        """A call that fails is tried again, on a new connection, while it is `wanted`.
+        """A failed request is retried on a new connection, for as long as `wanted()` is true.
 
-        That goes on for `PATIENCE` if the store `may_return`, and else for two seconds.
+        Retries last for `PATIENCE` if the store `may_return`, and otherwise for two seconds.
         """
         self.is_lost = False  # From then on, every call raises a `DistError` at once.
         self._cause = "it no longer answers"
@@ -44,15 +44,15 @@ class JobStore:
         self.root = dist.PrefixStore("disthooks", store)
         self.shared: Any = _Forwarder(self._call)  # `root` with retries, for keys of all epochs
         self.epoch = self.root.add("epoch", 1)
-        self.inquiries = 0  # how many had begun at the last look
-        self._news = -1
+        self.inquiries = 0  # readings of all statuses, as of the last `was_notified`
+        self._notifications = -1
         self._pinned: dict[str, Any] = {}
         self._published: set[int] = set()  # ranks that are known to have a status
         self._lock = threading.Lock()
-        self.ring()
+        self.notify()
 
     def seconds_down(self) -> float:
-        """For how long the store has been tried again. 0 once it is lost."""
+        """For how long requests have been failing. 0 once the store counts as lost."""
         since = self._failing_since
         return 0.0 if since is None or self.is_lost else time.monotonic() - since
 
@@ -60,21 +60,21 @@ class JobStore:
         inner = without_prefixes(self._store)
         return not isinstance(inner, dist.TCPStore) or listens(inner.host, inner.port)
 
-    def ring(self) -> None:
-        self.shared.add("news", 1)
+    def notify(self) -> None:
+        self.shared.add("notifications", 1)
 
-    def has_news(self) -> bool:
-        """Whether any rank has rung since the last look."""
-        heard = self._news
-        self.inquiries, self._news = divmod(self.shared.add("news", 0), _INQUIRY)
-        return self._news != heard
+    def was_notified(self) -> bool:
+        """Whether any rank has called `notify` since the last call of this method."""
+        before = self._notifications
+        self.inquiries, self._notifications = divmod(self.shared.add("notifications", 0), _INQUIRY)
+        return self._notifications != before
 
     def begin_inquiry(self) -> bool:
-        """False if another rank has begun one since the last look."""
-        return bool(self.shared.add("news", _INQUIRY) // _INQUIRY == self.inquiries + 1)
+        """Claims the next reading of all statuses. False if another rank has claimed it."""
+        return bool(self.shared.add("notifications", _INQUIRY) // _INQUIRY == self.inquiries + 1)
 
     def follow(self) -> bool:
-        """Move to the latest epoch. True if that left counters behind."""
+        """Moves to the latest epoch. True if that is a new one, where all counters start at 0."""
         latest = self.shared.add("epoch", 0)
         if latest == self.epoch:
             return False
@@ -83,7 +83,7 @@ class JobStore:
             for key, value in self._pinned.items():
                 self.write(key, value)
                 self._discard(f"{old}/{key}")
-                self.ring()
+                self.notify()
         return True
 
     def delete(self, key: str) -> None:
@@ -99,7 +99,7 @@ class JobStore:
             pass
 
     def pin(self, key: str, value: Any) -> None:
-        """Write a key that moves along to later epochs."""
+        """Writes a key, and writes it again in each later epoch."""
         with self._lock:
             self._pinned[key] = value
             self.write(key, value)
@@ -120,7 +120,7 @@ class JobStore:
         return ask(self.shared, self._key(topic), ranks, rank, mine)
 
     def publish(self, rank: int, status: Mapping[str, Any]) -> None:
-        """A status holds its epoch. Its key is never deleted, so many can be read in one call."""
+        """Writes a rank's status, under a key that all epochs share and that is never deleted."""
         self.shared.set(f"status/{rank}", json.dumps({**status, "epoch": self.epoch}))
 
     def statuses(self, ranks: Sequence[int]) -> dict[int, Any]:
@@ -148,7 +148,7 @@ class JobStore:
                 result = getattr(root := self.root, method)(*args)
             except (dist.DistError, OSError) as error:
                 with self._reconnecting:
-                    if self.root is root:  # Or another thread has seen to it.
+                    if self.root is root:  # Otherwise another thread has reconnected.
                         self._reconnect(str(error).partition("\n")[0])
             else:
                 self._failing_since = None
@@ -156,14 +156,16 @@ class JobStore:
         raise dist.DistStoreError(self._cause)
 
     def _reconnect(self, cause: str) -> None:
-        """Ends with a new connection, or with the store lost."""
+        """Opens a new connection, or marks the store as lost."""
         self._failing_since = self._failing_since or time.monotonic()
         while not self.is_lost:
             if self.seconds_down() > self._patience or not self._wanted():
                 self._cause, self.is_lost = cause, True
                 return
             time.sleep(min(0.05 + self.seconds_down() / 4, 1))
-            if self.has_server():  # Or PyTorch would try for minutes, and print stack traces.
+            if (
+                self.has_server()
+            ):  # Otherwise PyTorch would try for minutes, and print stack traces.
                 with contextlib.suppress(dist.DistError, OSError):
                     self.root = dist.PrefixStore("disthooks", own_connection(self._store))
                     return

@@ -31,7 +31,7 @@ class Tally:
 
 
 def imbalance(members: Sequence[int], rank: int, splits: Sequence[int]) -> int:
-    """For an all-to-all: cancels out over the ranks if each expects what the others send."""
+    """A term for an all-to-all's ballot. The terms sum to 0 if all ranks' splits fit."""
     return sum(map(operator.mul, _weights(tuple(members), rank), splits)) if splits else 0
 
 
@@ -62,10 +62,10 @@ class Ballots:
         self._ledger.to_verify.extend(self._needed)
         self._needed = []
 
-    def poll(self, news: bool = True) -> int | None:
+    def poll(self, notified: bool = True) -> int | None:
         """Vote, answer and count. Returns a position at which the ranks disagree.
 
-        Without `news` or a vote to cast, this leaves the store alone.
+        Unless this rank was `notified` or has a vote to cast, this makes no request.
         """
         ledger, requests = self._ledger, f"requests/{self._ledger.name}"
         asks = False
@@ -74,18 +74,18 @@ class Ballots:
             self._needed.append(span)
             if self._vote(*span):
                 self._store.write(f"{requests}/{self._store.add(requests, 1)}", span)
-                self._store.ring()
-        while news and (span := self._store.read(f"{requests}/{self._requests_read + 1}")):
+                self._store.notify()
+        while notified and (span := self._store.read(f"{requests}/{self._requests_read + 1}")):
             self._requests_read += 1
             self._requested.append(span)
         announced = ledger.head[0]
         for first, stop in self._requested:
             self._vote(first, stop)
         self._requested = [span for span in self._requested if span[1] > announced]
-        return self._count() if news or asks else None
+        return self._count() if notified or asks else None
 
     def _vote(self, first: int, stop: int) -> bool:
-        """True if this rank was the first to vote on any of these."""
+        """Votes on a range of positions. True if this rank was the first to vote on any of them."""
         opened = completed = False
         for line in self._ledger.lines(first, stop):
             if line.position not in self._cast:
@@ -96,7 +96,7 @@ class Ballots:
                 opened |= total == ballot
                 completed |= self._tally.is_complete(total)
         if completed:
-            self._store.ring()
+            self._store.notify()
         return opened
 
     def _count(self) -> int | None:

@@ -26,7 +26,7 @@ _TRIALS: list[tuple[list[tuple[int, ...]], int]] = [
 
 
 def kernels_for(codec: Codec, example: Tensor) -> Kernels:
-    """Ranks may choose differently, since all kernels give the same bits."""
+    """The quickest kernels that work for such a tensor. All kernels give the same bits."""
     if type(example) not in (Tensor, torch.nn.Parameter):  # It may have no memory of its own.
         return PlainKernels(codec)
     key = (codec, example.device, example.dtype)

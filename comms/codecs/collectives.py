@@ -15,14 +15,14 @@ def depends_on_shapes(kind: str, codec: str) -> bool:
 def widths_to_agree_on(
     kind: str, codec: str, ranks: int, shapes: Iterable[Shape]
 ) -> tuple[int, ...]:
-    """Ranks that read equal bytes as other matrices would decode each other's packets wrongly."""
+    """Each input's width as a matrix. Ranks with other widths would decode packets wrongly."""
     if not depends_on_shapes(kind, codec):
         return ()
     return tuple(map(row_length, _pieces(shapes, _parts(kind, ranks))))
 
 
 def payload_bytes(kind: str, codec: Codec, ranks: int, shapes: Sequence[Shape]) -> int:
-    """For an all-to-all, whose messages may vary, it is as if they were all one."""
+    """The encoded size of the inputs. An all-to-all's messages are counted as one."""
     if kind == "all_to_all":
         return Tiling(codec, [flat(math.prod(shapes[0]))]).nbytes
     parts = _parts(kind, ranks)

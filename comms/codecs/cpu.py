@@ -42,7 +42,7 @@ class CpuKernels(Kernels):
         return buffers.take(nbytes)
 
     def _call(self, kernel: fbgemm.CpuKernel, name: str, tiling: Tiling, *rest: object) -> None:
-        """PyTorch's profiler shows the whole call under the name of the kernel that it runs."""
+        """Calls a native function. PyTorch's profiler shows it under the name of `kernel`."""
         with compat.profiled(kernel.name), clock.running():
             getattr(self._native, name)(self._format, tiling.matrices, *rest)
 

@@ -40,7 +40,7 @@ def _fbgemm(name: str, runs: Tensor, *options: int) -> Tensor:
 def _launches(
     tiling: Tiling, span: Span, addresses: tuple[int, ...] = (), strides: tuple[int, ...] = ()
 ) -> list[_Launch]:
-    """The table is an argument, and not in memory, because a CUDA graph records those by value."""
+    """The launches over a span. Their tables are arguments, which CUDA graphs record by value."""
     nowhere = (0,) * len(tiling.matrices)
     columns = (tiling.first_tiles, tiling.first_bytes, tiling.matrices)
     entries = [
@@ -72,7 +72,7 @@ def _launches(
 
 
 def _terms(terms: Sequence[Tensor]) -> dict[str, Any]:
-    """Equal cuts of one tensor lie evenly apart, and so do any two tensors."""
+    """Describes the terms by a stride. They must be two tensors, or equal cuts of one."""
     apart = terms[1].data_ptr() - terms[0].data_ptr() if len(terms) > 1 else 0
     return {"terms": terms[0], "bytes_apart": apart, "TERMS": len(terms)}
 

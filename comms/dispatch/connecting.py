@@ -1,7 +1,6 @@
-"""Lets a new Gloo group connect without blocking its caller, or a connection to the store."""
+"""Stores through which a new Gloo group connects, without blocking the job's own store."""
 
 import math
-import threading
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -12,9 +11,9 @@ from comms.polling import polls
 
 
 class PollingStore(dist.Store):
-    """Waits for keys by asking again. A store's own wait would shut out all other threads.
+    """Waits for keys by polling, as a store's own `wait` blocks its connection for all threads.
 
-    It has no deadline, since whoever waits for the connection has one.
+    It has no deadline, because the thread that waits for the new group has one.
     """
 
     def __init__(self, store: dist.Store, wanted: Callable[[], bool]) -> None:
@@ -37,7 +36,7 @@ class PollingStore(dist.Store):
 
 
 class GatheringStore(dist.Store):
-    """Gives every key to all ranks as it is set. While Gloo connects, all set equally many."""
+    """A store with no server: `set` is a collective. Gloo's ranks set equally many keys."""
 
     def __init__(self, gather: Callable[[Any], list[Any]]) -> None:
         super().__init__()
@@ -53,28 +52,3 @@ class GatheringStore(dist.Store):
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         if missing := [key for key in keys if key not in self._values]:
             raise RuntimeError(f"no rank has set {missing}")
-
-
-class Errand:
-    """A call that may block for long, on a thread of its own, as work that can be waited for."""
-
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self.result: Any = None
-        self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, args=[call], daemon=True)
-        self._thread.start()
-
-    def _run(self, call: Callable[[], Any]) -> None:
-        try:
-            self.result = call()
-        except Exception as error:
-            self._error = error
-
-    def is_completed(self) -> bool:
-        return not self._thread.is_alive()
-
-    def wait(self, timeout: timedelta) -> bool:
-        self._thread.join(timeout.total_seconds())
-        if (completed := self.is_completed()) and self._error:
-            raise self._error
-        return completed

@@ -28,18 +28,18 @@ class Handshake(NamedTuple):
 def at_the_store(
     job: Job, topic: str, wait: Wait, ranks: Sequence[int], offer: Offer, answer: Answer
 ) -> Handshake:
-    """`ranks` are those of the job. Raises a `DistError` if its store is gone."""
+    """A handshake through the job's store, among global `ranks`. `DistError` if that is gone."""
     assert job.monitor
     monitor, store = job.monitor, job.monitor.store
     key = f"offer/{wait.ledger.name}/{topic}/{ranks[0]}"
 
     def until(found: Callable[[], Any]) -> Any:
-        def look() -> Any:
+        def poll() -> Any:
             if monitor.has_stopped:  # Otherwise the monitor does this.
                 store.follow()
             return found()
 
-        return job.wait_until(look, wait, spacing(job.size))
+        return job.wait_until(poll, wait, spacing(job.size))
 
     if job.rank == ranks[0]:
         store.pin(key, [secrets.token_hex(8), offer()])
@@ -54,7 +54,7 @@ def at_the_store(
 def by_messages(
     gloo: Any, topic: str, ranks: Sequence[int], offer: Offer, answer: Answer
 ) -> Handshake:
-    """For a job that has lost its store. It blocks, and `ranks` are those of the script's `gloo`.
+    """A blocking handshake for a job with no store, among `ranks` of the script's `gloo`.
 
     Messages with a tag of their own do not disturb the order of the script's collectives.
     """

@@ -43,7 +43,7 @@ def guess_local_rank(backend: str, rank: int) -> int:
 
 
 def select(backend: str, local_rank: int, adopting: bool) -> torch.device:
-    """Also makes it the current device."""
+    """Chooses this rank's device, and makes it the current one."""
     if (kind := _device_type(backend)) == "cpu":
         return torch.device("cpu")
     gpus: Any = getattr(torch, kind)
@@ -67,7 +67,7 @@ def select(backend: str, local_rank: int, adopting: bool) -> torch.device:
 
 
 def identity(backend: str, device: torch.device) -> str:
-    """Names the GPU where the backend needs one for each rank. Its index differs by process."""
+    """A name for the GPU that all processes share, if the backend needs a GPU for each rank."""
     if "nccl" not in backend:
         return ""
     return f"{socket.gethostname()}/{torch.cuda.get_device_properties(device).uuid}"

@@ -4,7 +4,7 @@ import ctypes
 
 
 def fail() -> None:
-    """It works from an `atexit` handler too, where Python offers no way to change the exit code.
+    """Sets the exit code to 1, even from an `atexit` handler, where Python cannot change it.
 
     C's `exit` is called once more after Python has shut down. So all other handlers still run, and
     all files are still flushed, which `os._exit` would prevent.

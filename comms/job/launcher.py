@@ -17,7 +17,7 @@ class Placement:
 
 
 def read_placement(env: Mapping[str, str]) -> Placement:
-    """torchrun's variables win, since srun often launches torchrun."""
+    """This rank's place. torchrun's variables come first, as srun often launches torchrun."""
     # The script that sbatch runs has Slurm's variables too, but is not one of the ranks.
     in_step = "SLURM_STEP_ID" in env or "SLURM_STEP_NODELIST" in env
     directed = env.get("MASTER_ADDR") and env.get("ENVIRONMENT") != "BATCH"

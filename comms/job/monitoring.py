@@ -12,13 +12,13 @@ from comms.text import warn_once
 
 
 def make_monitor(group: dist.ProcessGroup, reporter: Reporter) -> Monitor | None:
-    """For the default group. None if its store is of a kind that no monitor can use."""
+    """The default group's monitor. None if its store lacks methods that a monitor needs."""
     store = compat.default_store()
     try:
         if can_be_monitored(store):
             return Monitor(_connection(store, group), reporter, group.size(), _on_rank_zero(store))
     except (dist.DistError, OSError) as error:
-        # It must act as the monitors of ranks that began in time, and lost the store later.
+        # This rank must behave like those that lost the store after they had connected.
         stopped = Monitor(dist.HashStore(), reporter, group.size(), on_rank_zero=False)
         stopped.lose_store(error)
         return stopped
@@ -30,7 +30,7 @@ def make_monitor(group: dist.ProcessGroup, reporter: Reporter) -> Monitor | None
 
 
 def _connection(store: dist.Store, group: dist.ProcessGroup) -> dist.Store:
-    """With a connection of its own, a blocking call elsewhere cannot silence the monitor."""
+    """A connection for the monitor alone, which another thread's blocking call cannot hold up."""
     if isinstance(file := without_prefixes(store), dist.FileStore):
         return database_store.beside(file, store, group)
     store.check(["disthooks"])  # If it is gone, this fails at once. A clone would keep trying.

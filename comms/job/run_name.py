@@ -15,7 +15,7 @@ from comms.job import state
 
 
 class RunName(state.Attachment):
-    """The same on all ranks: the first to ask leaves its proposal in the store."""
+    """The run's name. All ranks take the proposal of the first rank that needs it."""
 
     def __init__(self, job: state.Job) -> None:
         super().__init__(job)
@@ -35,7 +35,7 @@ def proposal() -> str:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A job that is killed meanwhile leaves the file as it was."""
+    """Replaces a file atomically, so that a job that is killed leaves no half of it."""
     partial = path.with_name(f".{path.name}")
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)

@@ -1,14 +1,14 @@
-"""Closes the backends that we made, also where their peers will never come to close theirs."""
+"""Closes the backends that we made, even if the other ranks never close theirs."""
 
-import ctypes
-import threading
 import time
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from comms import compat
+from comms.background import BackgroundCall
 from comms.text import log
 
 GRACE = 10.0  # seconds for our own aborts, before the user's communicators are aborted as well
@@ -58,11 +58,11 @@ class Teardown:
                 backend.shutdown()
 
     def _abort(self, first: list[Any], others: list[Any]) -> None:
-        began, aborts = time.monotonic(), [*map(_Abort, first)]
-        if others and not all(each.ends_by(began + GRACE) for each in aborts):
+        began, aborts = time.monotonic(), [*map(_start_abort, first)]
+        if others and not _all_end_by(aborts, began + GRACE):
             log.error("disthooks: an abort is held up, so all of the job's NCCL groups are aborted")
-            aborts += map(_Abort, others)
-        if not all(each.ends_by(began + DEADLINE) for each in aborts):
+            aborts += map(_start_abort, others)
+        if not _all_end_by(aborts, began + DEADLINE):
             log.error("disthooks: NCCL did not abort in %g s, so its groups stay open", DEADLINE)
             self.is_stuck = True
 
@@ -72,25 +72,15 @@ def _nccl_backends(groups: Iterable[dist.ProcessGroup]) -> list[Any]:
     return list(filter(compat.is_nccl_backend, backends))
 
 
-class _Abort:
-    """One backend's abort, on a thread of its own."""
-
-    def __init__(self, backend: Any) -> None:
-        self._backend, self._ended = backend, threading.Event()
+def _start_abort(backend: Any) -> BackgroundCall:
+    def abort() -> None:
         try:
-            threading.Thread(target=self._run, name="disthooks-abort", daemon=True).start()
-        except RuntimeError:  # Python 3.12 starts no thread in an exit handler, but libc does.
-            entry = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda _: self._run())
-            compat.never_destroy(entry)
-            ctypes.CDLL(None).pthread_create(ctypes.byref(ctypes.c_ulong()), None, entry, None)
-
-    def _run(self) -> None:
-        try:
-            self._backend.abort()
+            backend.abort()
         except RuntimeError as error:
             log.error("disthooks: NCCL failed to abort: %s", error)
-        finally:
-            self._ended.set()
 
-    def ends_by(self, deadline: float) -> bool:
-        return self._ended.wait(max(deadline - time.monotonic(), 0))
+    return BackgroundCall(abort)
+
+
+def _all_end_by(calls: list[BackgroundCall], deadline: float) -> bool:
+    return all(each.wait(timedelta(seconds=deadline - time.monotonic())) for each in calls)

@@ -30,11 +30,11 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _NOTE = "weights"
 _models: dict[str, Iterator[int]] = defaultdict(itertools.count)  # by group
 
-Stretch = tuple[str, int, int]  # of a parameter's values
+Stretch = tuple[str, int, int]  # a parameter's name, and a range of its values
 
 
 class WeightWatch:
-    """One model on this rank."""
+    """Takes checksums of one model's weights on this rank."""
 
     def __init__(self, group_name: str, parameters: Callable[[], Mapping[str, Tensor]]) -> None:
         self._group_name, self._parameters = group_name, parameters
@@ -44,7 +44,7 @@ class WeightWatch:
         self._unread: deque[tuple[str, str, list[str], Readback]] = deque(maxlen=_PUBLISHED)
 
     def backward_passed(self, compares: bool) -> None:
-        """Call it at the same point of each pass that averages, also if it is only to count."""
+        """Counts a backward pass that averages. Every few passes it takes sums, if `compares`."""
         self._passes += 1
         if self._passes % _PASSES_APART or self._has_failed:
             return
@@ -97,14 +97,14 @@ def _cut(weights: Mapping[str, Tensor]) -> list[list[Stretch]]:
 
 
 def _sum_of_bits(weight: Tensor, start: int, stop: int) -> Tensor:
-    """It wraps around, and so is the same in any order. Any one changed value changes it."""
+    """A checksum of a range of values: the wrapping sum of their bits, which has no rounding."""
     flat = weight.detach().permute(memory_order(weight)).reshape(-1)[start:stop]
     integers = _INTEGERS[min(flat.itemsize, 4)]
     return flat.resolve_conj().resolve_neg().contiguous().view(integers).sum(dtype=integers)
 
 
 class _Comparison(state.Attachment):
-    """The first rank to differ from a neighbour asks all of its group for their sums."""
+    """Compares sums with the neighbours'. On a difference, it asks the whole group for theirs."""
 
     def __init__(self, job: state.Job) -> None:
         super().__init__(job)
@@ -129,7 +129,7 @@ class _Comparison(state.Attachment):
                 mine = self._sums.get(moment)
                 if mine and not self._request and digest(mine) != theirs:
                     self._request = store.swap("drift", None, [moment, self.job.rank])
-                    store.ring()
+                    store.notify()
 
     def hear(self) -> None:
         assert self.job.monitor

@@ -32,7 +32,7 @@ def report_on(root: Path, run: str | None, html: Path | None, trace: Path | None
 
 
 def _open(root: Path, run: str | None) -> tuple[str, Answer | None, Dump | None]:
-    """Either part is enough, if the other is damaged."""
+    """The run's name, its profile and its dump. Either of those two may be missing or damaged."""
     profiles, dumps = find_runs(root, FILE), find_runs(root, GRAPHS)
     if not (profiles or dumps):
         raise BadInput(

@@ -13,13 +13,13 @@ CUT_SETTING = "torch._inductor.config.graph_partition"
 
 
 def is_on() -> bool:
-    """By `mode="reduce-overhead"`, or by a library that records the pieces itself."""
+    """Whether CUDA graphs are on, by `mode="reduce-overhead"` or by a library's own wrapper."""
     wrapper = utils._unstable_customized_partition_wrapper.wrapper
     return bool(config.triton.cudagraphs) or wrapper is not None
 
 
 def can_cut() -> bool:
-    """Otherwise one node that cannot be recorded keeps its whole graph from being recorded."""
+    """Whether Inductor can record the rest of a graph around a node that it cannot record."""
     return bool(config.graph_partition)
 
 
@@ -28,7 +28,7 @@ def records(device: torch.device) -> bool:
 
 
 def leaves_out(node: Node) -> bool:
-    """Errs towards yes. The scheduler has the last word, and has it only after lowering."""
+    """Whether Inductor may keep the node out of CUDA graphs. It decides only after lowering."""
     if node.op != "call_function":
         return False
     op: Any = node.args[0] if str(node.target).startswith("auto_functionalized") else node.target

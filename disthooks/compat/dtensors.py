@@ -32,7 +32,7 @@ def rows_within(pieces: int) -> Placement:
 
 
 def set_values(tensor: DTensor, new: DTensor) -> None:
-    """What `tensor.data = new` leaves undone."""
+    """Gives `tensor` the shard and the spec of `new`, which `tensor.data = new` does not."""
     tensor._local_tensor, tensor._spec = new._local_tensor, new._spec
     count_writes_in_shard(tensor)
 

@@ -17,7 +17,7 @@ def is_inference_aware(hook: object) -> bool:
 
 
 def call(hook: Any, graph: Graph, phase: str) -> None:
-    """As Inductor calls what is in one of its slots."""
+    """Calls the pass as Inductor would."""
     if is_inference_aware(hook):
         hook(graph, is_inference=phase in ("inference", "export"))
     else:

@@ -62,7 +62,7 @@ def is_fake(item: object) -> bool:
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
-    """A sparse tensor has none, nor has one inside a `torch.func` transform."""
+    """False for a sparse tensor, and for one inside a `torch.func` transform."""
     return private.has_storage(tensor)
 
 
@@ -79,7 +79,7 @@ def composite_ops() -> dict[OpOverload, Callable[..., Any]]:
 
 
 def is_piece_of_split(tensor: torch.Tensor) -> bool:
-    """Autograd forbids writes to such a view, so the compiler need not keep it a view."""
+    """Whether it is one of several views that one op gave. Autograd forbids writes to those."""
     autograd = private.native_autograd
     several = autograd.CreationMeta.MULTI_OUTPUT_NODE
     return tensor._is_view() and autograd._get_creation_meta(tensor) == several
@@ -121,7 +121,7 @@ def constant(size: int | torch.SymInt) -> int | None:
 
 
 def sizes_differ(first: int | torch.SymInt, second: int | torch.SymInt) -> bool:
-    """Unlike formulas may be equal, as `2 * (n // 2)` and an even `n` are. Never adds a guard."""
+    """Whether two sizes differ in value, which `2 * (n // 2)` and `n` may not. Adds no guard."""
     examples = [size if isinstance(size, int) else size.node.hint for size in (first, second)]
     if None in examples:
         return bool(symbolic_shapes.statically_known_true(first != second))
@@ -141,7 +141,7 @@ def has_unbacked_symbols(value: Any) -> bool:
 
 
 def is_outermost(graph: Graph) -> bool:
-    """Inductor also runs its passes on the bodies of `cond`, `invoke_subgraph` and the like."""
+    """False for the body of a `cond` or an `invoke_subgraph`, which gets the passes too."""
     return "user_visible_output_idxs" in graph.output_node().meta
 
 
@@ -163,7 +163,7 @@ class Argument(NamedTuple):
 
 
 def real_arguments() -> list[Argument]:
-    """Of the graph that Dynamo is handing to its backend."""
+    """The arguments of the graph that Dynamo is handing to its backend."""
     try:
         output = private.InstructionTranslator.current_tx().output
     except AttributeError:  # Dynamo is not what compiles.
@@ -255,7 +255,7 @@ def gradient_places(graph: Graph) -> dict[int, int]:
 
 
 def set_result_strides(graph: Graph, place: int, strides: Sequence[Any]) -> None:
-    """Inductor would otherwise copy the result into the layout that it had before the passes."""
+    """Sets a result's expected strides, or Inductor would copy it into its earlier layout."""
     if recorded := graph.output_node().meta.get("original_output_strides"):
         recorded[place] = strides
 

@@ -1,4 +1,4 @@
-"""Reads from one of Dynamo's graphs what it owes to capturing data-dependent values."""
+"""Finds the nodes that one of Dynamo's graphs has only through capturing data-dependent values."""
 
 import itertools
 import operator
@@ -19,7 +19,7 @@ def captured_part(module: GraphModule) -> list[Node]:
 
 
 def reads_other_than_integer(node: Node) -> bool:
-    """Inductor miscompiles arithmetic on a captured float or bool, and sizes need neither."""
+    """Whether the node reads a float or a bool from a tensor. Inductor miscompiles their use."""
     value = node.meta.get("example_value")
     reads = node.target == "item" and isinstance(value, torch.SymFloat | torch.SymBool)
     return reads and _depends_on_data(node)
@@ -35,7 +35,7 @@ def _depends_on_data(node: Node) -> bool:
 
 
 def may_communicate(node: Node) -> bool:
-    """DTensor inserts its collectives only later, so any use of a divided tensor counts."""
+    """Whether the node is a collective, or uses a DTensor that is not replicated."""
     namespace, _, op = (tracing.name_in_torch_ops(node.target) or "").partition(".")
     if namespace in _COMMUNICATING:
         return not op.startswith(("wait_tensor", "_wrap_tensor", "mesh_"))
@@ -49,7 +49,7 @@ def may_communicate(node: Node) -> bool:
 
 
 def _calls(module: GraphModule) -> Iterator[Node]:
-    """In order, with the bodies of checkpoints, autograd functions and the like."""
+    """The graph's calls in order, with those in checkpoints and in autograd functions."""
     for node in module.graph.nodes:
         if node.op.startswith("call"):
             yield node

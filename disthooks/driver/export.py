@@ -16,7 +16,7 @@ _MODULES = "nn_module_stack"
 
 
 def rewrite_exported(exported: ExportedProgram, settings: Settings) -> ExportedProgram:
-    """Gives `exported` itself, with a warning, where a rewritten program could not replace it."""
+    """The program after the passes. If that could not replace it, `exported` with a warning."""
     names = {*exported.graph_signature.user_inputs, *exported.graph_signature.user_outputs}
     if _has_subclass(node for node in exported.graph.nodes if node.name in names):
         return _unchanged(
@@ -52,7 +52,7 @@ def _unchanged(exported: ExportedProgram, reason: str) -> ExportedProgram:
 
 
 def _run_passes(program: ExportedProgram, settings: Settings) -> None:
-    """Signatures know values by the names of their nodes, which passes replace."""
+    """Runs the passes, and updates the names of nodes in the program's signatures."""
     graph, output = program.graph, program.graph.output_node()
     results, nodes = output.args[0], {node.name: node for node in graph.nodes}
     stack: Any = next((node.meta[_MODULES] for node in graph.nodes if _MODULES in node.meta), {})

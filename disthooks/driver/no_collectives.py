@@ -19,14 +19,16 @@ _COLLECTIVE_OPTIONS = {
 }
 
 
-class _Watch(Attachment):
+class _Expectation(Attachment):
+    """That a job of several ranks has a collective for the hooks to see."""
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.settled = False
         self.can_tell = False  # A cached, unchecked graph may communicate without our knowing.
         self.last_compile = time.monotonic()
 
-    def speak(self) -> None:
+    def warn_if_unmet(self) -> None:
         communicates = self.settled or self.job.communicators or replica.by_parameter
         if self.job.monitor and self.can_tell and not communicates:
             self.settled = True
@@ -39,30 +41,30 @@ class _Watch(Attachment):
         if inductor.is_compiling():
             self.last_compile = time.monotonic()
         elif time.monotonic() - self.last_compile > _PATIENCE:
-            self.speak()
+            self.warn_if_unmet()
 
     def close(self) -> None:
-        self.speak()
+        self.warn_if_unmet()
 
 
 def compiled(job: Job, can_tell: bool) -> None:
-    watch = job.attachment(_Watch)
-    watch.last_compile = time.monotonic()
-    watch.can_tell |= can_tell
-    watch.settled |= wrappers.inside_ddp() == "hooked"  # The script has seen to its traffic.
+    expectation = job.attachment(_Expectation)
+    expectation.last_compile = time.monotonic()
+    expectation.can_tell |= can_tell
+    expectation.settled |= wrappers.inside_ddp() == "hooked"  # The script has seen to its traffic.
 
 
 def accounted_for(job: Job) -> None:
     """A DDP or FSDP2 model has been attached, or the log says why not."""
-    job.attachment(_Watch).settled = True
+    job.attachment(_Expectation).settled = True
 
 
 def saw(job: Job, collectives: int) -> None:
-    watch = job.attachment(_Watch)
-    watch.can_tell = True
-    watch.settled |= collectives > 0
+    expectation = job.attachment(_Expectation)
+    expectation.can_tell = True
+    expectation.settled |= collectives > 0
     if wrappers.inside_ddp() == "plain":
-        watch.speak()
+        expectation.warn_if_unmet()
 
 
 def hiding_collectives() -> None:

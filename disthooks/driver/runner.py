@@ -87,7 +87,7 @@ class Runner:
         self._observe("input", "pre")
 
     def stage(self, stage: str, others: Callable[[Graph], None] | None = None) -> None:
-        # Inductor sorts the graph only after both slots, so its passes and others' need not.
+        # Inductor sorts the graph only at the end, so its own passes and others' need not.
         if stage == "post":
             moving.sort(self._graph)
             self._observe("inductor", stage)
@@ -220,12 +220,12 @@ class Runner:
 
 
 def _totals(collectives: Sequence[Collective]) -> dict[str, Any]:
-    """Symbolic sizes count as no bytes."""
+    """The number of collectives, and their bytes. Symbolic sizes count as 0."""
     return {"collectives": len(collectives), "bytes": sum(c._wire_bytes or 0 for c in collectives)}
 
 
 def _summary(error: Exception) -> str:
-    """With the place in the user's code, as Dynamo shortens tracebacks."""
+    """The error's text and its line in the user's code, since Dynamo shortens tracebacks."""
     frames = [
         f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(LIBRARIES)
     ]

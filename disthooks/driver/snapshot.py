@@ -4,7 +4,6 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -20,7 +19,6 @@ from disthooks.driver.cache_key import steps as keys
 from disthooks.driver.routing import routing_for
 from disthooks.driver.runner import Runner, Settings
 from disthooks.graph.collectives import group_aliases, memberships
-from disthooks.instruments import Instrument
 from disthooks.parallel import attach, gradients
 from disthooks.parallel.sharded import joint
 from disthooks.pipeline import Step
@@ -31,30 +29,17 @@ _RUNNER = "_disthooks_runner"  # on a graph, between its two stages
 class Snapshot:
     """A registry's passes and settings as they were when it was used.
 
-    It fills Inductor's slots: it starts a `Runner` for each graph, and gives the cache its key.
+    It starts a `Runner` for each graph that Inductor hands it, and gives the cache its key.
     """
 
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        instruments: Sequence[Instrument],
-        dump_dir: Path | None,
-        check_ranks: bool,
-        capture_data_dependent: bool,
-    ) -> None:
-        ordered = tuple(pipeline.in_order(steps))
-        self.settings = Settings(ordered, tuple(instruments), dump_dir, check_ranks)
+    def __init__(self, settings: Settings, capture_data_dependent: bool) -> None:
+        self.settings = replace(settings, steps=(steps := tuple(pipeline.in_order(settings.steps))))
         self.capture_data_dependent = capture_data_dependent
         self.used = False
-        self._key = keys.key_of(ordered)
+        self._key = keys.key_of(steps)
         # Equal for hooks that would compile alike, so that Dynamo can reuse its code.
-        self.identity: object = (
-            keys.identity_of(ordered),
-            tuple(instruments),
-            dump_dir,
-            check_ranks,
-            capture_data_dependent,
-        )
+        rest = replace(settings, steps=())
+        self.identity: object = (keys.identity_of(steps), rest, capture_data_dependent)
         self._edits = 0
         self._edits_at_forward: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
@@ -76,16 +61,16 @@ class Snapshot:
             if not step.built_in and hooks.get(step.name) != step.hook
         ]
         instruments = [each for each in theirs.instruments if each not in mine.instruments]
-        return Snapshot(
-            [*steps, *mine.steps],
-            [*instruments, *mine.instruments],
+        joined = Settings(
+            (*steps, *mine.steps),
+            (*instruments, *mine.instruments),
             mine.dump_dir or theirs.dump_dir,
             mine.check_ranks,
-            self.capture_data_dependent,
         )
+        return Snapshot(joined, self.capture_data_dependent)
 
     def attach(self, model: nn.Module, again: bool = True) -> bool:
-        """False if the model has no DDP or FSDP2 module."""
+        """Attaches the model's DDP and FSDP2 modules. False if it has none."""
         said = attach.attach(model, functools.partial(routing_for, self.settings), again)
         if said is None:
             return False
@@ -103,7 +88,7 @@ class Snapshot:
 
     def run(self, graph: Graph, stage: str, others: Callable[[Graph], None] | None) -> None:
         self._note_compilation()
-        with keys.running(self.settings.steps):
+        with keys.noting_changes(self.settings.steps):
             self._run(graph, stage, others)
         self._key = keys.key_of(self.settings.steps)  # What a hook does to itself is no edit.
 
@@ -111,7 +96,7 @@ class Snapshot:
         runner = graph.__dict__.pop(_RUNNER, None)
         if runner is None:
             runner = Runner(self.settings, graph, tracing.phase(), tracing.is_outermost(graph))
-            if stage == "post":  # Someone assigned to the pre slot after `install`.
+            if stage == "post":  # Someone has set Inductor's pre pass after `install`.
                 if any(step.stage == "pre" for step in self.settings.steps):
                     warn_once("another pass took Inductor's pre slot, so pre-stage hooks run late")
                 runner.stage("pre")
@@ -122,7 +107,7 @@ class Snapshot:
             runner.finish()
 
     def cache_key(self) -> str | None:
-        """None bypasses the cache."""
+        """The hooks' part of Inductor's cache key. None bypasses the cache."""
         self._note_compilation()
         settings = self.settings
         if settings.instruments or settings.dump_dir or tracing.torch_trace_is_on():

@@ -22,7 +22,7 @@ def html_table(rows: Sequence[Sequence[str]], headings: Sequence[str] = ()) -> s
 
 
 def printable(text: str) -> str:
-    """A dump may come from anyone, so its text must not steer the terminal."""
+    """Replaces control characters, since a dump may come from anyone."""
     if text.isprintable():
         return text
     return text.translate({ord(char): "?" for char in set(text) if not char.isprintable()})

@@ -250,7 +250,7 @@ class Part:
 
     @property
     def aliases(self) -> tuple[str, ...]:
-        """Every full name that those parameters have: tied ones, and those in each like block."""
+        """Every full name that those parameters have: tied ones, and those in identical blocks."""
         return self._origin.aliases
 
     @property
@@ -332,7 +332,7 @@ def find_collectives(graph: Graph, nodes: Sequence[Node] | None = None) -> list[
 
 
 def recognize(node: Node, groups: Groups) -> Collective | None:
-    """`node` calls one of `STARTS`."""
+    """The collective that a call of one of `STARTS` begins, if passes may work on it."""
     args: Any = (*node.args, *node.kwargs.values())
     wait = next(iter(node.users), None)
     if wait is None or len(node.users) > 1 or wait.target not in WAITS:

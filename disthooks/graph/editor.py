@@ -44,7 +44,7 @@ class Editor:
             self._unsorted, self._keep_order = False, []
 
     def finish(self) -> None:
-        """Only now, as the pass may have had another use for an erased collective's input."""
+        """Sorts the graph, and erases the unused inputs of erased collectives."""
         self.sort()
         replacing.erase_unused(self._orphaned)
 
@@ -64,7 +64,11 @@ class Editor:
         return on in order.ancestors(self.needs.of(node), lambda each: each >= on, self.needs.of)
 
     def independent(self, members: Sequence[Collective]) -> list[list[Collective]]:
-        """Groups at least as large keep their order: not all of their ranks see these members."""
+        """Sets of members that could be joined.
+
+        Other groups that are at least as large keep their order, as not all of their ranks see
+        these members.
+        """
         if not members:
             return []
         self.sort()
@@ -84,8 +88,8 @@ class Editor:
 
     def _add(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Node:
         inputs = inlining.nodes_in(args, kwargs)
-        slot = moving.slot_after(inputs, next(iter(self._graph.nodes)))
-        with self._graph.inserting_before(slot):
+        point = moving.insertion_point(inputs, next(iter(self._graph.nodes)))
+        with self._graph.inserting_before(point):
             node = values.call(self._graph, target, *args, **kwargs)
         if not order.has_effect(node):
             self._unplaced.add(node)
@@ -100,7 +104,7 @@ class Editor:
     def add_collective(
         self, make: Callable[[], list[Node]], inputs: Sequence[Any], earliest: Node | None
     ) -> list[Node]:
-        """`make` puts it at the graph's insertion point."""
+        """Calls `make` with the graph's insertion point behind the inputs, from `earliest` on."""
         nodes = [each for each in inputs if isinstance(each, Node)]
         for each in nodes:
             self.require_present(each)
@@ -133,11 +137,11 @@ class Editor:
         values.substitute(pairs, spare)
         self._orphaned += replacing.erase_replaced(pairs, self._known)
 
-    def move(self, node: Node, slot: Node) -> None:
+    def move(self, node: Node, point: Node) -> None:
         if self.is_fence(node):
             raise ValueError(f"{node} has an effect, and so cannot move")
         self._unplaced.discard(node)
-        moving.move(node, slot, self.needs, self.is_fence)
+        moving.move(node, point, self.needs, self.is_fence)
 
     def reorder(self, nodes: Sequence[Node]) -> None:
         self.sort()
@@ -150,9 +154,9 @@ class Editor:
         work = order.ancestors(ends, lambda node: node in self._unplaced and node is not earliest)
         self._unplaced -= work
         inputs = (*ends, *(each for node in work for each in node.all_input_nodes))
-        slot = moving.slot_after((each for each in inputs if each not in work), earliest)
-        while slot in work:
-            slot = slot.next
+        point = moving.insertion_point((each for each in inputs if each not in work), earliest)
+        while point in work:
+            point = point.next
         for node in sorted(work):
-            slot.prepend(node)
-        return slot
+            point.prepend(node)
+        return point

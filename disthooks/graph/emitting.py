@@ -70,7 +70,7 @@ def emit(
 
 
 def _check_inputs(kind: str, inputs: Sequence[Node], size: int) -> torch.Tensor:
-    """Returns the first one's fake value."""
+    """Raises unless one collective can carry the inputs. Returns the first one's fake value."""
     if kind not in KINDS:
         raise unknown("kind of collective", str(kind), KINDS)
     if not inputs or (kind == "all_to_all" and len(inputs) > 1):
@@ -132,7 +132,7 @@ def _splits(kind: str, splits: Splits | None, tensor: Node, like: Template) -> l
 
 
 def _stock_arguments(spec: Spec, splits: Sequence[Size]) -> tuple[Any, ...]:
-    """Those between the input and the group."""
+    """The arguments of PyTorch's op that come between the input and the group."""
     return {
         "all_reduce": (spec.op,),
         "all_gather": (spec.size,),

@@ -59,7 +59,7 @@ def inline(graph: Graph, add: Add, target: Any, args: Any, kwargs: dict[str, Any
 
 
 def _is_plain_python(target: Any, inputs: list[Node]) -> bool:
-    """A graph holds Python's own operators on sizes, and to pick one of an op's results."""
+    """Whether it is arithmetic on sizes or picks an op's result. A graph holds those as is."""
     if not inputs or getattr(target, "__module__", None) not in ("_operator", "math"):
         return False
     picks = target is operator.getitem and not torch.is_tensor(value(inputs[0]))

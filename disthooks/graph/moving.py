@@ -71,19 +71,19 @@ def reorder(
     _rearrange(graph, ordered)
 
 
-def move(node: Node, slot: Node, needs: Dependencies, is_fence: Callable[[Node], bool]) -> None:
-    """Put `node` right before `slot`, with whatever has to go along.
+def move(node: Node, point: Node, needs: Dependencies, is_fence: Callable[[Node], bool]) -> None:
+    """Put `node` right before `point`, with whatever has to go along.
 
     It looks only at the nodes between the two.
     """
-    earlier = slot <= node
-    crossed = list(_between(slot, node) if earlier else _between(node.next, slot))
+    earlier = point <= node
+    crossed = list(_between(point, node) if earlier else _between(node.next, point))
     if fence := next(filter(is_fence, crossed), None):
         raise ValueError(f"{node} cannot move across {fence}, which has an effect")
     if not crossed:
         return
     if earlier:
-        bound = order.ancestors([node], lambda each: each >= slot, needs.of)
+        bound = order.ancestors([node], lambda each: each >= point, needs.of)
     else:
         bound = {node}
         for each in crossed:
@@ -93,7 +93,7 @@ def move(node: Node, slot: Node, needs: Dependencies, is_fence: Callable[[Node],
     if anchor in bound or anchor.op == "placeholder":
         raise ValueError(f"{node} cannot move past {anchor}: one depends on the other")
     for each in sorted(bound):
-        slot.prepend(each)
+        point.prepend(each)
 
 
 def _between(first: Node, stop: Node) -> Iterable[Node]:
@@ -102,11 +102,11 @@ def _between(first: Node, stop: Node) -> Iterable[Node]:
         first = first.next
 
 
-def slot_after(inputs: Iterable[Node], earliest: Node) -> Node:
+def insertion_point(inputs: Iterable[Node], earliest: Node) -> Node:
     """The first node, from `earliest` on, that a reader of all of `inputs` can be put before."""
     output = earliest.graph.output_node()
     last = max((each for each in inputs if each < output), default=None)
-    slot = last.next if last and last >= earliest else earliest
-    while slot.op == "placeholder":
-        slot = slot.next
-    return slot
+    point = last.next if last and last >= earliest else earliest
+    while point.op == "placeholder":
+        point = point.next
+    return point

@@ -27,7 +27,7 @@ def communicates(node: Node) -> bool:
 
 
 def has_effect(node: Node) -> bool:
-    """It mutates, communicates, or has an effect that we know nothing about."""
+    """Whether the node mutates, communicates, or has an effect that we know nothing about."""
     if node.op != "call_function" or node.target is ops.GRADIENT:
         return False
     if tracing.is_higher_order(node.target):
@@ -143,7 +143,7 @@ class Dependencies:
 def independent_sets(
     members: Sequence[Collective], everything: Sequence[Collective], edges: dict[Node, list[Node]]
 ) -> list[list[Collective]]:
-    """Members with equally long chains of members above them cannot depend on each other."""
+    """Groups the members by the length of the longest chain of members that each depends on."""
     starts = {each.node: each for each in members}
     region = regions(members[0].node.graph, everything)
     depth: dict[Node, int] = {}

@@ -21,29 +21,29 @@ from disthooks.graph.origin import ORIGINS, Origin, inputs_of, origins_of
 aten = torch.ops.aten
 _PERMUTES = (aten.permute.default, aten.t.default, aten.transpose.int)
 Place = tuple[Node, int]  # one tensor of a collective: the node that starts it, and its index
-Heirs = dict[Place, int]  # tensors of new collectives, with how many of those feed each
+Successors = dict[Place, int]  # tensors of new collectives, with how many of those feed each
 Freed = dict[Place, tuple[str, ...]]  # with the permutes between it and the replaced node
 
 
 def erase_replaced(pairs: dict[Node, Node], known: set[Node]) -> list[Node]:
-    """Each old node's readers have its new one by now. `known` gains the nodes that are new.
+    """Erases the old nodes, whose users already use the new ones. `known` gains the new nodes.
 
     Returns the inputs of the collectives that were erased.
     """
-    heirs = _trace(pairs.values(), known)
-    known.update(fresh := set(heirs))
+    successors = _trace(pairs.values(), known)
+    known.update(fresh := set(successors))
     kept = set(pairs.values())
     freed = {old: _erase_unused(old, kept) for old in pairs}
-    _inherit([(freed[old], heirs.get(new, {}), new) for old, new in pairs.items()], fresh)
+    _inherit([(freed[old], successors.get(new, {}), new) for old, new in pairs.items()], fresh)
     places: dict[Node, set[int]] = defaultdict(set)
     for start, index in (place for each in freed.values() for place in each):
         places[start].add(index)
     return [tensor for start, indices in places.items() for tensor in _remove(start, indices)]
 
 
-def _trace(ends: Iterable[Node], known: set[Node]) -> dict[Node, Heirs]:
+def _trace(ends: Iterable[Node], known: set[Node]) -> dict[Node, Successors]:
     """For each new node, the tensors of new collectives that feed it."""
-    heirs: dict[Node, Heirs] = {}
+    successors: dict[Node, Successors] = {}
     pending = [end for end in ends if end not in known]
     while pending:
         node = pending[-1]
@@ -52,13 +52,15 @@ def _trace(ends: Iterable[Node], known: set[Node]) -> dict[Node, Heirs]:
         if place and not isinstance(inputs[0], Node):  # Only its own tensor of a bucket feeds it.
             inputs = [inputs[0][place[1]]]  # type: ignore[index]
         new: Any = [each for each in inputs if each not in known]
-        if missing := [each for each in new if each not in heirs]:
+        if missing := [each for each in new if each not in successors]:
             pending += missing
             continue
-        heirs[pending.pop()] = {heir: depth for each in new for heir, depth in heirs[each].items()}
+        successors[pending.pop()] = {
+            successor: depth for each in new for successor, depth in successors[each].items()
+        }
         if place and place[0] not in known:
-            heirs[node][place] = len(heirs[node])
-    return heirs
+            successors[node][place] = len(successors[node])
+    return successors
 
 
 def _erase_unused(end: Node, kept: set[Node]) -> Freed:
@@ -79,41 +81,43 @@ def _erase_unused(end: Node, kept: set[Node]) -> Freed:
 
 
 def erase_unused(nodes: Iterable[Node]) -> None:
-    """Collectives stay, even if nothing reads them any more."""
+    """Erases the local work that nothing uses. Collectives stay, even if they are unused."""
     for node in nodes:
         _erase_unused(node, set())
 
 
 def _can_go(node: Node) -> bool:
-    """Sizes stay: Inductor may yet need one, and it is no reason to drop a collective."""
+    """Whether an unused node may be erased. Sizes stay, since Inductor may still need them."""
     is_size = isinstance(node.meta.get("val"), torch.types.py_sym_types)
     needed = is_size or "unbacked_bindings" in node.meta or order.is_random(node)
     return node.op == "call_function" and not needed and not order.has_effect(node)
 
 
-def _inherit(swaps: Sequence[tuple[Freed, Heirs, Node]], fresh: set[Node]) -> None:
-    legacy: dict[Place, dict[Place, tuple[Origin, tuple[str, ...]]]] = defaultdict(dict)
-    pieces: dict[Place, Heirs] = defaultdict(dict)
-    for freed, heirs, new in swaps:
+def _inherit(swaps: Sequence[tuple[Freed, Successors, Node]], fresh: set[Node]) -> None:
+    inherited: dict[Place, dict[Place, tuple[Origin, tuple[str, ...]]]] = defaultdict(dict)
+    pieces: dict[Place, Successors] = defaultdict(dict)
+    for freed, successors, new in swaps:
         for old in freed:
             pieces[old] |= {
-                heir: depth for heir, depth in heirs.items() if _origin(heir) == Origin()
+                successor: depth
+                for successor, depth in successors.items()
+                if _origin(successor) == Origin()
             }
-            if not pieces[old] and (twin := _twin(old, new, fresh)):
+            if not pieces[old] and (duplicate := _duplicate(old, new, fresh)):
                 # A rank that has summed the same two instead must not pass for one that agrees.
                 repeat = _noted(_origin(old), ["a repeat"])
-                twin.meta[ORIGINS] = (Origin.union([*origins_of(twin), repeat]),)
+                duplicate.meta[ORIGINS] = (Origin.union([*origins_of(duplicate), repeat]),)
     permutes = {old: notes for freed, _, _ in swaps for old, notes in freed.items()}
-    for old, heirs in pieces.items():
-        kinds = {start: (depth, *_traits(start)) for (start, _), depth in heirs.items()}
+    for old, successors in pieces.items():
+        kinds = {start: (depth, *_traits(start)) for (start, _), depth in successors.items()}
         alike = Counter(kinds.values())
-        for number, heir in enumerate(heirs, 1):
-            origin = _noted(_origin(old), [f"piece {number}"] * (len(heirs) > 1))
-            legacy[heir][old] = (origin, permutes[old])
-            if alike[kinds[heir[0]]] > 1:  # It was cut up, and no later pass is to undo that.
-                heir[0].meta[OPTIONS] = {"alone": True, **heir[0].meta.get(OPTIONS, {})}
-    updated = {start: list(origins_of(start)) for start in {start for start, _ in legacy}}
-    for (start, index), sources in legacy.items():
+        for number, successor in enumerate(successors, 1):
+            origin = _noted(_origin(old), [f"piece {number}"] * (len(successors) > 1))
+            inherited[successor][old] = (origin, permutes[old])
+            if alike[kinds[successor[0]]] > 1:  # It was cut up, and no later pass is to undo that.
+                successor[0].meta[OPTIONS] = {"alone": True, **successor[0].meta.get(OPTIONS, {})}
+    updated = {start: list(origins_of(start)) for start in {start for start, _ in inherited}}
+    for (start, index), sources in inherited.items():
         # Ranks that permuted the terms of a sum differently would add unrelated elements.
         terms = [sources[old] for old in sorted(sources)]
         notes = [f"term {n} {note}" for n, (_, own) in enumerate(terms, 1) for note in own]
@@ -124,7 +128,7 @@ def _inherit(swaps: Sequence[tuple[Freed, Heirs, Node]], fresh: set[Node]) -> No
 
 
 def _traits(start: Node) -> tuple[object, ...]:
-    """The pieces of one tensor share these. A helper, such as a shared scale, differs in some."""
+    """What the collectives on the pieces of one tensor share, unlike one on a scale, say."""
     fake = values.value(inputs_of(start)[0])
     return start.target, fake.dtype, fake.dim(), *(a for a in start.args if isinstance(a, str))
 
@@ -138,8 +142,8 @@ def _noted(origin: Origin, notes: Sequence[str]) -> Origin:
     return replace(origin, notes=(*origin.notes, *notes))
 
 
-def _twin(old: Place, new: Node, fresh: set[Node]) -> Node | None:
-    """The same collective again, if its result is what `new` is made of."""
+def _duplicate(old: Place, new: Node, fresh: set[Node]) -> Node | None:
+    """The collective that is identical to `old`, if `new` is computed from its result."""
     start = old[0]
     made = order.ancestors([new], fresh.__contains__)
     for node in (new, *(each for copy in made for each in copy.all_input_nodes)):

@@ -32,7 +32,7 @@ def validate(graph: Graph, before: dict[Node, values.State]) -> None:
 
 
 def _require_fitting_inputs(wait: Node) -> None:
-    """Our ops hold the types of their results, which would not follow a change of an input."""
+    """Raises if an input of one of our ops no longer fits the result type that its wait holds."""
     start: Any = wait.args[0]
     inputs, spec = list(map(values.value, start.args[0])), parse_spec(start.args[1])
     splits = [values.value(n) if isinstance(n, Node) else n for n in start.args[2]]
@@ -49,7 +49,7 @@ def _require_fitting_inputs(wait: Node) -> None:
 
 
 def _require_waits(graph: Graph, before: dict[Node, values.State]) -> None:
-    """A pass that loses a wait would have the graph read a result that is still arriving."""
+    """Raises if the graph reads a collective's result without waiting for it."""
     waited = {state.args[0] for state in before.values() if state.target in WAITS}
     for node in graph.nodes:
         if node.target in STARTS and (node in waited or node not in before):

@@ -60,7 +60,7 @@ def is_erased(node: Node) -> bool:
 
 
 def substitute(replacements: dict[Node, Node], spare: Container[Node] = ()) -> None:
-    """Rewrites each reader once, as the graph's output can have thousands of inputs."""
+    """Replaces nodes in their users' arguments, once for each user: it may have thousands."""
     readers = dict.fromkeys(user for node in replacements for user in node.users)
     for reader in (reader for reader in readers if reader not in spare):
         reader.args = map_arg(reader.args, lambda node: replacements.get(node, node))
@@ -131,7 +131,7 @@ def refresh(graph: Graph, before: dict[Node, State]) -> None:
 
 
 def _evaluate_again(node: Node, old: State) -> None:
-    # Inductor matches these against the op's schema, and dies if the two have parted.
+    # Inductor matches these against the op's schema, and dies if the two differ.
     node.meta.pop("eager_input_vals", None)
     if node.target is old.target is aten.view.default:  # Its input may have other strides now.
         node.target = aten.reshape.default

@@ -102,7 +102,8 @@ def _why_not(collective: Collective) -> str | None:
 
 def _pack(bucket: Sequence[Collective], ctx: PassContext) -> None:
     inputs = [tensor for member in bucket for tensor in member.inputs]
-    # Weights are there from the start. Work that waited for the last would leave others unused.
+    # Weights are graph inputs, so their bucket can start where its first member did. Gradients
+    # must wait for the last member.
     place = bucket[0 if bucket[0].weights else -1]
     ctx.replace(bucket, ctx.emit(place.kind, inputs, like=place))
     ctx.count("buckets")

@@ -54,7 +54,7 @@ def _is_free(collective: Collective) -> bool:
 
 
 def _is_linear(collective: Collective) -> bool:
-    """An integer average rounds. A rank's own float16 sum can overflow though the total fits."""
+    """Whether terms may be added first. Integer averages round, and float16 can overflow."""
     dtype = collective.dtype
     ops = ("sum", "avg") if dtype.is_floating_point or dtype.is_complex else ("sum",)
     return collective.op in ops and dtype not in (torch.bool, torch.float16)
@@ -231,7 +231,7 @@ def _partial_sum(
 
 
 def _laid_out(node: Node, like: Node, ctx: PassContext) -> Node:
-    """A reader such as `as_strided` depends on how the old sum lay in memory."""
+    """`node` with the memory layout of `like`, on which ops such as `as_strided` depend."""
     if (order := _value(like).dim_order()) == _value(node).dim_order():
         return node
     back = [order.index(dim) for dim in range(len(order))]

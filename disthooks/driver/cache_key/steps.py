@@ -64,7 +64,7 @@ def _unkeyed_state(step: Step) -> str:
 
 
 @contextlib.contextmanager
-def running(steps: Sequence[Step]) -> Iterator[None]:
+def noting_changes(steps: Sequence[Step]) -> Iterator[None]:
     """Notes what the hooks that run in the block change of the data that they read.
 
     A later process that hit the cache would skip such a change, and then compile its other graphs
