@@ -20,7 +20,7 @@ def refuse(store: JobStore, key: str) -> None:
 
 def _settle(store: JobStore, key: str, answer: Any) -> None:
     store.swap(f"{key}/answer", None, answer)
-    store.ring()
+    store.notify()
 
 
 class Negotiator:
@@ -67,7 +67,7 @@ class Negotiator:
                 number = store.add(self._requests, 1)
                 request = [number, mine.topic, mine.position, mine.digest, mine.round]
                 store.write(self._request_key(number), request)
-                store.ring()
+                store.notify()
             if len(self._cast) > _KEPT:
                 del self._cast[oldest := next(iter(self._cast))]
                 for suffix in ("", "/count", "/answer"):

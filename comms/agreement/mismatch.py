@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from comms.agreement.ledger import HISTORY, Ledger
-from comms.agreement.plan import ABANDONED, BLOCK, GAPS, Entry, Pipeline
+from comms.agreement.plan import ABANDONED, BLOCK, GAPS, Entry, Pipeline, splits_fit
 from comms.text import by_rank
 
 DUMP_HINT = "Run with DISTHOOKS_DUMP=dumps, then `disthooks diff dumps`, to compare the graphs."
@@ -46,7 +46,7 @@ def explain(reports: dict[int, Any], group_names: dict[str, str]) -> str | None:
     for position, planned in sorted(streams.items()):
         entries = {rank: entry for rank, (entry, _) in planned.items()}
         alike = len({entry.value(entry.numel or 0) for entry in entries.values()}) == 1
-        if alike and _splits_fit(entries):
+        if alike and splits_fit({r: e.splits for r, e in entries.items()}, sorted(entries)):
             continue
         group = next((entry.group for entry in entries.values() if entry.group), "")
         title = f"ranks disagree on collective {position} of group {title_of(group, group_names)}"
@@ -62,14 +62,6 @@ def _end(report: dict[str, Any]) -> int:
 
 def title_of(group: str, group_names: dict[str, str]) -> str:
     return repr(next((name for name, raw in group_names.items() if raw == group), group))
-
-
-def _splits_fit(entries: dict[int, Entry]) -> bool:
-    splits = [entry.splits for _, entry in sorted(entries.items())]
-    count = len(splits)
-    if any(len(each) != 2 * count for each in splits):
-        return True  # Not an all-to-all, or a rank did not report.
-    return all(splits[a][count + b] == splits[b][a] for a in range(count) for b in range(count))
 
 
 def _row(

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -108,6 +108,13 @@ class Entry:
 @functools.lru_cache(maxsize=16384)
 def _value_with_widths(entry: Entry, sizes: tuple[int, ...]) -> int:
     return entry.sized(sizes).value(sizes[0])
+
+
+def splits_fit(splits: Mapping[int, Sequence[int]], members: Sequence[int]) -> bool:
+    """Whether each rank of an all-to-all expects what the others send, where that is known."""
+    count = len(members)
+    known = {members.index(rank): own for rank, own in splits.items() if len(own) == 2 * count}
+    return all(known[a][count + b] == known[b][a] for a in known for b in known)
 
 
 class Pipeline(NamedTuple):

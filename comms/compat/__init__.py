@@ -128,17 +128,22 @@ def set_backend_timeout(backend: Any, seconds: float) -> None:
     setter(timedelta(seconds=seconds))
 
 
-def before_default_group_ends(callback: Callable[[bool], object]) -> None:
-    """`callback` is told whether the group is aborted. The group's store is still there then."""
+def follow_default_group(made: Callable[[], object], ending: Callable[[bool], object]) -> None:
+    """Calls `made` once a default group has its store, though not yet its table of ranks.
+
+    `ending` is told whether the group is aborted. The group's store is still there then.
+    """
     update = _c10d._update_default_pg
 
     def tell_and_update(pg: dist.ProcessGroup | None) -> None:
         try:
             if pg is None:
                 callers = traceback.walk_stack(sys._getframe())
-                callback(any(each.f_code.co_name == "_abort_process_group" for each, _ in callers))
+                ending(any(each.f_code.co_name == "_abort_process_group" for each, _ in callers))
         finally:
             update(pg)
+        if pg is not None:
+            made()
 
     _c10d._update_default_pg = tell_and_update
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from comms import compat
 from comms.agreement.reporter import Wait
+from comms.background import BackgroundCall
 from comms.dispatch import step_guard, streams
-from comms.dispatch.connecting import Errand
 from comms.dispatch.links import Links
 from comms.dispatch.waiter import Waiter
 from comms.dispatch.worker import Worker, is_done, this_thread
@@ -137,9 +137,9 @@ class Communicator(Waiter):
 
     def await_call(self, call: Callable[[], T]) -> T:
         """Puts our deadline and our diagnosis on a call that blocks."""
-        errand = Errand(call)
-        self.complete(Transfer(errand, list))
-        return errand.result
+        work = BackgroundCall(call)
+        self.complete(Transfer(work, list))
+        return work.result
 
     def advance(self, pending: Pending) -> None:
         """Wait for one step of a collective, and do the local work behind it."""

@@ -56,7 +56,7 @@ class Attachment:
         """Called on that thread, with fresh statuses of the ranks beside this one in its groups."""
 
     def hear(self) -> None:
-        """Called on that thread after any rank has rung."""
+        """Called on that thread after any rank has notified the others."""
 
     def close(self) -> None:
         """Called when the job ends."""
@@ -103,7 +103,7 @@ class Job:
         if self.monitor:
             self.monitor.on_verdict = self._accept
             self.monitor.on_tick = functools.partial(self._tell, "tick")
-            self.monitor.on_news = functools.partial(self._tell, "hear")
+            self.monitor.on_notified = functools.partial(self._tell, "hear")
             self.monitor.on_neighbours = functools.partial(self._tell, "compare")
             self.monitor.start(self.is_live)
 
@@ -284,6 +284,8 @@ def is_failure(error: BaseException | None) -> bool:
 # The latest job, which may have died since. Only a caller that checks its groups may read this.
 latest: Job | None = None
 _lock = threading.RLock()
+# Hooks that are installed. While there are any, a job begins as soon as its default group does.
+installations: set[object] = set()
 
 
 def current() -> Job:
@@ -321,6 +323,12 @@ def close_without_raising(
         exit_code.fail()
 
 
+def _begin_with_the_group() -> None:
+    if installations:
+        with optional("joining the job"):
+            current()
+
+
 def _close_with_the_group(aborted: bool) -> None:
     abort = RuntimeError("it aborted its process groups") if aborted else None
     close_without_raising(sys.exception() or abort)
@@ -343,4 +351,4 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 atexit.register(close_at_exit)
 # By the time that anything else noticed, the script might have made its next group and store.
-compat.before_default_group_ends(_close_with_the_group)
+compat.follow_default_group(_begin_with_the_group, _close_with_the_group)

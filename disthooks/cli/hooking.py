@@ -88,9 +88,9 @@ class Hooking:
 
     def _install(self) -> None:
         hooks = self._request.hooks()
-        from disthooks.compat import inductor
+        from disthooks.driver import compiling
 
-        inductor.install_everywhere(hooks)
+        compiling.install_everywhere(hooks)
         self._hooks = hooks
 
     def _attach(self, model: Any) -> None:

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from disthooks.dump.layout import name_ranks, size_text, table
+from disthooks.dump.layout import size_text, table
 from disthooks.dump.profile.codec_errors import ERROR_HEADINGS, codec_errors
 from disthooks.dump.profile.costs import Cost, by_place, costs_of, early_ranks, late_ranks, total
 from disthooks.dump.profile.reader import Place, Profile
+from disthooks.dump.shared import name_ranks
 
 HEADINGS = ("blocked", "late peer", "wire", "codec", "calls", "left host", "collective", "where")
 _SHOWN = 5

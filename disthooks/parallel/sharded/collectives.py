@@ -66,7 +66,7 @@ def _hoist(node: Node) -> None:
     """
     first = next(iter(node.graph.nodes))
     for each in sorted(order.ancestors([node], lambda each: each.op == "call_function")):
-        if (slot := moving.slot_after(each.all_input_nodes, first)) < each:
+        if (slot := moving.insertion_point(each.all_input_nodes, first)) < each:
             slot.prepend(each)
 
 
