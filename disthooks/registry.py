@@ -3,19 +3,19 @@
 import contextlib
 import functools
 import os
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import torch
-import torch.distributed as dist
 
 from comms.job import state
 from comms.text import warn_once
 from disthooks import pipeline
-from disthooks.compat import inductor
+from disthooks.compat import frames
+from disthooks.driver import compiling
 from disthooks.driver.export import rewrite_exported
+from disthooks.driver.runner import Settings
 from disthooks.driver.snapshot import Snapshot
 from disthooks.errors import unknown
 from disthooks.instruments import _adapt
@@ -44,7 +44,7 @@ class HookRegistry:
         capture_data_dependent: bool = True,
     ) -> None:
         self._steps = pipeline.parse(passes)
-        self._instruments = [_adapt(instrument) for instrument in instruments]
+        self._instruments = tuple(map(_adapt, instruments))
         self._dump_dir = dump_dir
         self._check_ranks = check_ranks
         self._capture_data_dependent = capture_data_dependent
@@ -113,7 +113,7 @@ class HookRegistry:
         """`torch.compile`, with these hooks on this callable alone."""
         if model_or_function is None:
             return functools.partial(self.compile, **torch_compile_kwargs)
-        return inductor.compile_with(self._snapshot(), model_or_function, torch_compile_kwargs)
+        return compiling.compile_with(self._snapshot(), model_or_function, torch_compile_kwargs)
 
     def install(self) -> "Installation":
         """Hook all that this thread, or a backward pass, compiles from now on."""
@@ -142,7 +142,7 @@ class HookRegistry:
     ) -> torch.export.ExportedProgram:
         """`torch.export.export`, with the passes applied. Loading it needs only `import comms`."""
         hooks = self._snapshot()
-        with inductor.capturing() if hooks.capture_data_dependent else contextlib.nullcontext():
+        with frames.capturing() if hooks.capture_data_dependent else contextlib.nullcontext():
             program = torch.export.export(module, args, kwargs, **torch_export_kwargs)
         return rewrite_exported(program, hooks.settings)
 
@@ -150,13 +150,8 @@ class HookRegistry:
         state.attach()  # From here on this rank answers its peers, even if it never compiles.
         folder = self._dump_dir or os.environ.get("DISTHOOKS_DUMP")
         dump_dir = Path(folder).absolute() if folder else None
-        return Snapshot(
-            self._steps,
-            self._instruments,
-            dump_dir,
-            self._check_ranks,
-            self._capture_data_dependent,
-        )
+        settings = Settings(tuple(self._steps), self._instruments, dump_dir, self._check_ranks)
+        return Snapshot(settings, self._capture_data_dependent)
 
     def __str__(self) -> str:
         return pipeline.to_text(pipeline.in_order(self._steps, complete=False))
@@ -170,30 +165,15 @@ class Installation:
 
     def __init__(self, hooks: Snapshot) -> None:
         self._hooks = hooks
-        self._undo: Callable[[], None] | None = inductor.install(hooks)
-        self._removed = threading.Event()
-        self._watcher = None
-        if not dist.is_initialized():  # The script may make its own process group later.
-            self._watcher = threading.Thread(
-                target=self._attach_in_time, name="disthooks-attach", daemon=True
-            )
-            self._watcher.start()
-
-    def _attach_in_time(self) -> None:
-        was_there = False  # Two looks in a row: the group shows before it is fully set up.
-        while not self._removed.wait(0.25):
-            if was_there and state.attach():
-                return
-            was_there = dist.is_initialized()
+        self._undo: Callable[[], None] | None = compiling.install(hooks)
+        state.installations.add(self)  # The script may make its process group later.
 
     def remove(self) -> None:
         if self._undo is None:
             return
         self._undo()
         self._undo = None
-        self._removed.set()
-        if self._watcher:
-            self._watcher.join()
+        state.installations.remove(self)
         if not self._hooks.used:
             warn_once(
                 "the installed hooks never ran. They see only what this thread compiles afresh, "

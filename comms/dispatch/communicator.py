@@ -11,8 +11,8 @@ from torch import Tensor
 
 from comms import compat
 from comms.agreement.reporter import Wait
+from comms.background import BackgroundCall
 from comms.dispatch import streams
-from comms.dispatch.connecting import Errand
 from comms.dispatch.links import Links
 from comms.dispatch.step_guard import StepGuard
 from comms.dispatch.waiter import Waiter
@@ -150,9 +150,9 @@ class Communicator(Waiter):
 
     def await_call(self, call: Callable[[], T]) -> T:
         """Puts our deadline and our diagnosis on a call that blocks."""
-        errand = Errand(call)
-        self.complete(Transfer(errand, list))
-        return errand.result
+        work = BackgroundCall(call)
+        self.complete(Transfer(work, list))
+        return work.result
 
     def advance(self, pending: Pending, transfer: Transfer) -> None:
         """Waits for one step of a collective, and does the local work behind it."""

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from comms.agreement.plan import digest
+from comms.agreement.question import ask
 from comms.agreement.reporter import Wait
 from comms.dispatch.connecting import GatheringStore, PollingStore
 from comms.job.state import Job
@@ -27,26 +28,25 @@ class Handshake(NamedTuple):
 def at_the_store(
     job: Job, topic: str, wait: Wait, ranks: Sequence[int], offer: Offer, answer: Answer
 ) -> Handshake:
-    """`ranks` are those of the job. Raises a `DistError` if its store is gone."""
+    """A handshake through the job's store, among global `ranks`. `DistError` if that is gone."""
     assert job.monitor
     monitor, store = job.monitor, job.monitor.store
     key = f"offer/{wait.ledger.name}/{topic}/{ranks[0]}"
 
     def until(found: Callable[[], Any]) -> Any:
-        def look() -> Any:
+        def poll() -> Any:
             if monitor.has_stopped:  # Otherwise the monitor does this.
                 store.follow()
             return found()
 
-        return job.wait_until(look, wait, spacing(job.size))
+        return job.wait_until(poll, wait, spacing(job.size))
 
     if job.rank == ranks[0]:
         store.pin(key, [secrets.token_hex(8), offer()])
     name, details = until(lambda: store.read(key))
-    store.enlist(name, [job.rank, answer(details)])
-    store.count(name, 1)
-    until(lambda: store.count(name, 0) >= len(ranks))
-    answers = until(lambda: len(listed := dict(store.listed(name))) == len(ranks) and listed)
+    question = ask(store.shared, name, ranks, job.rank, answer(details))
+    until(question.is_answered)
+    answers = until(lambda: len(found := question.answers()) == len(ranks) and found)
     space = PollingStore(dist.PrefixStore(name, store.root), lambda: not job.verdict)
     return Handshake([answers[rank] for rank in ranks], name, space)
 
@@ -54,7 +54,7 @@ def at_the_store(
 def by_messages(
     gloo: Any, topic: str, ranks: Sequence[int], offer: Offer, answer: Answer
 ) -> Handshake:
-    """For a job that has lost its store. It blocks, and `ranks` are those of the script's `gloo`.
+    """A blocking handshake for a job with no store, among `ranks` of the script's `gloo`.
 
     Messages with a tag of their own do not disturb the order of the script's collectives.
     """

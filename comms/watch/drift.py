@@ -15,6 +15,7 @@ from torch import Tensor
 from comms import compat
 from comms.agreement.ledger import members_of
 from comms.agreement.plan import digest
+from comms.agreement.question import Question
 from comms.agreement.status import Status
 from comms.job import state
 from comms.shapes import memory_order
@@ -29,11 +30,11 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _NOTE = "weights"
 _models: dict[str, Iterator[int]] = defaultdict(itertools.count)  # by group
 
-Stretch = tuple[str, int, int]  # of a parameter's values
+Stretch = tuple[str, int, int]  # a parameter's name, and a range of its values
 
 
 class WeightWatch:
-    """One model on this rank."""
+    """Takes checksums of one model's weights on this rank."""
 
     def __init__(self, group_name: str, parameters: Callable[[], Mapping[str, Tensor]]) -> None:
         self._group_name, self._parameters = group_name, parameters
@@ -43,7 +44,7 @@ class WeightWatch:
         self._unread: deque[tuple[str, str, list[str], Readback]] = deque(maxlen=_PUBLISHED)
 
     def backward_passed(self, compares: bool) -> None:
-        """Call it at the same point of each pass that averages, also if it is only to count."""
+        """Counts a backward pass that averages. Every few passes it takes sums, if `compares`."""
         self._passes += 1
         if self._passes % _PASSES_APART or self._has_failed:
             return
@@ -96,21 +97,22 @@ def _cut(weights: Mapping[str, Tensor]) -> list[list[Stretch]]:
 
 
 def _sum_of_bits(weight: Tensor, start: int, stop: int) -> Tensor:
-    """It wraps around, and so is the same in any order. Any one changed value changes it."""
+    """A checksum of a range of values: the wrapping sum of their bits, which has no rounding."""
     flat = weight.detach().permute(memory_order(weight)).reshape(-1)[start:stop]
     integers = _INTEGERS[min(flat.itemsize, 4)]
     return flat.resolve_conj().resolve_neg().contiguous().view(integers).sum(dtype=integers)
 
 
 class _Comparison(state.Attachment):
-    """The first rank to differ from a neighbour asks all of its group for their sums."""
+    """Compares sums with the neighbours'. On a difference, it asks the whole group for theirs."""
 
     def __init__(self, job: state.Job) -> None:
         super().__init__(job)
         self._sums: dict[str, dict[str, int]] = {}  # by moment, oldest first
         self._latest: deque[tuple[str, int]] = deque(maxlen=_PUBLISHED)
-        self._question: Any = None  # its moment, and who asks
-        self._answered, self._ticks = False, 0
+        self._request: Any = None  # the moment whose sums are wanted, and the rank that asks
+        self._question: Question | None = None  # once this rank has answered
+        self._ticks = 0
 
     def add(self, moment: str, sums: dict[str, int]) -> None:
         self._sums[moment] = sums
@@ -125,31 +127,27 @@ class _Comparison(state.Attachment):
         for status in neighbours.values():
             for moment, theirs in status.get("notes", {}).get(_NOTE, {}).items():
                 mine = self._sums.get(moment)
-                if mine and not self._question and digest(mine) != theirs:
-                    self._question = store.swap("drift", None, [moment, self.job.rank])
-                    store.ring()
+                if mine and not self._request and digest(mine) != theirs:
+                    self._request = store.swap("drift", None, [moment, self.job.rank])
+                    store.notify()
 
     def hear(self) -> None:
         assert self.job.monitor
-        self._question = self._question or self.job.monitor.store.read("drift")
+        self._request = self._request or self.job.monitor.store.read("drift")
 
     def tick(self) -> None:
-        if not self._question or self._ticks > _PATIENCE:
+        if not self._request or self._ticks > _PATIENCE:
             return
         assert self.job.monitor
-        (moment, asker), store = self._question, self.job.monitor.store
+        (moment, asker), monitor, rank = self._request, self.job.monitor, self.job.rank
         self._ticks += 1
-        if not self._answered and (mine := self._sums.get(moment)):
-            store.write(f"drift/{self.job.rank}", mine)
-            store.add("drift answers", 1)
-            self._answered = True
-        members = members_of(moment)
-        if asker == self.job.rank and (
-            self._ticks > _PATIENCE or store.add("drift answers", 0) == len(members)
-        ):
+        if not self._question and (mine := self._sums.get(moment)):
+            self._question = monitor.store.ask("drift", members_of(moment), rank, mine)
+        question = self._question if asker == rank else None
+        if question and (self._ticks > _PATIENCE or question.is_answered()):
             self._ticks = _PATIENCE + 1
-            if text := _explain(store.read_each("drift", members), moment.split()[-4]):
-                self.job.monitor.warn_on_rank_zero(text)
+            if text := _explain(question.answers(), moment.split()[-4]):
+                monitor.warn_on_rank_zero(text)
 
 
 def _explain(sums: Mapping[int, Mapping[str, int]], passes: str) -> str | None:

@@ -27,7 +27,7 @@ def load(name: str) -> ModuleType:
 
 if TYPE_CHECKING:
     from comms import text
-    from comms.agreement import plan
+    from comms.agreement import plan as plan
     from comms.watch import late_ranks as lateness
 else:
     plan, text, lateness = map(load, ("agreement.plan", "text", "watch.late_ranks"))

@@ -10,7 +10,6 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from comms.dispatch import ops
-from comms.training import retired
 from disthooks.compat import tracing
 from disthooks.graph import values
 from disthooks.graph.collectives import STARTS, WAITS, Collective, Groups, recognize
@@ -28,8 +27,8 @@ def communicates(node: Node) -> bool:
 
 
 def has_effect(node: Node) -> bool:
-    """It mutates, communicates, or has an effect that we know nothing about."""
-    if node.op != "call_function" or node.target in (ops.GRADIENT, retired.ADD_ACCUMULATED):
+    """Whether the node mutates, communicates, or has an effect that we know nothing about."""
+    if node.op != "call_function" or node.target is ops.GRADIENT:
         return False
     if tracing.is_higher_order(node.target):
         owner = node.graph.owning_module
@@ -144,7 +143,7 @@ class Dependencies:
 def independent_sets(
     members: Sequence[Collective], everything: Sequence[Collective], edges: dict[Node, list[Node]]
 ) -> list[list[Collective]]:
-    """Members with equally long chains of members above them cannot depend on each other."""
+    """Groups the members by the length of the longest chain of members that each depends on."""
     starts = {each.node: each for each in members}
     region = regions(members[0].node.graph, everything)
     depth: dict[Node, int] = {}
