@@ -1,14 +1,14 @@
-"""Lets ranks settle on a form for their next collectives, before any of them is announced.
+"""Lets ranks agree on how to group their next collectives, before any of them is announced.
 
-Ranks that run the same program may still group its collectives differently, because their graphs
-differ. So on a graph's first run, a rank that has regrouped them proposes its form. If the group
-refuses it, the rank falls back to one that all share. The vote on each collective still follows.
+Ranks that run the same program may group its collectives differently, because their graphs differ.
+So a rank proposes each new grouping, or form, to its group. After a refusal it uses a form that all
+ranks share, for the rest of the job. The vote on each collective still follows.
 """
 
 from typing import Any
 
 from comms.agreement.ledger import Ledger
-from comms.agreement.proposal import GRADIENTS, LEFTOVERS, PROGRAM, Proposal
+from comms.agreement.proposal import GRADIENTS, NEXT_BUCKET, PROGRAM, Proposal
 from comms.agreement.store import JobStore
 
 _KEPT = 64  # A job may propose in every step, so the store holds only the latest proposals.
@@ -24,10 +24,10 @@ def _settle(store: JobStore, key: str, answer: Any) -> None:
 
 
 class Negotiator:
-    """The monitor's side. The first answer that any rank writes holds for all.
+    """Sends this rank's proposals and answers those of others, on the monitor's thread.
 
-    A rank that has gone past the position without a proposal is bound to its form, and so answers
-    at once for the whole group.
+    The first answer that any rank writes holds for all. A rank that has passed the position without
+    a proposal cannot change its form any more, so it answers for the whole group.
     """
 
     def __init__(self, store: JobStore, ledger: Ledger) -> None:
@@ -37,25 +37,27 @@ class Negotiator:
         self._asked: list[Proposal] = []
         self._cast: dict[str, int | None] = {}
 
-    def poll(self, news: bool) -> None:
-        # First, since the ledger's thread may move on as soon as it has an answer.
+    def poll(self, store_changed: bool) -> None:
+        # Our own proposals come first, since the model's thread moves on once it has an answer.
         for proposal in list(proposals := self._ledger.forms.proposals):
-            due, proposal.put = news or not proposal.put, True
-            if due and (answer := self._put(proposal)) is not None:
+            due, proposal.sent = store_changed or not proposal.sent, True
+            if due and (answer := self._send(proposal)) is not None:
                 proposal.answer = answer
                 proposals.remove(proposal)
-        while news and (request := self._store.read(self._request_key(self._requests_read + 1))):
+        while store_changed and (
+            request := self._store.read(self._request_key(self._requests_read + 1))
+        ):
             if request[0] <= self._requests_read:
                 break
             self._requests_read += 1
-            if request[0] == self._requests_read:  # Or it was overwritten, long after its answer.
+            if request[0] == self._requests_read:  # Otherwise it is old, and overwritten.
                 self._asked.append(Proposal(*request[1:]))
         self._asked = [proposal for proposal in self._asked if not self._answer(proposal)]
 
     def _request_key(self, number: int) -> str:
         return f"{self._requests}/{number % (_KEPT // 2)}"
 
-    def _put(self, mine: Proposal) -> Any:
+    def _send(self, mine: Proposal) -> Any:
         store, key = self._store, mine.key(self._ledger.name)
         if key not in self._cast:
             self._cast[key] = mine.digest
@@ -72,21 +74,21 @@ class Negotiator:
                 del self._cast[oldest := next(iter(self._cast))]
                 for suffix in ("", "/count", "/answer"):
                     store.delete(oldest + suffix)
-        # A graph whose gradients all stay behind leaves the next one at the same position.
+        # After a refused graph, the next graph proposes another digest at the same position.
         return store.read(f"{key}/answer") if self._cast[key] == mine.digest else False
 
     def _answer(self, theirs: Proposal) -> bool:
-        """False while this rank has not got that far."""
+        """Answers a peer's proposal. Returns False if this rank has not reached its position."""
         ledger, key = self._ledger, theirs.key(self._ledger.name)
         if key in self._cast:
             return True
-        passed = ledger.head[0] > theirs.position  # Read first: a form is noted before that.
+        passed = ledger.head[0] > theirs.position  # Read first: a form is noted before it runs.
         answer: Any
         if theirs.topic == PROGRAM:
             answer = ledger.forms.regrouped_until > theirs.position
         elif theirs.topic == GRADIENTS:
             answer = (theirs.position, theirs.digest) in list(ledger.forms.gradients)
-            passed |= Proposal(LEFTOVERS, theirs.position, None).key(ledger.name) in self._cast
+            passed |= Proposal(NEXT_BUCKET, theirs.position, None).key(ledger.name) in self._cast
         else:
             line = ledger.line(theirs.position)
             answer = line.entry.to_json() if line else False

@@ -7,7 +7,7 @@ from typing import Any
 # What a proposal is about.
 PROGRAM = "program"  # how a graph has merged, bucketed and ordered the program's own collectives
 GRADIENTS = "gradients"  # the buckets in which a backward graph averages gradients
-LEFTOVERS = "leftovers"  # the next bucket of those that are averaged when the backward pass ends
+NEXT_BUCKET = "next_bucket"  # the next bucket of gradients that are averaged outside a graph
 
 
 @dataclass
@@ -16,9 +16,9 @@ class Proposal:
     position: int
     digest: int | None  # None refuses whatever the others propose
     round: int = 0
-    # True or False. For leftovers, it may be the entry that a peer has already announced.
+    # True or False. For NEXT_BUCKET, it may be the entry that a peer has already announced.
     answer: Any = None
-    put: bool = False  # The monitor has put it to the group.
+    sent: bool = False  # The monitor has written it to the store.
 
     def key(self, ledger: str) -> str:
         return f"form/{ledger}/{self.topic}/{self.position}/{self.round}"
@@ -29,5 +29,5 @@ class Forms:
 
     def __init__(self) -> None:
         self.proposals: deque[Proposal] = deque()
-        self.regrouped_until = 0  # the position behind the last collective in a regrouped form
+        self.regrouped_until = 0  # the position after the last collective in a regrouped form
         self.gradients: deque[tuple[int, int]] = deque(maxlen=1024)  # positions and digests

@@ -19,10 +19,11 @@ from comms.transport.base import Outcome, then
 
 
 class Selection:
-    """What is left of a graph's plans and collectives, for one set of live slots."""
+    """A graph's plans and collectives, narrowed to one set of live slots."""
 
     def __init__(self) -> None:
         self.labels: dict[int, str] = {}  # the live slots, with the names that the ranks compare
+        self.forms: dict[int, int] = {}  # for each, a digest of the buckets that its group accepted
         self._narrowed: dict[Plan, Plan | None] = {}
         self._bound: dict[BoundSpec, tuple[BoundSpec, list[int]]] = {}
         self._tags: dict[tuple[int, tuple[int, ...]], int] = {}
@@ -52,7 +53,7 @@ class Selection:
         return actual
 
     def remainder(self, bound: BoundSpec) -> tuple[BoundSpec, list[int]]:
-        """What is left of a collective, and the places of its live slots."""
+        """The collective narrowed to its live slots, and their places among its inputs."""
         if bound not in self._bound:
             spec, live = bound.spec, self._live(bound.spec.slot_numbers)
             spec = replace(spec, tag=self._tags.get((spec.tag, spec.slot_numbers), 0), slots="")
@@ -99,7 +100,10 @@ class GraphCall:
         return then(outcome, functools.partial(_put, results, live))
 
     def take_in(self, gradient: Tensor, slot: int) -> Tensor:
-        """Ahead of collectives that a hook has rewritten, which may not pass a gradient through."""
+        """Runs `comms::gradient`, ahead of an all-reduce that a hook has rewritten.
+
+        The hook's ops may not pass an unaveraged gradient through, so this keeps a copy of one.
+        """
         if slot in self.prepare:
             return self.prepare[slot](gradient)
         if slot not in self.selection.labels:
@@ -112,13 +116,13 @@ def _put(results: list[Tensor], places: list[int], means: list[Tensor]) -> list[
     return [by_place.get(index, result) for index, result in enumerate(results)]
 
 
-class _Running(threading.local):
+class _ThreadState(threading.local):
     call: GraphCall | None = None
 
 
-running = _Running()
+this_thread = _ThreadState()
 
 
 def current() -> GraphCall:
-    """Where nothing has wrapped the graph, no slot is live."""
-    return running.call or GraphCall(Selection(), {})
+    """The running call of a graph. If nothing has wrapped the graph, no slot is live."""
+    return this_thread.call or GraphCall(Selection(), {})

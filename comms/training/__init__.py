@@ -1,1 +1,1 @@
-"""Averaging gradients: the run time of `data_parallel`, and the hook for DDP."""
+"""The run time of `data_parallel`, and the adapters for DDP and FSDP2."""

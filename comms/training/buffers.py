@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from comms import compat
@@ -35,21 +36,21 @@ class Buffers:
         self._copies: dict[str, tuple[Tensor, Tensor]] = {}  # this rank's bytes and the first's
 
     def before_training(self, syncs: bool) -> None:
-        """All ranks are beginning a forward pass."""
+        """Broadcasts the buffers if they are due. All ranks of the group call this together."""
         if self._collective_due:
             self.broadcast(overwrite=self._due)
         self._due = self._collective_due = syncs
         self._copies = {}
 
     def expect_backward(self) -> None:
-        """The forward pass that begins may change the buffers, so they need a new copy."""
+        """Has the end of the next backward pass copy the buffers, which training may change."""
         uncopied = state.current().attachment(_Uncopied).by_group[self.group_name]
         uncopied.pop(self, None)
         if self._due and any(module.training for module in self._model.modules()):
             uncopied[self] = None
 
     def before_evaluating(self) -> None:
-        """This rank is beginning a forward pass without gradients."""
+        """Takes the first rank's buffers for a forward pass without gradients."""
         uncopied = _uncopied(self.group_name)
         if self in uncopied:  # In the middle of a step, all ranks make the same calls.
             del uncopied[self]
@@ -76,7 +77,7 @@ class Buffers:
 
     @torch.no_grad()
     def _take_copies(self) -> None:
-        """A buffer that the script has set since, as from a checkpoint, stays as it is."""
+        """Loads the copies, except into buffers that the script has set since they were made."""
         for name, buffer in self._buffers().items() if self._copies else ():
             if name in self._copies and len(self._copies[name][0]) == buffer.nbytes:
                 then, first_ranks = (each.to(buffer.device) for each in self._copies[name])
@@ -85,7 +86,7 @@ class Buffers:
                 buffer.copy_(chosen.view(buffer.dtype).view(buffer.shape))
 
     def _buffers(self) -> dict[str, Tensor]:
-        """The widest types come first, so that each is aligned when they lie side by side.
+        """The buffers to share, the widest dtypes first so that each is aligned in one message.
 
         As under DDP, autograd must not notice a write to one: it may have saved the buffer.
         """
@@ -107,6 +108,19 @@ class Buffers:
         return list(total.view(torch.uint8).split([*lengths, len(padding)])[:-1])
 
 
+def is_alone(group: dist.ProcessGroup) -> bool:
+    return group.size() == 1 or dist.get_backend(group) == "fake"
+
+
+def buffers_of(
+    model: nn.Module, ignored: Collection[str], group: dist.ProcessGroup, suffix: str
+) -> Buffers | None:
+    """None if there is nothing to broadcast."""
+    if is_alone(group) or all(name in ignored for name, _ in model.named_buffers()):
+        return None
+    return Buffers(model, ignored, group.group_name, f"the buffers{suffix}")
+
+
 class _Uncopied(state.Attachment):
     """The models whose buffers have changed since their last copy, in the order of their calls."""
 
@@ -116,7 +130,7 @@ class _Uncopied(state.Attachment):
 
 
 def copy_all(group_name: str) -> None:
-    """All ranks have ended a backward pass. It need not have reached every model they called."""
+    """Copies the buffers of every model that was called, even if no backward pass reached it."""
     uncopied = _uncopied(group_name)
     for buffers in list(uncopied):
         del uncopied[buffers]
@@ -124,7 +138,7 @@ def copy_all(group_name: str) -> None:
 
 
 def _uncopied(group_name: str) -> dict[Buffers, None]:
-    """A model can still be evaluated once its group has been destroyed."""
+    """Empty once the group has been destroyed, so that the model can still be evaluated."""
     if (job := state.latest) and group_name in compat.groups().values():
         return job.attachment(_Uncopied).by_group[group_name]
     return {}

@@ -14,7 +14,7 @@ from comms.agreement.proposal import PROGRAM
 from comms.dispatch.communicator import Communicator, communicator_for
 from comms.job import state
 from comms.text import log
-from comms.training.averaging import Averaging, Call, Slot
+from comms.training.replicas.in_graph import Averaging, CompiledGraph, Slot
 from comms.training.shards import Blocks
 from disthooks import pipeline
 from disthooks.compat import unhooked
@@ -29,15 +29,15 @@ _ROUNDS = 3
 _groups = compat.groups
 
 
-def wrap(call: Call, description: str) -> Call:
-    """`description` is what `Runner.finish` left in the graph, as JSON."""
+def wrap(call: CompiledGraph, description: str) -> CompiledGraph:
+    """Wraps a compiled graph. `description` is the JSON that `Runner.finish` left in it."""
     return _Graph(call, json.loads(description)).run
 
 
 class _Graph:
     """Settles the graph's form with the other ranks, and notes when an exception cuts it short."""
 
-    def __init__(self, call: Call, description: dict[str, Any]) -> None:
+    def __init__(self, call: CompiledGraph, description: dict[str, Any]) -> None:
         self._description = description
         self._own = self._call = _averaging(call, description)
         self._communicators: list[Communicator] = []
@@ -65,7 +65,7 @@ class _Graph:
             raise
 
     def _note_exception(self, starts: list[int]) -> None:
-        """The ranks are still in step if none of the graph's collectives started, or all did."""
+        """Marks the ledgers as interrupted if some, but not all, of the collectives started."""
         started = [ledger.cursor - at for ledger, at in zip(self._ledgers, starts, strict=True)]
         skipped = any(n < count for n, count in zip(started, self._counts, strict=True))
         if skipped and (max(started) > 0 or any(ledger.replayed for ledger in self._ledgers)):
@@ -110,7 +110,7 @@ def _accepted(forms: list[tuple[Communicator, int, int]]) -> bool:
     return accepted
 
 
-def _fall_back(description: dict[str, Any]) -> tuple[Call, dict[str, Any]]:
+def _fall_back(description: dict[str, Any]) -> tuple[CompiledGraph, dict[str, Any]]:
     module = fallback.from_text(description["source"])
     steps = tuple(pipeline.parse(description["plain_passes"]))
     settings = Settings(steps, reproduce=False, pipeline=Pipeline(*description["pipeline"]))
@@ -129,7 +129,7 @@ def _fall_back(description: dict[str, Any]) -> tuple[Call, dict[str, Any]]:
     return _averaging(call, plain), plain
 
 
-def _averaging(call: Call, description: dict[str, Any]) -> Call:
+def _averaging(call: CompiledGraph, description: dict[str, Any]) -> CompiledGraph:
     if not description["slots"]:
         return call
     # Inductor has yet to swap the pieces of its own runner for CUDA graphs.

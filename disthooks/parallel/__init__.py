@@ -1,1 +1,1 @@
-"""`data_parallel`: its entry point, and its step in the backward graph."""
+"""`data_parallel`, and the attaching of DDP and FSDP2 models."""

@@ -11,12 +11,13 @@ from torch.distributed.tensor import DTensor
 from comms import RankMismatchError, compat
 from comms.shapes import as_bytes
 from comms.text import by_rank
+from comms.training.buffers import is_alone
 from comms.transport.backend import objects_from_all
 
 
 @torch.no_grad()
 def require_whole(name: str, tensor: Tensor, group: dist.ProcessGroup) -> None:
-    """Each rank of the group must hold the same part of the tensor."""
+    """Raises unless each rank of the group holds the same part of the tensor."""
     if not isinstance(tensor, DTensor):
         return
     ranks, members = tensor.device_mesh.mesh, dist.get_process_group_ranks(group)
@@ -30,7 +31,7 @@ def require_whole(name: str, tensor: Tensor, group: dist.ProcessGroup) -> None:
 
 
 def require_alike(tensors: dict[str, Tensor], group: dist.ProcessGroup) -> None:
-    """A broadcast between tensors of different sizes would abort the process."""
+    """Raises unless all ranks have the same shapes. A broadcast would abort the process."""
     if is_alone(group):
         return
     local = {name: compat.local_part(tensor) for name, tensor in tensors.items()}
@@ -51,7 +52,3 @@ def copy_from_first(tensor: Tensor, group: dist.ProcessGroup) -> None:
     dense = local.resolve_conj().resolve_neg().contiguous()
     dist.broadcast(as_bytes(dense), group=group, group_src=0)
     local.copy_(dense)
-
-
-def is_alone(group: dist.ProcessGroup) -> bool:
-    return group.size() == 1 or dist.get_backend(group) == "fake"

@@ -1,8 +1,14 @@
-"""What a graph calls its parameters. Like blocks share a graph, so there a name is relative."""
+"""The names of data_parallel's parameters: in the model, between ranks, and in a graph."""
 
 import re
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from torch import nn
+
+from comms.job import state
 
 
 class Listing(NamedTuple):
@@ -18,16 +24,45 @@ class Reached(NamedTuple):
 
     catalog: Catalog
     name: str
-    source: str  # Dynamo's way to it, like `L['self']._parameters['weight']`
+    source: str  # Dynamo's expression for it, like `L['self']._parameters['weight']`
+
+
+class _ModelNumbers(state.Attachment):
+    def __init__(self, job: state.Job) -> None:
+        super().__init__(job)
+        self.counts: Counter[str] = Counter()  # by group
+        self.numbers = weakref.WeakKeyDictionary[nn.Module, dict[str, int]]()
+
+
+def suffix_of(model: nn.Module, group: str) -> str:
+    """What follows a model's names between ranks, to tell it from the group's other models.
+
+    `data_parallel` communicates, so all ranks of a group number their models in the same order.
+    """
+    known = state.current().attachment(_ModelNumbers)
+    if group not in (numbers := known.numbers.setdefault(model, {})):
+        numbers[group] = known.counts[group] = known.counts[group] + 1
+    return f" of model {numbers[group]}" if numbers[group] > 1 else ""
+
+
+def all_names(model: nn.Module) -> dict[int, list[str]]:
+    """The names of each parameter, by its id."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    return names
 
 
 def names_in_graph(parameters: Sequence[Reached]) -> list[tuple[str, tuple[str, ...]]]:
-    """For each: its name in the graph, and every full name that it may stand for."""
+    """For each parameter: its name in the graph, and every full name that it may stand for.
+
+    Identical blocks share a graph, so in such a graph the name is relative to the block.
+    """
     paths = [
         ".".join(re.findall(r"\._(?:modules|parameters)\['([^']*)'\]", each.source)) or each.name
         for each in parameters
     ]
-    blocks, named = _like_blocks(parameters, paths), []
+    blocks, named = _identical_blocks(parameters, paths), []
     for (catalog, name, _), within in zip(parameters, paths, strict=True):
         alike = [block + within for block in blocks] or [name]
         aliases = tuple(alias for each in alike for alias in catalog[each].names)
@@ -35,7 +70,7 @@ def names_in_graph(parameters: Sequence[Reached]) -> list[tuple[str, tuple[str, 
     return named
 
 
-def _like_blocks(parameters: Sequence[Reached], paths: Sequence[str]) -> list[str]:
+def _identical_blocks(parameters: Sequence[Reached], paths: Sequence[str]) -> list[str]:
     """The prefixes of the modules that have such parameters under these paths, if several do."""
     blocks: set[str] | None = None
     for (catalog, own, _), within in zip(parameters, paths, strict=True):

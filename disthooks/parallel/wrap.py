@@ -1,14 +1,18 @@
 """`data_parallel`: what its replicated and its sharded form have in common."""
 
+import functools
 import sys
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
 from comms.dispatch.eager import member_group
 from disthooks.compat import tracing
-from disthooks.parallel.replicate import ignored_names, replicate
+from disthooks.parallel import optimizer_hook
+from disthooks.parallel.replicated.replicate import leave_to_ddp, replicate
+from disthooks.parallel.sharded.directory import members
 from disthooks.parallel.sharded.sharding import shard_model
 
 M = TypeVar("M", bound=nn.Module)
@@ -32,7 +36,8 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None, *, shard: bo
     if tracing.is_compiled(model):
         raise ValueError("the model is already compiled: use hooks.compile(data_parallel(model))")
     group = member_group(group)
-    ignored = ignored_names(model)
+    # DDP spells a parameter of the outermost module both with a dot in front and without.
+    ignored = {n.removeprefix(".") for n in getattr(model, "_ddp_params_and_buffers_to_ignore", ())}
     if shard and (parameters := ignored & dict(model.named_parameters()).keys()):
         raise ValueError(
             f"{min(parameters)} is in the model's _ddp_params_and_buffers_to_ignore, but "
@@ -43,8 +48,28 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None, *, shard: bo
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if nn.parameter.is_lazy(tensor) and name not in ignored:
             raise ValueError(f"{name} has no values yet; initialize the model before data_parallel")
-    (shard_model if shard else replicate)(model, group)
+    (shard_model if shard else replicate)(model, group, ignored)
+    _install_global_hooks()
     return model
+
+
+@functools.cache
+def _install_global_hooks() -> None:
+    optimizer_hook.install()
+    nn.modules.module.register_module_module_registration_hook(_on_submodule)
+
+
+def _on_submodule(owner: nn.Module, name: str, module: nn.Module | None) -> None:
+    """Notices when DDP wraps one of our models."""
+    if torch.compiler.is_compiling() or module is None or name != "module":
+        return
+    if isinstance(owner, nn.parallel.DistributedDataParallel):
+        if any(each in members for each in module.modules()):
+            raise ValueError(
+                "DistributedDataParallel cannot wrap a model that data_parallel has sharded, which "
+                "averages its own gradients: leave one of the two out"
+            )
+        leave_to_ddp(owner, module)
 
 
 def _refuse_fsdp(model: nn.Module, ignored: set[str]) -> None:

@@ -115,26 +115,40 @@ def new_parameters():
             model, _ = model_and_reference()
             change(model)
             refused(wrap(model), name)
-    model, _ = model_and_reference()
-    assign(model)
-    refused(model[0], "0.weight")
 
 
 def test_new_parameters_are_refused_though_no_old_one_trains():
     on_ranks(new_parameters, 2)
 
 
-def unregistered_parameters():
+def parameters_that_slip_in():
+    def refused(model, run, name, parameters):
+        run(batches()[0]).sum().backward()
+        with pytest.raises(RuntimeError, match=f"{name}.* joined the model after data_parallel"):
+            torch.optim.SGD(parameters, RATE).step()
+        model.zero_grad()
+
     model, _ = model_and_reference()
-    model.insert(0, nn.Linear(4, 4))
-    model[1:].requires_grad_(False)
-    model(batches()[0]).sum().backward()
-    with pytest.raises(RuntimeError, match=r"0\.bias joined the model after data_parallel"):
-        torch.optim.SGD(model.parameters(), RATE).step()
+    assign(model)
+    refused(model, model[0], "0.weight", model.parameters())
+
+    for wrap in (lambda model: model, disthooks.HookRegistry().compile):
+        model, reference = model_and_reference()
+        assert_trains_alike(wrap(model), model, reference)
+        reference.insert(0, copy.deepcopy(model.insert(0, nn.Linear(4, 4))[0]))
+        refused(model, wrap(model), "0.bias", model[0].parameters())
+        assert_trains_alike(wrap(disthooks.data_parallel(model)), model, reference)
+
+    model, reference = model_and_reference()  # The refusal in backward goes with the next call.
+    assign(model)
+    with pytest.raises(RuntimeError, match="joined the model after data_parallel"):
+        model(batches()[0]).sum().backward()
+    model.zero_grad()
+    assert_trains_alike(disthooks.data_parallel(model), model, reference)
 
 
 def test_an_optimizer_does_not_step_on_parameters_that_slipped_in():
-    on_ranks(unregistered_parameters, 2)
+    on_ranks(parameters_that_slip_in, 3)
 
 
 def stand_ins_for_parameters():

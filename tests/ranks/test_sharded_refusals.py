@@ -105,7 +105,7 @@ def late_errors():
 
     (model := shard(stack(1))).append(nn.Linear(7, 7))
     model(x).sum().backward()
-    with pytest.raises(RuntimeError, match=r"1\.weight of Sequential was added or replaced"):
+    with pytest.raises(RuntimeError, match=r"1\.weight of Sequential.* joined the model after"):
         torch.optim.SGD(model.parameters()).step()
 
     (model := shard(Caching(7, 7)))(x).sum().backward()

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from comms import compat
+from comms.training.replicas.gradient import by_parameter
 from disthooks.parallel.sharded.weight import Weight
 
 members: weakref.WeakSet[Any] = weakref.WeakSet()  # the modules of all sharded models
@@ -21,15 +22,29 @@ def is_on_our_mesh(tensor: object) -> bool:
 
 
 def sharded_in(module: Any) -> Iterator[tuple[DTensor, Weight]]:
-    """The module's own."""
+    """The module's own sharded parameters, without those of its children."""
     for name, weight in getattr(module, "_sharded", {}).items():
         parameter = compat.tables_of(module)[0].get(name)
         if isinstance(parameter, DTensor) and parameter.placements == weight.placements:
             yield parameter, weight
 
 
+def unsharded() -> Iterator[tuple[str, Tensor]]:
+    """The parameters in sharded models that nothing averages, with names for an error."""
+    seen: set[Any] = set()
+    for member in list(members):
+        for prefix, module in member.named_modules(seen):
+            for name, parameter in module.named_parameters(prefix, recurse=False):
+                if id(parameter) not in by_parameter and not is_sharded(parameter):
+                    yield f"{name} of {type(member).__name__}", parameter
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    return isinstance(parameter, DTensor) and weight_of(parameter) is not None
+
+
 def weight_of(shard: Tensor) -> Weight | None:
-    """Takes a parameter or its local tensor. Loading or moving a model gives it new storage."""
+    """The weight of a parameter or of its local tensor, also after it has got new storage."""
     storage = compat.local_part(shard).untyped_storage()
     if storage not in _by_storage:
         _by_storage[storage] = None

@@ -1,4 +1,4 @@
-"""Turns what would silently train another model into an error."""
+"""Refuses the uses of a model for which sharding would silently change the values."""
 
 import functools
 import itertools
@@ -8,16 +8,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from comms import compat
 from comms.compat import autograd
-from comms.training.replica import by_parameter
+from comms.training.replicas.gradient import by_parameter
 from disthooks.compat import tracing
-from disthooks.parallel.sharded.directory import members, sharded_in, weight_of
+from disthooks.parallel.sharded.directory import is_sharded
 
 
 def require_shardable(model: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
@@ -61,13 +58,13 @@ def _require_apart(parameters: dict[str, nn.Parameter], others: dict[str, Tensor
                 break
             if name in parameters or other in parameters:
                 raise ValueError(
-                    f"{name} and {other} share memory, which sharding would part. To tie weights, "
-                    "give both modules the same Parameter"
+                    f"{name} and {other} share memory, which sharding would separate. To tie "
+                    "weights, give both modules the same Parameter"
                 )
 
 
 def _span(tensor: Tensor) -> tuple[int, int, int] | None:
-    """Its storage, and the range of bytes that it takes there."""
+    """The tensor's storage, and the range of bytes that it takes there."""
     local = compat.local_part(tensor)
     if local.layout != torch.strided or not local.numel():
         return None
@@ -77,7 +74,7 @@ def _span(tensor: Tensor) -> tuple[int, int, int] | None:
 
 
 def retire(parameter: Tensor, name: str) -> None:
-    """An optimizer or a module that still holds the whole parameter would use stale values."""
+    """Makes any use of the whole parameter an error, since its values would be stale."""
     vars(parameter)["_replaced"] = name
     if parameter.requires_grad:  # A view of it may be left somewhere.
         parameter.register_hook(functools.partial(_refuse_stale, name))
@@ -100,56 +97,13 @@ def _retired(own: type) -> type:
     return type("Replaced", (own,), {"__slots__": (), "__torch_function__": classmethod(refuse)})
 
 
+def install() -> None:
+    register_optimizer_step_post_hook(_count_step_as_write)
+
+
 def _count_step_as_write(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-    """A fused optimizer does not tell autograd of its writes."""
+    """Raises the version counters of the stepped shards, which a fused optimizer does not."""
     if not torch.compiler.is_compiling():
         stepped = (each for group in optimizer.param_groups for each in group["params"])
-        ours = (
-            p for p in stepped if isinstance(p, DTensor) and p.grad is not None and weight_of(p)
-        )
-        torch.autograd.graph.increment_version(list(ours))
-
-
-class _Watch:
-    """For parameters that join a sharded model late, and for wrappers that would mix its shards."""
-
-    def __init__(self) -> None:
-        self._changed = False  # Some module has gained a parameter or a child.
-        nn.modules.module.register_module_parameter_registration_hook(self._on_member)
-        nn.modules.module.register_module_module_registration_hook(self._on_member)
-        register_optimizer_step_pre_hook(self._on_step)
-        register_optimizer_step_post_hook(_count_step_as_write)
-
-    def _on_member(self, owner: nn.Module, name: str, member: object) -> None:
-        if torch.compiler.is_compiling():
-            return
-        self._changed = True
-        wraps = isinstance(owner, nn.parallel.DistributedDataParallel)
-        if wraps and isinstance(member, nn.Module) and any(m in members for m in member.modules()):
-            raise ValueError(
-                "DistributedDataParallel cannot wrap a model that data_parallel has sharded, which "
-                "averages its own gradients: leave one of the two out"
-            )
-
-    def _on_step(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-        if torch.compiler.is_compiling() or not self._changed:
-            return
-        modules = list(members)
-        known = {id(parameter) for module in modules for parameter, _ in sharded_in(module)}
-        strays = {
-            id(parameter): f"{name} of {type(module).__name__}"
-            for module in modules
-            for name, parameter in module.named_parameters()
-            if id(parameter) not in known and id(parameter) not in by_parameter
-        }
-        self._changed = bool(strays)
-        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-            if id(parameter) in strays and parameter.grad is not None:
-                raise RuntimeError(
-                    f"{strays[id(parameter)]} was added or replaced after data_parallel, so its "
-                    "gradient is not averaged. Call data_parallel(model, shard=True) again, and "
-                    "then make the optimizer"
-                )
-
-
-watch = functools.cache(_Watch)
+        ours = [each for each in stepped if each.grad is not None and is_sharded(each)]
+        torch.autograd.graph.increment_version(ours)

@@ -13,25 +13,24 @@ from comms import compat
 from comms.training.buffers import Buffers
 from comms.training.shards import GATHER
 from disthooks.compat import dtensors, tracing
-from disthooks.parallel.sharded import buffers, eager, traced
+from disthooks.parallel import forward
+from disthooks.parallel.sharded import eager, traced
 from disthooks.parallel.sharded.directory import members, sharded_in
 from disthooks.parallel.sharded.weight import Weight
 
 
 class Sharded:
-    """Goes ahead of a module's own class."""
+    """The first base class of a sharded module, ahead of the module's own class."""
 
     _parameters: dict[str, Any]
     _sharded: Mapping[str, Weight] = {}  # by the parameter's name in this module
     _shared_buffers: Buffers | None = None  # only on the model that data_parallel was given
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._shared_buffers is not None and forward.replica_of(self) is None:
+            forward.on_call(self, args)
         if is_dynamo_compiling():
-            if self._shared_buffers is not None:
-                buffers.before_traced_call(self)
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
-        if self._shared_buffers is not None:
-            buffers.before_call(self, torch.is_grad_enabled())
         eager.enter()
         returned = False
         try:
@@ -94,14 +93,14 @@ class _ShardedList(Sharded):
 
 @torch.compiler.assume_constant_result
 def _traces_forward() -> bool:
-    """Dynamo runs this as it traces. A compiled training step also has code outside the model."""
+    """Whether Dynamo, which runs this, is tracing the model and not other code of the step."""
     inside = eager.is_in_forward() or Sharded.__call__.__code__ in tracing.traced_calls()
     if inside:
         tracing.at_end_of_trace(traced.finalize)
     return inside
 
 
-def _reader(name: str) -> property:
+def _gathering_property(name: str) -> property:
     def read(self: Any) -> Any:
         parameter = self._parameters.get(name)
         if parameter is None:  # It has been deleted, or set to None.
@@ -123,15 +122,16 @@ def _reader(name: str) -> property:
 
 @functools.cache
 def _subclass(own: type, names: tuple[str, ...]) -> type:
-    """It keeps the class's names, by which libraries look things up."""
+    """The sharded subclass of a module class. It keeps the name, which libraries look up."""
     ours = _ShardedList if issubclass(own, nn.ParameterList) else Sharded
     bases = (own,) if issubclass(own, Sharded) else (ours, own)
     spelling = {"__module__": own.__module__, "__qualname__": own.__qualname__}
-    return type(own)(own.__name__, bases, spelling | {name: _reader(name) for name in names})
+    properties = {name: _gathering_property(name) for name in names}
+    return type(own)(own.__name__, bases, spelling | properties)
 
 
 def convert(module: Any, weights: dict[str, Weight]) -> None:
-    """`weights` are the module's own. One with none may still read those of its children."""
+    """Gives a module its sharded class. Even one without `weights` may read its children's."""
     never_runs = type(module) in (nn.ModuleList, nn.ModuleDict) or tracing.is_compiled(module)
     if never_runs and not weights:
         return

@@ -1,7 +1,7 @@
 """Replaces a model's parameters with shards."""
 
 import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import torch
 import torch.distributed as dist
@@ -10,21 +10,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from comms import compat
-from comms.job import state
+from comms.training.buffers import buffers_of
 from disthooks.compat import dtensors
-from disthooks.parallel import broadcast
-from disthooks.parallel.naming import Listing
-from disthooks.parallel.replicate import ignored_names
-from disthooks.parallel.sharded import buffers, eager, fills, guards, modules, reads, writes
+from disthooks.parallel import broadcast, forward, naming
+from disthooks.parallel.sharded import eager, fills, guards, modules, reads, writes
 from disthooks.parallel.sharded.directory import meshes, sharded_in
 from disthooks.parallel.sharded.weight import Weight
 
 
-def shard_model(model: nn.Module, group: dist.ProcessGroup) -> None:
-    """Parameters that an earlier call has sharded stay as they are, under this model's names."""
+def shard_model(model: nn.Module, group: dist.ProcessGroup, ignored: set[str]) -> None:
+    """Shards the model's parameters. Those that are already sharded only get new names."""
     weights = {id(p): weight for module in model.modules() for p, weight in sharded_in(module)}
     whole = {name: p for name, p in model.named_parameters() if id(p) not in weights}
-    ignored = ignored_names(model)
     shared = {name: buffer for name, buffer in model.named_buffers() if name not in ignored}
     guards.require_shardable(model, whole)
     for name, tensor in (whole | shared).items():
@@ -46,30 +43,32 @@ def shard_model(model: nn.Module, group: dist.ProcessGroup) -> None:
             setattr(module, attribute, new)
         guards.retire(old, name)
         meshes.add(weight.mesh)
-    _correct_dtensor()
+    _install()
     for buffer in model.buffers():
         if not buffer.is_meta and buffer.device.type != device:
             buffer.data = buffer.to(device)
     for buffer in shared.values():
         broadcast.copy_from_first(buffer, group)
 
-    _name(model, weights, number := state.current().attachment(_Models).count(group))
+    _name(model, weights, suffix := naming.suffix_of(model, group.group_name))
     for module in model.modules():
+        vars(module).pop("_shared_buffers", None)  # An earlier call may have sharded a submodule.
         if next(module.parameters(), None) is not None:
             own = module.named_parameters(recurse=False, remove_duplicate=False)
             modules.convert(module, {name: weights[id(parameter)] for name, parameter in own})
-    buffers.share(model, group, ignored, f"the buffers of sharded model {number}")
-    guards.watch()
+    if buffers := buffers_of(model, ignored, group, suffix):
+        vars(model)["_shared_buffers"] = buffers
+    forward.add_no_sync(model, forward.replica_of(model))
 
 
 @functools.cache
-def _correct_dtensor() -> None:
-    for part in (eager, fills, reads, writes):
+def _install() -> None:
+    for part in (eager, fills, guards, reads, writes):
         part.install()
 
 
 def _device(model: nn.Module, group: dist.ProcessGroup) -> str:
-    """Where the shards go. A model for NCCL may be too large to be built on its GPU."""
+    """The shards' type of device. A model for NCCL may be too large to be built on its GPU."""
     used = {parameter.device.type for parameter in model.parameters()} - {"cpu", "meta"}
     return min(used, default="cuda" if compat.is_nccl(group, "cuda") else "cpu")
 
@@ -103,24 +102,9 @@ def _shard(old: Tensor, weight: Weight, group: dist.ProcessGroup, device: str) -
     return new
 
 
-class _Models(state.Attachment):
-    """Two models can have the same names, and ranks must not mix them up."""
-
-    def __init__(self, job: state.Job) -> None:
-        super().__init__(job)
-        self._counts: Counter[str] = Counter()
-
-    def count(self, group: dist.ProcessGroup) -> int:
-        self._counts[group.group_name] += 1
-        return self._counts[group.group_name]
-
-
-def _name(model: nn.Module, weights: dict[int, Weight], number: int) -> None:
-    names: dict[int, list[str]] = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names[id(parameter)].append(name)
-    catalog = {each[0]: Listing(weights[key].shape, each) for key, each in names.items()}
+def _name(model: nn.Module, weights: dict[int, Weight], suffix: str) -> None:
+    names = naming.all_names(model)
+    catalog = {each[0]: naming.Listing(weights[key].shape, each) for key, each in names.items()}
     for key, (name, *_) in names.items():
         weight = weights[key]
-        weight.name, weight.catalog = name, catalog
-        weight.label = name if number == 1 else f"{name} of sharded model {number}"
+        weight.name, weight.label, weight.catalog = name, name + suffix, catalog

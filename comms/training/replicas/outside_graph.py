@@ -1,6 +1,7 @@
-"""Averages the gradients that no graph has averaged."""
+"""Averages the gradients that no graph has averaged, in buckets of their own."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -8,32 +9,67 @@ from torch import Tensor
 
 from comms import compat
 from comms.agreement.plan import Entry, Plan
-from comms.agreement.proposal import LEFTOVERS
+from comms.agreement.proposal import NEXT_BUCKET
 from comms.codecs import widths_to_agree_on
 from comms.dispatch.bound import bind
 from comms.dispatch.check import announce
 from comms.dispatch.communicator import Communicator, communicator_for
 from comms.shapes import memory_order
 from comms.spec import Spec
+from comms.text import log
+from comms.training.replicas.gradient import REFUSED, GradientState
 
 _BUCKET_BYTES = 32 << 20  # bounds the copy that averaging takes
 _MOST_PLANS = 256
 
 
-class Leftovers:
-    """Ranks usually have the same leftovers, and cut them into the same buckets.
+class Reducer:
+    """Cuts a model's local gradients into buckets, and all-reduces those in place.
 
-    But one rank alone may have fallen back to eager, while its peers are inside a graph that
-    averages the same gradients. So unless it repeats itself, it asks, and takes their buckets.
+    One rank alone may be running uncompiled, while its peers average the same gradients inside a
+    graph. So a rank asks its group before it uses new buckets, and adopts those of a peer.
     """
 
     def __init__(self, group_name: str) -> None:
         self._group_name = group_name
         self._plans: dict[tuple[object, ...], list[Plan]] = {}
+        self._missed: dict[GradientState, str] | None = {}  # causes; None after the warning
+
+    def average(self, states: Sequence[GradientState]) -> None:
+        if not (local := [each for each in states if each.local]):
+            return
+        gradients = {each.label: g for each in local if (g := each.take_local()) is not None}
+        form = hash(tuple(gradients))
+        self._all_reduce(gradients, repeats=all(each.form == form for each in local))
+        for each in local:
+            each.form = form
+        if self._missed is not None:
+            self._missed.update((each, each.cause) for each in local if each.cause)
+
+    def warn_of_missed_passes(self, states: Sequence[GradientState]) -> None:
+        """Warns once if most gradient bytes were averaged here, or if the group refused a graph."""
+        if not (missed := self._missed):
+            return
+        trained = (each for each in states if each.parameter.grad is not None)
+        sizes = {each: compat.local_part(each.parameter).nbytes for each in trained}
+        causes: Counter[str] = Counter()
+        for state, cause in missed.items():
+            causes[cause] += sizes.get(state, 0)
+        share = causes.total() / max(sum(sizes.values()), 1)
+        self._missed = {}
+        if (share > 0.5 or REFUSED in causes) and compat.group_named(self._group_name).size() > 1:
+            cause = REFUSED if REFUSED in causes else causes.most_common(1)[0][0]
+            example = next(state.names[0] for state in missed if missed[state] == cause)
+            self._missed = None
+            log.warning(
+                "disthooks: %.0f%% of the gradient bytes, such as those of %s, miss the passes. "
+                "They are averaged exactly but with no overlap, because %s",
+                *(100 * share, example, cause),
+            )
 
     @torch.no_grad()
-    def average(self, gradients: dict[str, Tensor], repeats: bool) -> None:
-        """In place, by label. `repeats` says that they last travelled together, by this way."""
+    def _all_reduce(self, gradients: dict[str, Tensor], repeats: bool) -> None:
+        """`repeats` says that the same gradients were last averaged together, by this method."""
         group = compat.group_named(self._group_name)
         if not gradients or (group.size() == 1 and compat.has_fixed_members(group)):
             return
@@ -57,11 +93,11 @@ class Leftovers:
     def _negotiate(self, communicator: Communicator, waiting: dict[str, Tensor]) -> Iterator[Plan]:
         while waiting:
             entry = self._next_bucket(waiting)
-            answer = communicator.answer_to(communicator.propose(LEFTOVERS, entry.tag))
+            answer = communicator.answer_to(communicator.propose(NEXT_BUCKET, entry.tag))
             if isinstance(answer, dict):
                 theirs = Entry.from_json(answer)
                 if theirs.slots and waiting.keys() >= set(theirs.names):
-                    entry = _like(theirs, [waiting[label] for label in theirs.names])
+                    entry = _with_sizes_of(theirs, [waiting[label] for label in theirs.names])
             yield Plan([entry], self._group_name)
             for label in entry.names:
                 del waiting[label]
@@ -74,7 +110,7 @@ class Leftovers:
                 bucket[label] = gradient
                 room -= gradient.nbytes
         entry = Entry("all_reduce", self._group_name, "avg", route="same_host", names=tuple(bucket))
-        return _like(entry, list(bucket.values()))
+        return _with_sizes_of(entry, list(bucket.values()))
 
     def _run(self, plan: Plan, communicator: Communicator, gradients: dict[str, Tensor]) -> None:
         (entry,) = plan.entries
@@ -93,8 +129,8 @@ class Leftovers:
                 target.copy_(mean)
 
 
-def _like(entry: Entry, gradients: list[Tensor]) -> Entry:
-    """With this rank's own sizes and type, so that the vote still compares them."""
+def _with_sizes_of(entry: Entry, gradients: list[Tensor]) -> Entry:
+    """The entry with this rank's own sizes and dtype, so that the vote still compares those."""
     numels = tuple(each.numel() for each in gradients)
     shapes = (each.permute(memory_order(each)).shape for each in gradients)
     size = compat.group_named(entry.group).size()

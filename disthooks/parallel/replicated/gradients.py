@@ -14,9 +14,9 @@ from comms.agreement.plan import digest
 from comms.dispatch.ops import GRADIENT
 from comms.shapes import memory_order
 from comms.spec import Spec
-from comms.training.averaging import Slot
-from comms.training.parameter import Tracked, inverse
-from comms.training.replica import TRACED, Replica, by_parameter
+from comms.training.replicas.gradient import TRACED, GradientState, by_parameter, inverse
+from comms.training.replicas.in_graph import Slot
+from comms.training.replicas.replica import Replica
 from disthooks.compat import tracing
 from disthooks.graph.collectives import (
     STOCK_WAIT,
@@ -46,7 +46,10 @@ _replicated: weakref.WeakKeyDictionary[Any, dict[int, Replicated]] = weakref.Wea
 
 
 def replicated() -> dict[int, Replicated]:
-    """By place among the arguments. Noted with the forward graph, as its backward may come late."""
+    """The replicated parameters of the graph being compiled, by place among forward's arguments.
+
+    They are found with the forward graph and remembered, as the backward graph may compile later.
+    """
     compilation = tracing.compilation()
     if compilation is None:
         return {}
@@ -57,31 +60,29 @@ def replicated() -> dict[int, Replicated]:
 
 def _find_replicated() -> Iterator[tuple[int, Replicated]]:
     groups, catalog_of = memberships(), functools.cache(_catalog)
-    found: dict[int, Tracked] = {}
+    found: dict[int, GradientState] = {}
     reached = []
     for place, argument in enumerate(tracing.real_arguments()):
-        tracked = by_parameter.get(id(argument.value))
-        if not tracked or not tracked.parameter.requires_grad or tracked.wrapper():
+        state = by_parameter.get(id(argument.value))
+        if not state or not state.parameter.requires_grad or state.ddp():
             continue
         if argument.differentiated:
             raise RuntimeError(TRACED)
-        if tracked.replica.group_name in groups:
-            found[place] = tracked
-            reached.append(Reached(catalog_of(tracked.replica), tracked.name, argument.source))
-    for (place, tracked), named in zip(found.items(), names_in_graph(reached), strict=True):
-        order = memory_order(compat.local_part(tracked.parameter))
-        yield place, Replicated(named[0], tracked.replica.group_name, order, named[1])
+        if state.replica.group_name in groups:
+            found[place] = state
+            reached.append(Reached(catalog_of(state.replica), state.names[0], argument.source))
+    for (place, state), named in zip(found.items(), names_in_graph(reached), strict=True):
+        order = memory_order(compat.local_part(state.parameter))
+        yield place, Replicated(named[0], state.replica.group_name, order, named[1])
 
 
 def _catalog(replica: Replica) -> Catalog:
-    return {
-        name: Listing(each.parameter.shape, replica.names[id(each.parameter)])
-        for name, each in replica.tracked.items()
-    }
+    states = replica.gradients.values()
+    return {each.names[0]: Listing(each.parameter.shape, each.names) for each in states}
 
 
 def average(graph: Graph) -> None:
-    """They go in the reverse of the order in which forward first used the parameters.
+    """Adds an all-reduce for each gradient, in the reverse of the parameters' first uses.
 
     That is about when their gradients are ready, and unlike the graph's own order it is the same on
     a rank whose batch has another size, or is empty.
@@ -129,9 +130,9 @@ def _slots_upstream(graph: Graph) -> dict[Node, frozenset[Any]]:
 
 
 def mark_added(graph: Graph, collectives: Sequence[Collective]) -> None:
-    """A collective that a pass has computed from gradients counts as theirs.
+    """Marks each collective that a pass has computed from gradients as one of gradients.
 
-    It runs only when they are averaged, so it must not share a bucket with the program's own.
+    It runs only when those are averaged, so it must not share a bucket with the program's own.
     """
     added = [c for c in collectives if any(not o.indices and not o.is_gradient for o in c._origins)]
     if not added or not graph.find_nodes(op="call_function", target=GRADIENT):
@@ -163,7 +164,7 @@ def make_conditional(graph: Graph) -> list[Slot]:
 
 
 def _is_direct(collective: Collective) -> bool:
-    """Whether it is still nothing but the average of gradients, whatever the passes have done."""
+    """Whether the collective still only averages gradients, whatever the passes have done."""
     results: Any = collective.node.graph.output_node().args[0]
     if (collective.kind, collective.op) != ("all_reduce", "avg"):
         return False
@@ -181,7 +182,7 @@ def _is_direct(collective: Collective) -> bool:
 
 
 def _absorb_labels(collective: Collective) -> None:
-    """The collective's own op can do their work, without a copy.
+    """Erases a collective's `comms::gradient` ops, whose work its own op does without a copy.
 
     A GPU's exact average becomes a sum, which NVLink SHARP can take. In the graph, the scaling
     fuses with a cast or a reduction that ends a gradient. The backend would take a pass of its own

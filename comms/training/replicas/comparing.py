@@ -1,10 +1,12 @@
-"""Finds the gradients that differ between the replicas, from checksums of their bits.
+"""Compares the replicas' gradients before they are used, and averages those that differ.
 
 Autograd does not see every write to `.grad`, and most writes, such as clipping, leave the replicas
-equal. So the ranks compare the values themselves, in one all-reduce of four integers.
+equal. So the ranks compare a checksum of the values, in one all-reduce of four integers.
 """
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +18,9 @@ from comms.compat import autograd
 from comms.dispatch.eager import Way, call_for
 from comms.errors import RankMismatchError
 from comms.shapes import memory_order
-from comms.text import name_ranks
+from comms.text import log, name_ranks
+from comms.training.buffers import is_alone
+from comms.training.replicas.gradient import TRACED, GradientState, by_parameter
 from comms.transport.backend import objects_from_all
 
 _WAY = Way(source="in data_parallel, before gradients are used")
@@ -27,20 +31,65 @@ _DIFFER = (
     "disthooks: the replicas of a data_parallel model have different gradients. Something other "
     "than a backward pass has written to .grad: average what it writes over the ranks"
 )
+_AVERAGED_AGAIN = (
+    "the replicas had different gradients for {} as they were about to be used, so those are now "
+    "averaged once more, with no overlap. Something other than a backward pass wrote different "
+    "values to `.grad` on each rank. Whatever read them before, such as clipping, saw the rank's "
+    "own values"
+)
 
 
-def has_peers(group_name: str) -> bool:
-    group = compat.group_named(group_name)
-    return group.size() > 1 and dist.get_backend(group) != "fake"
+def check_gradients(parameters: Iterable[Tensor]) -> None:
+    """Makes the replicas' gradients equal for the parameters that an optimizer is about to step."""
+    by_group = defaultdict(list)
+    for state in filter(None, map(by_parameter.get, map(id, parameters))):
+        if state.ddp() or state.replica.steps_alone():
+            continue
+        unseen = state.parameter.grad is not None and not state.replica.has_run_backward
+        if unseen and autograd.may_trace_backward():
+            raise RuntimeError(TRACED)
+        by_group[state.replica.group_name].append(state)
+    for name in sorted(by_group.keys() & compat.groups().values()):
+        states = sorted(by_group[name], key=lambda each: each.title)
+        if any(each.parameter.grad is not None for each in states):
+            for replica in () if autograd.is_in_backward() else _by_replica(states):
+                replica.before_step()
+            make_equal(states)
+
+
+def make_equal(states: Sequence[GradientState]) -> None:
+    """Averages those gradients that differ between the ranks. All belong to one group."""
+    if not states or is_alone(group := compat.group_named(states[0].replica.group_name)):
+        return
+    _average_again(each for each in states if each.local and each.parameter.grad is not None)
+    differing = _differing({each.title: each.parameter for each in states}, group)
+    _average_again(each for each in states if each.title in differing)
+
+
+def _average_again(states: Iterable[GradientState]) -> None:
+    for replica, own in _by_replica(states).items():
+        if not replica.had_unequal_gradients:
+            replica.had_unequal_gradients = True
+            log.warning("disthooks: %s", _AVERAGED_AGAIN.format(own[0].title))
+        for each in own:
+            each.local = True
+        replica.reducer.average(own)
+
+
+def _by_replica(states: Iterable[GradientState]) -> dict[Any, list[GradientState]]:
+    found = defaultdict(list)
+    for each in states:
+        found[each.replica].append(each)
+    return found
 
 
 @torch.no_grad()
-def differing(parameters: Mapping[str, Tensor], group_name: str) -> set[str]:
-    """The names of those whose gradients must be averaged. All ranks of the group call this.
+def _differing(parameters: Mapping[str, Tensor], group: dist.ProcessGroup) -> set[str]:
+    """The names of the parameters whose gradients differ. All ranks of the group call this.
 
-    The host of a GPU cannot learn them without waiting. There the device stops with an error.
+    On a GPU, reading the answer would block the host, so the device stops with an error instead.
     """
-    group, device = compat.group_named(group_name), next(iter(parameters.values())).device
+    device = next(iter(parameters.values())).device
     names = digest(*parameters) >> 1
     with_gradients = digest([each.grad is None for each in parameters.values()]) >> 1
     values = _checksum(parameters.values(), device) + with_gradients
@@ -55,7 +104,7 @@ def differing(parameters: Mapping[str, Tensor], group_name: str) -> set[str]:
 
 
 def _one_by_one(parameters: Mapping[str, Tensor], group: dist.ProcessGroup) -> set[str]:
-    """Ranks may have divided the optimizer's work, and so have other parameters."""
+    """Compares a checksum for each parameter. Ranks' optimizers may hold different parameters."""
     mine = {
         name: None if each.grad is None else int(_checksum([each], each.device))
         for name, each in parameters.items()

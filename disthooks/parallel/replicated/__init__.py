@@ -1,0 +1,1 @@
+"""The replicated form of `data_parallel`: each rank holds the whole model."""
