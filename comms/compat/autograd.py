@@ -26,12 +26,12 @@ def running_node() -> object:
 
 
 def is_in_backward_node() -> bool:
-    """Unlike in a callback at the end of the pass, `after_backward` still comes in time here."""
+    """Whether an autograd node is running, so that `after_backward` can still add a callback."""
     return backward_id() >= 0 and torch._C._current_autograd_node() is not None
 
 
 def may_trace_backward() -> bool:
-    """With this setting, Dynamo computes gradients with none of their parameters' hooks."""
+    """Whether Dynamo may compute gradients without calling their parameters' hooks."""
     return getattr(sys.modules.get("torch._dynamo.config"), "trace_autograd_ops", False)
 
 
@@ -40,7 +40,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def keep_hook_first(parameter: torch.Tensor, hook: Callable[..., Any]) -> None:
-    """See that `hook` leads the parameter's tensor hooks, and fires even after a `swap_tensors`."""
+    """Makes `hook` the parameter's first tensor hook. Call it again after a `swap_tensors`."""
     if hook not in tensor_hooks(parameter).values():
         trains = parameter.requires_grad  # A frozen one may thaw later.
         parameter.requires_grad_().register_hook(torch.utils.hooks.unserializable_hook(hook))
@@ -56,7 +56,7 @@ def keep_accumulation_hook_first(parameter: torch.Tensor, hook: Callable[..., An
 
 
 def _last_to_front(hooks: dict[int, Any]) -> None:
-    """Autograd goes by the order of insertion, which `move_to_end` does not change."""
+    """Makes the last hook run first. Autograd uses insertion order, and ignores `move_to_end`."""
     for key in list(hooks)[:-1]:
         hooks[key] = hooks.pop(key)
 
@@ -77,7 +77,7 @@ def is_accumulating() -> bool:
 
 
 def _will_run(leaf_node: Any) -> bool | None:
-    """None for an input of `autograd.grad`, whose hooks run although its node does not."""
+    """Whether the node will run, or None for an input of `autograd.grad`, whose hooks still do."""
     try:
         return torch._C._will_engine_execute_node(leaf_node)
     except RuntimeError:
@@ -95,7 +95,7 @@ def leaves_of_running_node() -> dict[int, Any]:
 
 
 def has_prehooks(node: Any) -> bool:
-    """All Python prehooks of a node share one table, which only a new hook's handle reveals."""
+    """Whether the node has Python prehooks. Only the handle of a new one shows their table."""
     with node.register_prehook(has_prehooks) as handle:
         return len(handle.hooks_dict_ref()) > 1
 

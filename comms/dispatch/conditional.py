@@ -6,7 +6,7 @@ slots are live in this call. The other gradients pass through as they are.
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -71,7 +71,7 @@ class GraphCall:
     """One call of a graph with conditional collectives."""
 
     def __init__(
-        self, selection: Selection, prepare: dict[int, Callable[[Tensor], Tensor]]
+        self, selection: Selection, prepare: Mapping[int, Callable[[Tensor], Tensor]]
     ) -> None:
         """`prepare` gives what to send for those live gradients that do not go as they are."""
         self.selection, self.prepare = selection, prepare

@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """What each rank sends. The last ranks pad their shards to this length."""
+        """The rows that each rank sends. The last ranks pad their shards to this length."""
         return -(-self.shape[0] // self.size)
 
     def __str__(self) -> str:
@@ -137,7 +137,7 @@ SCATTER = _define(
 
 
 class Blocks(Attachment):
-    """Like blocks share a graph, and so a plan. Ranks must also agree on which of them it runs."""
+    """Has the ranks compare which block a graph runs for. Identical blocks share one plan."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

@@ -40,23 +40,22 @@ class _Graph:
     def __init__(self, call: CompiledGraph, description: dict[str, Any]) -> None:
         self._description = description
         self._own = self._call = _averaging(call, description)
-        self._communicators: list[Communicator] = []
-        self._ledgers: list[Ledger] = []
-        self._counts: list[int] = []
-        self._regrouped: list[tuple[Ledger, int]] = []
+        self._communicator: Communicator | None = None  # of one group, once the form is settled
+        self._counts: dict[Ledger, int] = {}  # how many collectives the graph runs on each group
+        self._regrouped: dict[Ledger, int] = {}  # how many of those `merge` and `bucket` changed
 
     def run(self, arguments: list[Any]) -> Sequence[Any]:
         if first := self._description["first_weight"]:
             place, group = first
             if group in self._description["counts"] and (weight := weight_of(arguments[place])):
                 state.current().attachment(Blocks).enter(group, weight.label)
-        if not self._communicators or self._communicators[0].group() not in _groups():
+        if not self._communicator or self._communicator.group() not in _groups():
             return self._run_first(arguments)
         return self._run(arguments)
 
     def _run(self, arguments: list[Any]) -> Sequence[Any]:
-        starts = [ledger.next_position() for ledger in self._ledgers]
-        for ledger, count in self._regrouped:
+        starts = [ledger.next_position() for ledger in self._counts]
+        for ledger, count in self._regrouped.items():
             ledger.forms.regrouped_until = ledger.next_position() + count
         try:
             return self._call(arguments)
@@ -66,10 +65,10 @@ class _Graph:
 
     def _note_exception(self, starts: list[int]) -> None:
         """Marks the ledgers as interrupted if some, but not all, of the collectives started."""
-        started = [ledger.cursor - at for ledger, at in zip(self._ledgers, starts, strict=True)]
-        skipped = any(n < count for n, count in zip(started, self._counts, strict=True))
-        if skipped and (max(started) > 0 or any(ledger.replayed for ledger in self._ledgers)):
-            for ledger in self._ledgers:
+        started = [ledger.cursor - at for ledger, at in zip(self._counts, starts, strict=True)]
+        skipped = any(n < count for n, count in zip(started, self._counts.values(), strict=True))
+        if skipped and (max(started) > 0 or any(ledger.replayed for ledger in self._counts)):
+            for ledger in self._counts:
                 ledger.interrupted = True
 
     def _run_first(self, arguments: list[Any]) -> Sequence[Any]:
@@ -81,23 +80,18 @@ class _Graph:
             (communicators[group], form, n) for group, (form, n) in description["forms"].items()
         ]
         falls_back = description["source"] and not _accepted(forms)
-        if falls_back:
-            self._call, description = _fall_back(description)
-        else:
-            self._call = self._own
-        self._regrouped = (
-            [] if falls_back else [(communicator.ledger, count) for communicator, _, count in forms]
-        )
-        self._ledgers = [communicator.ledger for communicator in communicators.values()]
-        self._counts = [description["counts"].get(group, 0) for group in communicators]
-        self._communicators = list(communicators.values())
+        self._call, used = _fall_back(description) if falls_back else (self._own, description)
+        self._regrouped = {} if falls_back else {each.ledger: count for each, _, count in forms}
+        self._counts = {c.ledger: used["counts"].get(g, 0) for g, c in communicators.items()}
+        self._communicator = next(iter(communicators.values()))
         results = self._run(arguments)
         if falls_back:  # Only now, since the check may yet find that the programs disagree.
-            state.current().attachment(_FallBacks).report(self._description["where"])
+            state.current().attachment(_FallBacks).report(description["where"])
         return results
 
 
 def _accepted(forms: list[tuple[Communicator, int, int]]) -> bool:
+    """Proposes each group's form, and passes a refusal in one group on to the others."""
     accepted = True
     for number in range(_ROUNDS):
         asked = [
@@ -111,6 +105,7 @@ def _accepted(forms: list[tuple[Communicator, int, int]]) -> bool:
 
 
 def _fall_back(description: dict[str, Any]) -> tuple[CompiledGraph, dict[str, Any]]:
+    """Compiles the graph again without `merge` and `bucket`. Returns it with its description."""
     module = fallback.from_text(description["source"])
     steps = tuple(pipeline.parse(description["plain_passes"]))
     settings = Settings(steps, reproduce=False, pipeline=Pipeline(*description["pipeline"]))
@@ -132,7 +127,7 @@ def _fall_back(description: dict[str, Any]) -> tuple[CompiledGraph, dict[str, An
 def _averaging(call: CompiledGraph, description: dict[str, Any]) -> CompiledGraph:
     if not description["slots"]:
         return call
-    # Inductor has yet to swap the pieces of its own runner for CUDA graphs.
+    # Inductor later puts CUDA graphs into its runner object. A copy made now keeps the plain code.
     runner = getattr(call, "__self__", None)
     unrecorded = copy.copy(runner).call if runner else call
     slots = [Slot(*each) for each in description["slots"]]

@@ -1,7 +1,6 @@
-"""The form that any ranks with the same program share: one with no `merge` and no `bucket`.
+"""Stores a graph as it was before `merge` and `bucket`, for ranks whose graphs differ.
 
-A graph that those passes have changed carries a copy of itself from before them, as text, so that
-it can fall back even when it comes from the cache.
+The compiled graph holds that copy as text, so it can fall back even when it comes from the cache.
 """
 
 import base64
@@ -23,7 +22,7 @@ _MOST_CONSTANT_VALUES = 1 << 16
 
 
 def to_text(states: dict[Node, State]) -> str | None:
-    """None for a graph with parts that text cannot hold, such as the branches of a `cond`."""
+    """The graph as text, or None if it has what text cannot hold, like a `cond`'s branches."""
     constants = {}
     for node in (node for node in states if node.op == "get_attr"):
         constant = operator.attrgetter(str(node.target))(node.graph.owning_module)
@@ -48,7 +47,7 @@ def from_text(text: str) -> GraphModule:
 
 
 def laid_out(results: Sequence[Any], layouts: Sequence[dict[str, list[int]]]) -> list[Any]:
-    """As the graph that fell back would have given them, since its backward counts on that."""
+    """Gives the results the original graph's strides, which its backward graph expects."""
     return [_laid_out(*pair) for pair in zip(results, layouts or [{}] * len(results), strict=True)]
 
 

@@ -49,7 +49,7 @@ def add_no_sync(model: nn.Module, replica: Replica | None) -> None:
     vars(model).update(no_sync=NoSync(model, replica), require_backward_grad_sync=True)
 
 
-def replica_of(model: nn.Module) -> Replica | None:
+def replica_of(model: object) -> Replica | None:
     no_sync = getattr(model, "no_sync", None)
     return no_sync.replica if isinstance(no_sync, NoSync) else None
 

@@ -12,13 +12,13 @@ from disthooks.graph.collectives import CHAINED, OURS, STARTS, WAITS
 def chain(graph: Graph) -> None:
     """Make each `comms` op depend on the one before, after joining starts to their waits."""
     for start in starts(graph):
-        # One call is cheaper than two, where there is no work to hide behind.
+        # With no work between the start and the wait, one call is cheaper than two.
         if start.target in OURS and not order.hides_behind_work(start, next(iter(start.users))):
             join(start)
     previous = None
     for node in list(graph.nodes):
         if node.target in CHAINED:
-            # AOTInductor cannot pass an empty list to a collective, so the first follows its input.
+            # AOTInductor cannot pass an empty list to a collective, so the first lists its input.
             after = [_as_tensor(previous)] if previous else node.all_input_nodes[:1]
             if previous or node.target is not ops.CHECK:
                 node.update_arg(len(node.args) - 1, after)

@@ -17,7 +17,7 @@ from disthooks.plan.lineage import Lineage, Planned
 
 
 def add_checks(graph: Graph, lineage: Lineage, pipeline: Pipeline, summary: dict[str, Any]) -> None:
-    """Our own ops then carry every collective, so that each can wait for its vote."""
+    """Adds the checks, and turns each collective into one of our ops, which waits for its vote."""
     collectives = find_collectives(graph)
     region = order.regions(graph, collectives)
     openers: dict[int, Node] = {}
@@ -60,7 +60,7 @@ def _spans_an_effect(collective: Collective, region: dict[Node, int]) -> bool:
 
 
 def _batches(planned: Sequence[Planned], region: dict[Node, int]) -> list[list[Planned]]:
-    """One check covers a batch of entries. A fence may communicate too, so it ends a batch."""
+    """Groups the entries that share a check. A fence may communicate too, so it ends a batch."""
     batches: list[list[Planned]] = []
     for entry, collective in planned:
         previous = batches[-1][-1][1] if batches else None

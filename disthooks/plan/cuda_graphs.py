@@ -21,7 +21,7 @@ _LATE_CHECK = "the check of a collective that is symbolic, dropped, or behind a 
 
 
 def prepare(graph: Graph, averages: bool) -> None:
-    """Comes after the checks are added. `averages` is true for data_parallel's backward."""
+    """Runs after the checks are added. `averages` is true for data_parallel's backward graph."""
     if not capture.is_on():
         return
     starts = [node for node in chain.starts(graph) if _is_recorded(node)]
@@ -47,7 +47,7 @@ def _is_recorded(start: Node) -> bool:
 
 
 def _cuts(graph: Graph) -> list[Node]:
-    """The checks that open the graph run ahead of the recording, and so do not cut it."""
+    """The nodes at which Inductor cuts the recording. Leading checks run before it starts."""
     work = (node for node in graph.nodes if node.op == "call_function")
     rest = itertools.dropwhile(lambda node: node.target is ops.CHECK, work)
     return [node for node in rest if capture.leaves_out(node)]

@@ -18,7 +18,7 @@ Planned = tuple[Entry, Collective | None]  # None for the gap that dropped colle
 
 
 class Lineage:
-    """Knows, after each pass, which of the program's collectives it has changed or dropped."""
+    """Records which of the program's collectives each pass has changed or dropped."""
 
     def __init__(self, collectives: Sequence[Collective]) -> None:
         """Numbers the collectives of each set of ranks in program order, if not yet done.
@@ -45,7 +45,7 @@ class Lineage:
         self._traits = {_key(each): _traits(each) for each in collectives}
 
     def update(self, pass_name: str, collectives: Sequence[Collective]) -> None:
-        """Blame `pass_name` for whatever has changed."""
+        """Records `pass_name` as the cause of each change since the last call."""
         self._follow_inputs(collectives)
         keys = [_key(each) for each in collectives]
         present = set(keys)
@@ -66,16 +66,16 @@ class Lineage:
         self._remember(collectives)
 
     def _follow_inputs(self, collectives: Sequence[Collective]) -> None:
-        """A collective is known by what it carries. A hook may hand that to another node."""
+        """Moves an origin to the collective that now carries its inputs, if a hook rewired them."""
         inputs = {each.node: each.inputs for each in collectives}
-        orphans: dict[tuple[Node, ...], list[tuple[Origin, ...]]] = defaultdict(list)
+        displaced: dict[tuple[Node, ...], list[tuple[Origin, ...]]] = defaultdict(list)
         for node, carried in self._inputs.items():
             if inputs.get(node) != carried:
-                orphans[carried].append(self._origins[node])
+                displaced[carried].append(self._origins[node])
         for each in collectives:
             rewired = self._inputs.get(each.node, each.inputs) != each.inputs
-            if (rewired or ORIGINS not in each.node.meta) and orphans.get(each.inputs):
-                each.node.meta[ORIGINS] = orphans[each.inputs].pop(0)
+            if (rewired or ORIGINS not in each.node.meta) and displaced.get(each.inputs):
+                each.node.meta[ORIGINS] = displaced[each.inputs].pop(0)
 
     def plan(self, collectives: Sequence[Collective]) -> dict[str, list[Planned]]:
         """The entries for each set of two or more ranks, in the order in which they run."""
@@ -126,7 +126,7 @@ class Lineage:
 
 
 def _indices(collective: Collective) -> list[int]:
-    """None count if a pass has moved the collective to other ranks."""
+    """The program's collectives that this stands for, unless a pass moved it to other ranks."""
     own = (origin for origin in collective._origins if origin.rank_set == collective._rank_set)
     return [index for origin in own for index in origin.indices]
 

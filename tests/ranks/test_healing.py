@@ -7,8 +7,10 @@ import torch.distributed._functional_collectives as funcol
 
 import comms
 import disthooks
+from comms.dispatch.communicator import Communicator
 from tests.helpers import all_reduce, both_routes, cache_hits, messages_logged, on_ranks, outcomes
 from tests.ranks.sums import are_right, broken_in_two, inputs, is_odd, two_sums
+from tests.ranks.test_like_ddp import Net, batch, loss
 
 
 def chained(a, b):
@@ -106,6 +108,29 @@ def train_through_a_fallback():
 
 def test_training_through_a_fallback():
     on_ranks(train_through_a_fallback, 2)
+
+
+def refused_once():
+    """One rank alone breaks its graph, in the first step only."""
+    proposals, propose = [], Communicator.propose
+    Communicator.propose = lambda *args: proposals.append(args) or propose(*args)
+    model, plain = disthooks.data_parallel(Net()), Net()
+    run = disthooks.HookRegistry().compile(model)
+    with messages_logged() as warnings:
+        for step in range(10):
+            before = len(proposals)
+            model.zero_grad(), plain.zero_grad()
+            loss(run(batch(step), is_odd() and step == 0)).backward()
+            loss(plain(batch(step))).backward()
+            for mine, own in zip(model.parameters(), plain.parameters(), strict=True):
+                torch.testing.assert_close(mine.grad, all_reduce(own.grad, "avg"))
+            assert (len(proposals) > before) == (step == 0 or (step == 1 and is_odd()))
+    (warning,) = warnings
+    assert "the ranks' backward graphs differ" in warning
+
+
+def test_a_refused_backward_graph_is_not_proposed_again():
+    on_ranks(refused_once, "aab")
 
 
 def logs_later(passes):

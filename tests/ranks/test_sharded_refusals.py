@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import disthooks
-from tests.helpers import on_ranks, outcomes
+from tests.helpers import assert_same_on_all_ranks, on_ranks, outcomes
 from tests.sharded import Block, pair, stack
 
 
@@ -123,6 +123,33 @@ def late_errors():
 
 def test_stale_late_and_sparse_parameters_and_ddp():
     on_ranks(late_errors, 2)
+
+
+def sharded_again_within_replicas():
+    world = disthooks.init_comms({"replica": 2, "shard": 2})
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    x = torch.arange(12.0).view(3, 4) ** (1 + dist.get_rank() / 4)
+
+    def step():
+        model.zero_grad()
+        model(x).square().sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    disthooks.data_parallel(model, world.group("shard"), shard=True)
+    disthooks.data_parallel(model, world.group("replica"))
+    step()
+    disthooks.data_parallel(model.append(nn.Linear(4, 4)), world.group("shard"), shard=True)
+    with pytest.raises(RuntimeError, match=r"2\.weight, 2\.bias joined the model after"):
+        step()
+    disthooks.data_parallel(model, world.group("replica"))
+    step()
+    model.eval()(x)
+    for tensor in (*(each.full_tensor() for each in model.parameters()), model[1].running_mean):
+        assert_same_on_all_ranks(tensor)
+
+
+def test_a_layer_that_is_sharded_late_must_be_replicated_too():
+    on_ranks(sharded_again_within_replicas, "aabb")
 
 
 def refused_at_once():

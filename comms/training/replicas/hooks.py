@@ -41,7 +41,7 @@ class GradientHook:
 
 @compat.without_dynamo
 def _on_accumulated(parameter: Tensor) -> None:
-    if state := by_parameter.get(id(parameter)):
+    if (state := by_parameter.get(id(parameter))) and not state.ddp():
         state.replica.average_now(state)
 
 

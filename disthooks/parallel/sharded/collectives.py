@@ -60,7 +60,7 @@ def _result(start: Node, role: str, layout: Layout, read: Node) -> Node:
 
 
 def _hoist(node: Node) -> None:
-    """A shard's cast and padding go first, so that passes can start its gather anywhere.
+    """Moves a shard's cast and padding to the top, so that its gather can start anywhere.
 
     That takes no memory, as Inductor computes them where they are needed.
     """

@@ -53,7 +53,7 @@ def _state(tensor: Tensor) -> object:
 Reads = dict[int, _Read]  # by the id of the parameter
 
 
-class _Running(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.calls: list[Reads] = []  # the outermost first
         self.differences: list[tuple[str, Tensor]] = []
@@ -61,29 +61,29 @@ class _Running(threading.local):
         self.recomputing: object = None  # the autograd node for which it does
 
 
-_running = _Running()
+_this_thread = _ThreadState()
 # For the memory of each gathered weight: a function that raises if the parameter has changed since.
 _checks: weakref.WeakKeyDictionary[Any, Callable[[], None]] = weakref.WeakKeyDictionary()
 
 
 def is_in_forward() -> bool:
-    """A checkpoint runs a part of it again, within the backward pass."""
-    return bool(_running.calls) or (torch.is_grad_enabled() and autograd.is_in_backward_node())
+    """Whether a forward pass is running, or a checkpoint is repeating one in backward."""
+    return bool(_this_thread.calls) or (torch.is_grad_enabled() and autograd.is_in_backward_node())
 
 
 @compat.without_dynamo
 def enter() -> None:
-    if not _running.calls:
-        _running.differences.clear()
-    _running.calls.append({})
+    if not _this_thread.calls:
+        _this_thread.differences.clear()
+    _this_thread.calls.append({})
 
 
 @compat.without_dynamo
 def leave(module: Any, returned: bool) -> None:
     """Raises if the call has written to a weight, which the next call would not see."""
-    reads = _running.calls.pop()
+    reads = _this_thread.calls.pop()
     compat.drop_cached_weights(module)
-    if returned and (reads or _running.differences):
+    if returned and (reads or _this_thread.differences):
         with tracing.unobserved():
             _check(reads)
     if returned and _checks:
@@ -91,7 +91,7 @@ def leave(module: Any, returned: bool) -> None:
 
 
 def _check_kept(module: Any) -> None:
-    """A weight that the module keeps from an earlier call may never meet a backward pass."""
+    """Raises if the module keeps a gathered weight whose parameter has changed since."""
     for item in (*vars(module).values(), *module.buffers(recurse=False)):
         if type(item) in (Tensor, _Gathered) and tracing.has_storage(item):
             _checks.get(item.untyped_storage(), lambda: None)()
@@ -104,19 +104,19 @@ def _check(reads: Reads) -> None:
         # A write through `.data` shows only in the values.
         copy, shard = weight.own_rows(gathered.detach()), compat.local_part(parameter).detach()
         differs = (as_bytes(copy) != as_bytes(shard.contiguous())).any()
-        _running.differences.append((weight.name, differs))
-    if not _running.calls:  # Reading one waits for a GPU.
-        for name, differs in _running.differences:
+        _this_thread.differences.append((weight.name, differs))
+    if not _this_thread.calls:  # Only once a forward pass, since it waits for a GPU.
+        for name, differs in _this_thread.differences:
             if differs:
                 raise written(name)
 
 
 @compat.without_dynamo
 def read(parameter: DTensor, weight: Weight) -> Tensor:
-    """Outside a forward pass, as in an initializer, it is the parameter itself."""
+    """The whole weight in a forward pass. Elsewhere, as in an initializer, the parameter."""
     if not is_in_forward():
         return parameter
-    scopes, trains = _running.calls or [_recomputed()], torch.is_grad_enabled()
+    scopes, trains = _this_thread.calls or [_recomputed()], torch.is_grad_enabled()
     # It may be read under `no_grad`, and used outside.
     with tracing.unobserved(), torch.enable_grad():
         known = next((each[id(parameter)] for each in scopes if id(parameter) in each), None)
@@ -128,10 +128,10 @@ def read(parameter: DTensor, weight: Weight) -> Tensor:
 
 
 def _recomputed() -> Reads:
-    if _running.recomputing is not (node := autograd.running_node()):
-        _running.recomputing, _running.recomputed = node, {}
-        autograd.after_backward(_running.recomputed.clear)
-    return _running.recomputed
+    if _this_thread.recomputing is not (node := autograd.running_node()):
+        _this_thread.recomputing, _this_thread.recomputed = node, {}
+        autograd.after_backward(_this_thread.recomputed.clear)
+    return _this_thread.recomputed
 
 
 def _gather(parameter: DTensor, weight: Weight) -> _Read:
@@ -174,7 +174,7 @@ class _Gathered(Tensor):
 
 
 def install() -> None:
-    """Under tensor parallelism, the whole weight is a DTensor."""
+    """Protects `DTensor.grad` too: under tensor parallelism, a gathered weight is a DTensor."""
     DTensor.grad = _Gathered.grad  # type: ignore[assignment]
 
 

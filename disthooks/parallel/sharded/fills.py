@@ -48,7 +48,7 @@ def _draw(stock: Callable[[], Any], op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _sharded_like(target: DTensor, whole: Tensor) -> DTensor:
-    """Ranks that hold the same shard get the first one's, since their seeds may differ."""
+    """Shards `whole`. Replicas of a shard take the first one's values, as seeds may differ."""
     mesh, placements = target.device_mesh, target.placements
     everywhere = DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim)
     local, ops = everywhere.redistribute(mesh, placements).to_local(), tracing.functional_ops

@@ -1,4 +1,4 @@
-"""Prepares a sharded model's graph, before PyTorch parts it into a forward and a backward graph."""
+"""Prepares a sharded model's joint graph, before PyTorch splits it into forward and backward."""
 
 import operator
 
@@ -25,7 +25,7 @@ def prepare(graph: Graph) -> None:
 
 
 def _cast_before_gathering(graph: Graph) -> None:
-    """Under autocast. A weight that is also used as it is, as a tied one may be, goes both ways."""
+    """Moves autocast's casts ahead of the gathers. A weight used in two dtypes is sent in both."""
     for gather in graph.find_nodes(op="call_function", target=GATHER):
         shard, layout = gather.args
         for cast in [user for user in gather.users if user.target in _CASTS]:
@@ -42,7 +42,7 @@ def _cast_before_gathering(graph: Graph) -> None:
 
 
 def _sum_before_scattering(graph: Graph) -> None:
-    """A weight that is read several times has its whole gradient sent once."""
+    """Adds up the gradients of a weight that is read several times, and sends only the sum."""
     for total in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         terms = total.all_input_nodes
         scattered = all(term.target is SCATTER and len(term.users) == 1 for term in terms)
@@ -58,7 +58,7 @@ def _sum_before_scattering(graph: Graph) -> None:
 
 
 def _gather_again_in_backward(graph: Graph) -> None:
-    """Nothing as large as a weight is saved, if it can be had from weights alone at little cost.
+    """Has backward recompute the gathered weights, and cheap ops on them, instead of saving them.
 
     Other work that reads a weight is never done again, unless the model checkpoints it. PyTorch
     would choose by size, so ranks with different batches would gather different weights.

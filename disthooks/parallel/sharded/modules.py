@@ -68,7 +68,7 @@ compat.never_compile_alone(Sharded.__call__)
 
 
 def _count_writes(module: Any) -> None:
-    """A backward graph gathers from the shard that it saved, so autograd must see a write to that.
+    """Has autograd notice writes to the local shards, from which a backward graph gathers again.
 
     This is needed again whenever the module's parameters get new memory.
     """
@@ -85,7 +85,7 @@ def _inner_part(whole: Tensor, weight: Weight) -> Tensor:
 
 class _ShardedList(Sharded):
     def __getitem__(self, index: Any) -> Any:
-        """A slice of a ParameterList would turn the gathered weights into new parameters."""
+        """A slice gives a plain list, since a ParameterList would make new parameters."""
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]  # type: ignore[arg-type]
         return super().__getitem__(index)  # type: ignore[misc]

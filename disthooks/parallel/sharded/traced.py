@@ -17,7 +17,7 @@ from disthooks.parallel.sharded.eager import written
 
 
 def finalize(root: GraphModule) -> None:
-    """The bodies of checkpointed blocks and the like are graphs of their own."""
+    """Names and checks the gathered weights, also in subgraphs such as those of checkpoints."""
     bodies = [each for each in root.modules() if isinstance(each, GraphModule)]
     _name(root, bodies)
     for body in bodies:
@@ -42,7 +42,10 @@ def _name(root: GraphModule, bodies: list[GraphModule]) -> None:
 
 
 def _guard(body: GraphModule, is_root: bool) -> None:
-    """Eager code notices any write to a gathered weight. So it takes over where one may happen."""
+    """Leaves the function uncompiled if it writes to a gathered weight, or returns one.
+
+    Only uncompiled code notices every write.
+    """
     names: dict[object, str] = {}  # by storage
     for node in body.graph.nodes:
         if node.target is GATHER:
@@ -59,7 +62,7 @@ def _guard(body: GraphModule, is_root: bool) -> None:
 
 
 def _sets_autograd_state(node: Node) -> bool:
-    """torch 2.11 traces `register_hook` as an autograd function, whose result may go unread."""
+    """Whether the node sets a hook or `requires_grad`. torch 2.11 traces a hook as a function."""
     name = getattr(node.target, "__name__", node.target)
     unread = not any(user.users or user.op == "output" for user in node.users)
     return name in ("register_hook", "requires_grad_") or (
@@ -68,7 +71,7 @@ def _sets_autograd_state(node: Node) -> bool:
 
 
 def _settle_shared_results(graph: Graph) -> None:
-    """With DTensor arguments, results may share memory only if one of them owns it."""
+    """Makes one of several aliased results own the memory, as PyTorch needs with DTensors."""
     results: dict[object, list[Node]] = defaultdict(list)
     for node in graph.output_node().all_input_nodes:
         for tensor in _tensors(node):

@@ -17,9 +17,9 @@ from disthooks.parallel.naming import Catalog
 
 
 class Weight:
-    """It holds no values, so it outlasts `to_empty`, loading and copying.
+    """The layout of a sharded parameter. It holds no values, so it outlasts loading and copying.
 
-    Dynamo guards on what it reads. It reads no name here, so that like blocks can share a graph.
+    Dynamo guards on what it reads. It reads no name here, so identical blocks can share a graph.
     """
 
     def __init__(self, whole: Tensor, group: dist.ProcessGroup, mesh: DeviceMesh) -> None:
@@ -51,14 +51,14 @@ class Weight:
         return gathered[self.rank * rows : (self.rank + 1) * rows]
 
     def shard_of(self, gathered: Tensor) -> DTensor:
-        """A copy, so that `gathered` can be freed."""
+        """This rank's shard, as a copy so that `gathered` can be freed."""
         shard = self.own_rows(gathered.detach()).clone(memory_format=torch.contiguous_format)
         return DTensor.from_local(
             shard, self.mesh, self.placements, shape=self.shape, stride=self.stride
         )
 
     def as_read(self, gathered: Tensor) -> Tensor:
-        """What the module had before it was sharded: under tensor parallelism, a DTensor."""
+        """The weight as the module had it before sharding: a DTensor under tensor parallelism."""
         if self.inner_mesh is None:
             return gathered
         return DTensor.from_local(

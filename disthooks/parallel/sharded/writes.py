@@ -31,7 +31,7 @@ def install() -> None:
 
 
 def _get_data(tensor: DTensor) -> Any:
-    """Autograd sees a write to the result, so one between forward and backward is an error."""
+    """`.data` with the tensor's version counter, so that autograd notices writes to it."""
     if not is_on_our_mesh(tensor):
         return _stock_data.__get__(tensor)
     with torch.inference_mode(False):  # There, a DTensor cannot be detached.
@@ -86,7 +86,7 @@ def _get_item(tensor: DTensor, index: Any) -> Any:
 
 
 def _take_view(stock: Callable[[], Any], op: Any, args: Any, kwargs: Any) -> Any:
-    """Covers `chunk`, `narrow` and the like, as methods and as functions."""
+    """Runs a view op such as `chunk`, and has writes to its results reach the shards."""
     result, (tensor, *rest) = stock(), args
     if not _is_ours(tensor) or dtensors.is_traced(tensor):
         return result
