@@ -1,5 +1,6 @@
 """Averages the gradients that no graph has averaged, in buckets of their own."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from comms.text import log
 from comms.training.replicas.gradient import REFUSED, GradientState
 
 _BUCKET_BYTES = 32 << 20  # bounds the copy that averaging takes
-_MOST_PLANS = 256
+_MOST_PLANS = 1024
 
 
 class Reducer:
@@ -32,7 +33,9 @@ class Reducer:
 
     def __init__(self, group_name: str) -> None:
         self._group_name = group_name
-        self._plans: dict[tuple[object, ...], list[Plan]] = {}
+        self._plans: dict[tuple[object, ...], list[Plan]] = {}  # the latest for some gradients
+        # A bucket that comes back keeps its plan, since each new plan leaves a vote in the store.
+        self._plan_of = functools.lru_cache(_MOST_PLANS)(lambda _, entry: Plan([entry], group_name))
         self._missed: dict[GradientState, str] | None = {}  # causes; None after the warning
 
     def average(self, states: Sequence[GradientState]) -> None:
@@ -98,7 +101,7 @@ class Reducer:
                 theirs = Entry.from_json(answer)
                 if theirs.slots and waiting.keys() >= set(theirs.names):
                     entry = _with_sizes_of(theirs, [waiting[label] for label in theirs.names])
-            yield Plan([entry], self._group_name)
+            yield self._plan_of(communicator, entry)
             for label in entry.names:
                 del waiting[label]
 
