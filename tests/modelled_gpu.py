@@ -15,7 +15,7 @@ from comms.dispatch.links import Links
 from comms.dispatch.worker import Worker
 from comms.training import ddp
 from comms.transport.backend import Backend
-from disthooks.parallel import gradients
+from disthooks.parallel.replicated import gradients
 from tests.ranks.test_nccl_path import take_gloo_for_nccl
 from tests.stream_model import Gloo, Gpu, Nccl
 

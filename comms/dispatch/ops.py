@@ -170,7 +170,7 @@ START = {
     for kind in KINDS
 }
 # Marks a gradient of data_parallel while the passes run. It stays only if a hook has rewritten the
-# gradient's all-reduce. `slot` and `result` are as in `averaging.Slot`.
+# gradient's all-reduce. `slot` and `result` are as in `in_graph.Slot`.
 GRADIENT = define(
     "gradient(Tensor gradient, int slot, int result, str group, int[] order) -> Tensor",
     lambda gradient, slot, *_: conditional.current().take_in(gradient, slot),

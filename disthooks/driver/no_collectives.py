@@ -4,7 +4,7 @@ import time
 
 from comms.job.state import Attachment, Job
 from comms.text import warn_once
-from comms.training import replica
+from comms.training.replicas.gradient import by_parameter
 from disthooks.compat import inductor, settings, wrappers
 from disthooks.errors import HIDDEN_COLLECTIVES
 
@@ -27,7 +27,7 @@ class _Watch(Attachment):
         self.last_compile = time.monotonic()
 
     def speak(self) -> None:
-        communicates = self.settled or self.job.communicators or replica.by_parameter
+        communicates = self.settled or self.job.communicators or by_parameter
         if self.job.monitor and self.can_tell and not communicates:
             self.settled = True
             warn_once(

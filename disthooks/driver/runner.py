@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from comms.agreement.plan import Pipeline
 from comms.job import state
 from comms.text import log
-from comms.training.averaging import Slot
+from comms.training.replicas.in_graph import Slot
 from disthooks import pipeline
 from disthooks.compat import tracing
 from disthooks.context import PassContext
@@ -25,7 +25,7 @@ from disthooks.graph import moving, values
 from disthooks.graph.collectives import LIBRARIES, OPTIONS, OURS, Collective, find_collectives
 from disthooks.graph.validation import collapse_waits, validate
 from disthooks.instruments import Instrument, PassInfo
-from disthooks.parallel import gradients
+from disthooks.parallel.replicated import gradients
 from disthooks.parallel.sharded import collectives as sharded
 from disthooks.pipeline import Step
 from disthooks.plan import chain, checks, cuda_graphs, form

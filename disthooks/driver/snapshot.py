@@ -21,7 +21,8 @@ from disthooks.driver.routing import routing_for
 from disthooks.driver.runner import Runner, Settings
 from disthooks.graph.collectives import group_aliases, memberships
 from disthooks.instruments import Instrument
-from disthooks.parallel import attach, gradients
+from disthooks.parallel import attach
+from disthooks.parallel.replicated import gradients
 from disthooks.parallel.sharded import joint
 from disthooks.pipeline import Step
 

@@ -36,7 +36,5 @@ def test_few_files_name_torchs_private_modules():
 
 @pytest.mark.slow
 def test_data_parallel_alone_does_not_load_inductors_lowering():
-    code = (
-        "import disthooks.parallel.replicate, sys; print('torch._inductor.lowering' in sys.modules)"
-    )
+    code = "import disthooks.parallel.wrap, sys; print('torch._inductor.lowering' in sys.modules)"
     assert python("-c", code).stdout == "False\n"

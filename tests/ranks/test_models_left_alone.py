@@ -130,15 +130,15 @@ def a_scalar_parameter():
     assert model.scale.grad == 3
 
 
-def a_refusal_passes():
-    """Gradients return to the graphs, and taking turns between two does not fill the store."""
+def a_refusal_lasts():
+    """Only the refused graph loses its all-reduces, and taking turns does not fill the store."""
     model = disthooks.data_parallel(Net())
     compiled, keys = disthooks.HookRegistry().compile(model), []
     for step in range(300):
         x, in_graph = batch(step).requires_grad_(), []
         x.register_hook(lambda _, in_graph=in_graph: in_graph.append(started()))
         loss(compiled(x, step == 0 and is_odd(), step % 2 == 1)).backward()
-        assert step < 4 or in_graph == [started()]
+        assert (in_graph == [started()]) == (step % 2 == 1)
         keys.append(dist.distributed_c10d._get_default_store().num_keys())
     assert keys[-1] < keys[150] + 20
 
@@ -152,7 +152,7 @@ def models_are_left_alone():
         misses_are_reported,
         applied_again,
         a_scalar_parameter,
-        a_refusal_passes,
+        a_refusal_lasts,
     ):
         torch.compiler.reset()
         case()

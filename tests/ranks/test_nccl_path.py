@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 import comms
 import disthooks
 from comms import compat
-from disthooks.parallel import gradients
+from disthooks.parallel.replicated import gradients
 from tests.helpers import cpu_only, needs_fbgemm, on_ranks
 from tests.ranks.test_stack import assert_trains, mlp
 from tests.ranks.test_transports import compressed_collectives, exact_collectives, run
