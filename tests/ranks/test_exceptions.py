@@ -11,6 +11,7 @@ from torch import nn
 import comms
 import disthooks
 from comms.dispatch.communicator import communicator_for
+from comms.dispatch.ops import Started
 from comms.job import state
 from tests.helpers import all_reduce, both_routes, on_ranks, outcomes
 from tests.ranks.sums import is_odd
@@ -109,7 +110,7 @@ def harmless(passes):
     for run, place in programs(passes).values():
         run_steps(run, place, fails=True)
     gc.collect()
-    assert not state.current().started
+    assert not state.current().attachment(Started).items
     assert not communicator_for("0", torch.empty(0).device.type).orphans
     for run, _ in map(programs(passes).get, ("graph", "exported")):
         run_steps(run, "before", is_odd(), retries=True)
