@@ -40,10 +40,13 @@ class PlainProgress:
 
     issued: int = 0
     unfinished: tuple[str, object] | None = None  # the kind and the source of the latest
+    future: Any = None  # of that one, if its caller has asked for it
 
     def describe(self) -> str | None:
-        unfinished = self.unfinished
-        return unfinished and f"{unfinished[0]}, uncompiled  {unfinished[1]}"
+        unfinished, future = self.unfinished, self.future
+        if not unfinished or (future and future.done()):
+            return None
+        return f"{unfinished[0]}, uncompiled  {unfinished[1]}"
 
 
 def _may_be_skipped(entry: Entry, ledger: Ledger) -> bool:

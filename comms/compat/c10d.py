@@ -5,7 +5,7 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -46,18 +46,20 @@ def _replaced(owner: type, name: str, wrap: Callable[[Any], Any]) -> Iterator[No
 
 
 def intercept(
-    readers: dict[str, Callable[..., Any]], handle: Callable[[Any, Stock], Any]
+    ops: Iterable[str], reader: Callable[..., Any], handle: Callable[[Any, Stock], Any]
 ) -> contextlib.ExitStack:
-    """Puts a kernel on each of the named ops, until the result is closed.
+    """Puts a kernel on each of the ops, until the result is closed.
 
-    Each reader has the parameters of its op. `handle` gets what the reader makes of a call's
-    arguments, and gives the call's boxed work.
+    `reader` gets an op's name and its parameters' defaults, and gives a function that reads a
+    call's arguments. `handle` gets what that function gives, and returns the call's boxed work.
     """
     library = torch.library.Library("c10d", "IMPL")
     with contextlib.ExitStack() as undo:
         undo.callback(library._destroy)
-        for name, read in readers.items():
-            library.impl(name, _kernel(name, read, handle), _KEY.name, with_keyset=True)
+        for name in ops:
+            op = getattr(torch.ops.c10d, name).default
+            read = reader(name, {each.name: each.default_value for each in op._schema.arguments})
+            library.impl(name, _kernel(op, read, handle), _KEY.name, with_keyset=True)
         for name in filter(vars(dist.Work).__contains__, _PYTHON_METHODS):
             undo.enter_context(_replaced(dist.Work, name, functools.partial(_forwarding, name)))
         undo.enter_context(_replaced(DeviceMesh, "_init_one_process_group", _noting_its_name))
@@ -65,13 +67,7 @@ def intercept(
         return undo.pop_all()
 
 
-def _kernel(
-    name: str, read: Callable[..., Any], handle: Callable[[Any, Stock], Any]
-) -> Callable[..., Any]:
-    op = getattr(torch.ops.c10d, name).default
-    expected, actual = [*inspect.signature(read).parameters], op._schema.arguments
-    if [each.name for each in actual] != expected:
-        raise TypeError(f"this PyTorch has other arguments for c10d::{name}")
+def _kernel(op: Any, read: Callable[..., Any], handle: Callable[[Any, Stock], Any]) -> Any:
     redispatch, results = op._handle.redispatch_boxed, len(op._schema.returns)
 
     def kernel(keys: Any, *args: Any) -> Any:
@@ -79,7 +75,7 @@ def _kernel(
             result = redispatch(keys.remove(_KEY), *args)
             return result[1] if results == 2 else result
 
-        work = stock() if _this_thread.is_ours else handle(read(*args), stock)
+        work = stock() if _this_thread.is_ours else handle(read(args), stock)
         return (args[0], work) if results == 2 else work
 
     compat.never_compile_alone(kernel, nor_callees=True)

@@ -5,7 +5,7 @@ import math
 import re
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -35,22 +35,13 @@ class Waiter:
         # Whether its collectives can return values that the ranks have not yet agreed on.
         self._needs_confirming = False
         self._confirmed_alone = 0  # times in a row
-        self._timeout_of_call = 0.0
-
-    @contextlib.contextmanager
-    def timeout_of_call(self, seconds: float) -> Iterator[None]:
-        """A plain call can bring its own timeout. One that is not positive stands for none."""
-        self._timeout_of_call = max(seconds, 0.0)
-        try:
-            yield
-        finally:
-            self._timeout_of_call = 0.0
+        self.timeout_of_call = 0.0  # in seconds, while a plain call has its own
 
     @property
     def timeout(self) -> float:
         """The group's timeout as it is now. That of `init_comms` replaces PyTorch's default."""
-        if self._timeout_of_call:
-            return self._timeout_of_call
+        if self.timeout_of_call > 0:
+            return self.timeout_of_call
         group = self.group()
         if group is None or group not in compat.groups():
             return self.job.timeout or 600.0

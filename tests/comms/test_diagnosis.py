@@ -95,7 +95,7 @@ def explain(*entries, pipelines=(PIPELINE, PIPELINE)):
             Plan([Entry("all_reduce", "0", "sum", "float32", 8, **entry)], "0", pipeline), ()
         )
         reports[rank] = json.loads(json.dumps(mismatch.report(ledger)))
-    return mismatch.explain(reports, {"dp": "0"})
+    return mismatch.explain(reports, {"0": "dp"})
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ from tests.attached import (
     train,
 )
 from tests.helpers import (
+    as_under_run,
     assert_same_on_all_ranks,
     cpu_only,
     messages_logged,
@@ -135,9 +136,11 @@ def steady_step():
         return {name: each.float() for name, each in model.named_buffers()}
 
     calls = {}
-    beside_stock(Normed, run=run, tolerance=0)
-    assert set(calls[0]) == {"comms::ddp_hook"}
-    assert set(calls[1]) == {"gloo:all_reduce", "gloo:broadcast"}
+    stock = run(DDP(Normed()))
+    as_under_run()
+    assert_alike(run(attach(DDP(Normed()))), stock, 0)
+    assert set(calls[0]) == {"gloo:all_reduce", "gloo:broadcast"}
+    assert set(calls[1]) == {"comms::ddp_hook", "comms::broadcast"}
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -196,7 +199,7 @@ def stepping_aside():
         hooked = DDP(Net())
         hooked.register_comm_hook(None, fp16_compress_hook)
         builtin = DDP(Net())
-        builtin._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        builtin._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
         alone = DDP(Net(), process_group=dist.new_subgroups(1)[0])
         for model in (hooked, hooked, builtin, alone):
             train(attach(model))
@@ -213,10 +216,9 @@ def test_it_steps_aside_and_rank_0_says_so_once():
         "attached to DDP(Net): its gradients travel exactly, by the route same_host. "
         "Ranks are checked",
         "left DDP(Net) alone: it has a communication hook of its own, fp16_compress_hook",
-        "left DDP(Net) alone: it has a communication hook of its own, "
-        "BuiltinCommHookType.FP16_COMPRESS",
+        "left DDP(Net) alone: it has a communication hook of its own, allreduce_hook",
         "left DDP(Net) alone: its process group has one rank",
-        "left DDP(Net) alone: with no codec, gloo is quickest by itself",
+        "DDP(Net) is only watched: with no codec, gloo is quickest by itself",
     ]
 
 

@@ -25,7 +25,7 @@ from comms.dispatch import named
 from comms.dispatch.communicator import Pending, recorder_for
 from comms.dispatch.eager import CallOptions, EagerCall, call_for
 from comms.dispatch.plain import layout
-from comms.dispatch.plain.arguments import READERS, PlainCall
+from comms.dispatch.plain.arguments import OPS, PlainCall, reader
 from comms.dispatch.plain.work import CarriedWork, StockWork
 from comms.job import state
 from comms.watch.recorder import Timer
@@ -49,7 +49,7 @@ class Kernel(state.Attachment):
         self._watchers: dict[tuple[str, bool], _Watcher] = {}
         for name, count in compat.gloo_counters().items():
             job.reporter.plain[name] = PlainProgress(count)
-        self.close = c10d.intercept(READERS, self._handle).close  # type: ignore[method-assign]
+        self.close = c10d.intercept(OPS, reader, self._handle).close  # type: ignore[method-assign]
 
     def _handle(self, call: PlainCall, stock: c10d.Stock) -> Any:
         group = c10d.unbox_group(call.boxed_group)
@@ -106,41 +106,32 @@ class _Watcher:
     def _carry(
         self, call: PlainCall, eager: EagerCall, sizes: tuple[int, ...], source: Source
     ) -> Any:
-        communicator, tensors = (
-            eager.communicator,
-            layout.Layout(call, sizes, self._rank, self._size),
-        )
-        on_end = self._issue(call.kind, source)
-        start = functools.partial(
-            eager.start,
-            tensors.inputs,
-            True,
-            call.asynchronous,
-            tensors.into,
-            tensors.splits,
-            sizes,
-        )
-        if not call.asynchronous:
-            with communicator.timeout_of_call(call.timeout / 1e3):
-                if call.kind == "barrier":  # Gloo's ends after all that was started before it.
-                    communicator.finish_unawaited()
-                tensors.deliver(start().result())
-            on_end()
-            return c10d.FINISHED
+        tensors = layout.Layout(call, sizes, self._rank, self._size)
+        communicator, on_end = eager.communicator, self._issue(call.kind, source)
+        # Gloo's barrier ends after all that was started before it.
+        earlier = list(communicator.unawaited) if call.kind == "barrier" else []
 
         def deliver(results: list[torch.Tensor]) -> list[torch.Tensor]:
             on_end()
             return tensors.deliver(results)
 
-        earlier = list(communicator.unawaited) if call.kind == "barrier" else []
-        pending = start(in_background=deliver)
+        arguments = (tensors.inputs, True, call.asynchronous, tensors.into, tensors.splits, sizes)
+        if not call.asynchronous:
+            communicator.timeout_of_call = call.timeout / 1e3
+            try:
+                _finish_all(earlier)
+                deliver(eager.start(*arguments).result())
+            finally:
+                communicator.timeout_of_call = 0.0
+            return c10d.FINISHED
+        pending = eager.start(*arguments, in_background=deliver)
         timer, pending.timer = pending.timer, None
         finish = None
         if earlier or not isinstance(pending.outcome, list):
             finish = functools.partial(_finish_all, [*earlier, communicator.leave(pending)])
         work = CarriedWork(call.outputs, finish, timer)
         if source.library == "Join":  # DDP asks for its result in C++, which a future's work has.
-            return c10d.work_from_future(work.future_untimed()).boxed()
+            return c10d.work_from_future(work.future()).boxed()
         return c10d.box_work(work)
 
     def run_named(self, call: PlainCall, stock: c10d.Stock, buffer: named.NamedBuffer) -> Any:
@@ -239,13 +230,18 @@ class _Watcher:
         return self._sites[key]
 
     def _issue(self, kind: str, source: Source) -> Callable[..., None]:
-        """Tells the monitor of a plain collective. Gives a function to call when that has ended."""
-        progress, this = self._progress, (kind, source)
-        progress.issued, progress.unfinished = progress.issued + 1, this
+        """Tells the monitor of a plain collective.
 
-        def on_end(*_: object) -> None:
+        Gives a function to call when that has ended, or else with the future that will say so. A
+        callback on Gloo's own thread could deadlock with the end of its group.
+        """
+        progress, this = self._progress, (kind, source)
+        if self._recorder.steps.runs_on_this_thread():
+            progress.issued, progress.unfinished, progress.future = progress.issued + 1, this, None
+
+        def on_end(future: Any = None) -> None:
             if progress.unfinished is this:
-                progress.unfinished = None
+                progress.unfinished, progress.future = future and this, future
 
         return on_end
 

@@ -28,9 +28,9 @@ def sizes_to_compare(call: PlainCall, ranks: int) -> tuple[int, ...]:
     if call.reduce_op is not None:
         return (sum(each.numel() for each in call.inputs),)
     if call.kind == "all_to_all":
-        if call.splits is None:
+        if call.received is None or call.sent is None:
             return (1, *(nbytes_of([each]) for each in (*call.outputs, *call.inputs)))
-        pairs = zip((*call.outputs, *call.inputs), call.splits, strict=True)
+        pairs = zip((*call.outputs, *call.inputs), (call.received, call.sent), strict=True)
         return (1, *(length for pair in pairs for length in _lengths(*pair, ranks)))
     if call.kind == "all_gather":  # On NCCL, the ranks' inputs may differ in length.
         return (nbytes_of(call.outputs) // ranks,)
@@ -47,7 +47,7 @@ def _lengths(tensor: Tensor, rows: Sequence[int], ranks: int) -> list[int]:
 def can_carry(call: PlainCall, op: str, sizes: Sequence[int], rank: int, ranks: int) -> bool:
     """False for bad arguments too, on which PyTorch then raises its own error."""
     inputs, outputs, kind, dtype = call.inputs, call.outputs, call.kind, call.example.dtype
-    if not call.is_usual or not 0 <= (call.peer or 0) < ranks:
+    if not 0 <= (call.peer or 0) < ranks or (call.lists == "single" and len(inputs) > 1):
         return False
     for each in inputs if inputs is outputs else (*inputs, *outputs):
         if each.layout != torch.strided or each.is_quantized or not each.is_cpu:
@@ -63,7 +63,9 @@ def can_carry(call: PlainCall, op: str, sizes: Sequence[int], rank: int, ranks: 
     if kind not in ("all_gather", "gather", "reduce_scatter", "scatter"):
         return True
     parts, wholes = (inputs, outputs) if kind.endswith("gather") else (outputs, inputs)
-    if call.by_rank or call.peer is not None:
+    if call.lists == "by rank":
+        if len(parts) != 1:
+            return False
         expected = [parts[0].nbytes] * (ranks if call.peer in (None, rank) else 0)
     else:
         expected = [each.nbytes * ranks for each in parts]
@@ -84,15 +86,10 @@ class Layout:
         if call.inputs is not call.outputs:
             self.inputs = [flatten(each.data.contiguous()) for each in call.inputs]
         self.splits: Sequence[int] = ()
-        if kind == "barrier":
-            self.inputs = [torch.zeros(1, dtype=torch.int32, device="cpu")]
-        elif kind == "reduce" and root != rank:
-            self.inputs, self._flat, self._outputs, self._dense = (
-                [self.inputs[0].clone()],
-                [],
-                [],
-                [],
-            )
+        if kind == "barrier" or (kind == "reduce" and root != rank):  # Nothing comes back.
+            self._outputs = self._dense = self._flat = []
+            zero = torch.zeros(1, dtype=torch.int32, device="cpu")
+            self.inputs = [zero if kind == "barrier" else self.inputs[0].clone()]
         elif kind == "broadcast":
             self.splits = [root or 0]
         elif kind == "all_to_all":
@@ -101,7 +98,7 @@ class Layout:
             with_root = [sizes[0] * (each == root) for each in range(ranks)]
             with_all = [sizes[0] * (rank == root)] * ranks
             self.splits = with_all + with_root if kind == "gather" else with_root + with_all
-        if (call.by_rank or kind == "scatter") and len(self.inputs) != 1:
+        if call.lists == "by rank" and len(self.inputs) != 1:
             self.inputs = [torch.cat(self.inputs) if self.inputs else self._flat[0][:0]]
         self.into = self._flat if len(self._flat) == 1 else []
         if self.into and kind in ("all_to_all", "scatter") and _overlap(*self.into, *self.inputs):

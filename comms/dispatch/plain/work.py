@@ -27,7 +27,7 @@ class _TimedWork(dist.Work):
 
     def get_future(self) -> Future[Any]:
         c10d.release_latest_work()
-        timer, self._timer, future = self._timer, None, self._future()
+        timer, self._timer, future = self._timer, None, self.future()
         if timer:
             timer.wait_for_future(future)
         return future
@@ -45,7 +45,7 @@ class _TimedWork(dist.Work):
     def _wait(self, timeout: timedelta) -> bool:
         raise NotImplementedError
 
-    def _future(self) -> Future[Any]:
+    def future(self) -> Future[Any]:
         raise NotImplementedError
 
     def _is_completed(self) -> bool:
@@ -78,10 +78,10 @@ class StockWork(_TimedWork):
             if self._on_end:
                 self._on_end()
 
-    def _future(self) -> Future[Any]:
+    def future(self) -> Future[Any]:
         future = self._stock.get_future()
         if self._on_end:
-            future.add_done_callback(self._on_end)
+            self._on_end(future)
         return future
 
     def _is_completed(self) -> bool:
@@ -117,10 +117,8 @@ class CarriedWork(_TimedWork):
                 self._finish = None
         return True
 
-    def _future(self) -> Future[Any]:
+    def future(self) -> Future[Any]:
         return self._background[1]
-
-    future_untimed = _future
 
     def _is_completed(self) -> bool:
         """It raises a failure, since a caller that polls may go on to read the outputs."""
