@@ -4,6 +4,7 @@ import functools
 
 import torch
 from torch._inductor.async_compile import AsyncCompile
+from torch.overrides import enable_reentrant_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from comms import compat
@@ -12,6 +13,7 @@ from comms.codecs.plain import PlainKernels
 from comms.compat import autograd
 from comms.dispatch import streams
 from comms.dispatch.links import Links
+from comms.dispatch.plain.kernel import GroupWatcher
 from comms.dispatch.worker import Worker
 from comms.training import ddp
 from comms.transport.backend import Backend
@@ -29,6 +31,7 @@ def install(backend):
     choice._choose = lambda codec, *_: _Kernels(gpu, codec)
     _watch_inductor(gpu)
     _watch_the_worker(gpu)
+    _watch_the_kernel(gpu)
     ddp.Future = functools.partial(_future, gpu)
     return gpu
 
@@ -127,6 +130,20 @@ def _watch_the_worker(gpu):
             return take(worker, handed)
 
     Worker._take = watched
+
+
+def _watch_the_kernel(gpu):
+    """A mode is off inside an op, so it would not see how we carry an encoded buffer."""
+    run = GroupWatcher.run_named
+
+    def watched(watcher, call, stock, buffer):
+        if not buffer.shares(*call.outputs, *call.inputs)[0].codec:
+            return run(watcher, call, stock, buffer)
+        gpu.carried += 1
+        with gpu.watching(), enable_reentrant_dispatch():
+            return run(watcher, call, stock, buffer)
+
+    GroupWatcher.run_named = watched
 
 
 def _future(gpu, devices):

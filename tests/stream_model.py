@@ -117,6 +117,7 @@ class Gpu:
 
     def __init__(self):
         self.lock, self.streams = threading.RLock(), []
+        self.carried = 0  # c10d ops that our kernel has carried, as ops that the model has seen
         self.default_stream = Stream(self, "the default stream")
         self._blocks, self._findings, self._thread = {}, set(), threading.local()
 
@@ -232,8 +233,8 @@ class _Watcher(TorchDispatchMode):
         if op.namespace in _OPS_IN_PYTHON:
             with self, enable_reentrant_dispatch():
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
-        result = op(*args, **kwargs)
-        if op.is_view:
+        before, result = self._gpu.carried, op(*args, **kwargs)
+        if op.is_view or self._gpu.carried != before:
             return result
         given = list(_tensors_in([*args, *kwargs.values()]))
         known = {each.untyped_storage()._cdata for each in given}

@@ -78,7 +78,7 @@ def _quick_path(call: EagerCall, memory: SharedMemory, example: Tensor) -> Quick
     communicator, groups = call.communicator, compat.groups
     job, ledger, recorder = communicator.job, communicator.ledger, communicator.recorder
     plan = Plan([replace(call.plan.entries[0], numel=example.numel())], call.plan.group)
-    counted = 0.0
+    counted_at, uncounted = 0.0, 0
 
     def record(waited: float) -> None:
         recorder.steps.interval.blocked[recorder.group] += waited
@@ -86,14 +86,14 @@ def _quick_path(call: EagerCall, memory: SharedMemory, example: Tensor) -> Quick
     reduce = memory.bind_all_reduce(example.dtype, call.bound.spec.op, record)
 
     def repeat(x: Tensor) -> Tensor | None:
-        nonlocal counted
-        if job.verdict or communicator.last_deferred or ledger.was_left():
+        nonlocal counted_at, uncounted
+        is_unsettled = job.verdict or communicator.last_deferred or ledger.was_left()
+        if is_unsettled or communicator.group() not in groups():
             return None
-        if communicator.group() not in groups():
-            return None
-        communicator.position = ledger.repeat(plan)
-        if (now := monotonic()) > counted + 1e-3:  # Steps so quick count together anyway.
-            counted = now
+        communicator.position, uncounted = ledger.repeat(plan), uncounted + 1
+        if (now := monotonic()) > counted_at + 1e-3:  # Steps so quick count together anyway.
+            recorder.steps.interval.calls[recorder.group] += uncounted
+            counted_at, uncounted = now, 0
             recorder.steps.communicates(call.plan)
         return reduce(x, ledger.head[1])
 

@@ -68,8 +68,10 @@ class Part(NamedTuple):
     outputs: list[Tensor]
 
     def start(self, asynchronous: bool) -> Pending:
-        into = self.outputs if self.call.bound.spec.kind == "all_gather" else ()
-        return self.call.start(self.inputs, True, asynchronous, into)
+        # A gather can decode into columns of the buffer. An exact one must have all of it.
+        spec, first = self.call.bound.spec, self.outputs[0]
+        fits = spec.kind == "all_gather" and (spec.codec or first.is_contiguous())
+        return self.call.start(self.inputs, True, asynchronous, self.outputs if fits else ())
 
     def finish(self, pending: Pending) -> None:
         pairs = zip(pending.result(), self.outputs, strict=True)

@@ -83,7 +83,7 @@ def _summary(intervals: Sequence[Interval], steps: Steps) -> RankWaits:
             [each.get(name, 0.0) for each in blocked],
             sum(each.calls.get(name, 0) for each in intervals),
         )
-        for name in set().union(*blocked)
+        for name in set().union(*blocked, *(each.calls.copy() for each in intervals))
     }
     untimed = sum(each.has_untimed_waits for each in intervals)
     is_partial = untimed > len(intervals) // 4 or bool(steps.unseen())

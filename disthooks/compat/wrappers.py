@@ -99,6 +99,9 @@ class ShardSet:
     ) -> None:
         """`reducing` is told which parameters have a gradient, and so a piece of the buffer."""
         group, kind = self.stock, type(self.stock)
+        # There, a prefetch overlaps other work only if it is asynchronous.
+        is_on_cpu = self.device.type == "cpu" and self.shard_group is not None
+        blocks_the_host = is_on_cpu and compat.is_gloo(self.shard_group, "cpu")
 
         def has_gradient(each: Any) -> bool:
             if (whole := getattr(each, "_unsharded_param", None)) is None:
@@ -108,8 +111,8 @@ class ShardSet:
 
         @compat.without_dynamo
         def unshard(async_op: bool = False) -> None:
-            with gathering():  # A CPU has no stream on which a blocking prefetch could overlap.
-                kind.unshard(group, async_op or self.device.type == "cpu")
+            with gathering():
+                kind.unshard(group, async_op or blocks_the_host)
 
         @compat.without_dynamo
         def post_backward(*args: Any) -> None:

@@ -52,7 +52,7 @@ def readings(*statuses, silent=()):
         # Rank 1 is late only because it waits for rank 2.
         ([waits(PAIR, overdue=5), waits(OTHERS), status()], [], "rank 2 stalled"),
         (
-            [waits(may_be_skipped=True), status(left=""), waits(added=True)],
+            [waits(may_be_skipped=True), status(left=""), waits(may_be_skipped=True)],
             [],
             "ranks disagree on what comes next",
         ),

@@ -200,6 +200,7 @@ def pipeline_options():
     assert 0 < (seen[0] - block.up.weight.full_tensor()).abs().max() < 1e-3
     assert set(codecs_by_name("reduce_scatter").values()) == {""}
     assert codecs_by_name("all_gather")["blocks.0.norm.weight"] == ""
+    beside_stock(f"{LOSSY}:phase=forward:exclude=tiny", 0.05)  # One weight of each block is exact.
 
 
 @needs_fbgemm

@@ -495,6 +495,12 @@ def protect_only_the_results(owner, user, results):
         result.record_stream(user)
 
 
+def test_the_model_sees_inside_the_kernel():
+    broken = functools.partial(fsdp, GRADIENTS)
+    no_wait = functools.partial(mutant, "tests.stream_model._Work.wait", forget_the_event, broken)
+    assert RACE in kinds_in(findings("nccl", "aa", no_wait)[0])
+
+
 def test_the_model_catches_mutants():
     no_wait = functools.partial(mutant, "comms.dispatch.streams._Queued.wait", forget_the_event)
     sending = functools.partial(mutant, "comms.transport.backend._sending")

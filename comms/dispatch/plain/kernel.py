@@ -13,6 +13,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import torch
@@ -28,7 +29,6 @@ from comms.dispatch.plain import layout
 from comms.dispatch.plain.arguments import OPS, PlainCall, reader
 from comms.dispatch.plain.work import CarriedWork, StockWork
 from comms.job import state
-from comms.watch.recorder import Timer
 from comms.watch.source import Source, caller
 from comms.watch.steps import Steps
 from comms.watch.totals import Site
@@ -46,7 +46,7 @@ class Kernel(state.Attachment):
         super().__init__(job)
         self.route: str | None = None  # of unnamed collectives. `run` sets it, on all ranks.
         self.has_seen_any = False
-        self._watchers: dict[tuple[str, bool], _Watcher] = {}
+        self._watchers: dict[tuple[str, bool], GroupWatcher] = {}
         for name, count in compat.gloo_counters().items():
             job.reporter.plain[name] = PlainProgress(count)
         self.close = c10d.intercept(OPS, reader, self._handle).close  # type: ignore[method-assign]
@@ -59,7 +59,7 @@ class Kernel(state.Attachment):
         if not watcher or watcher.group() is not group:
             if not self._can_watch(group):
                 return stock()
-            watcher = self._watchers[key] = _Watcher(self.job, group, example.device.type)
+            watcher = self._watchers[key] = GroupWatcher(self.job, group, example)
         self.has_seen_any = True
         buffers = named.expected.buffers
         if buffers and (buffer := buffers.pop((call.kind, group), None)):
@@ -74,18 +74,19 @@ class Kernel(state.Attachment):
         return group in _groups() and group.size() > 1 and dist.get_backend(group) != "fake"
 
 
-class _Watcher:
+class GroupWatcher:
     """Runs the plain calls of one group on one type of device."""
 
-    def __init__(self, job: state.Job, group: dist.ProcessGroup, device: str) -> None:
+    def __init__(self, job: state.Job, group: dist.ProcessGroup, example: torch.Tensor) -> None:
+        device = example.device.type
         self.group, self.can_check = weakref.ref(group), job.can_check(group)
         self._rank, self._size = group.rank(), group.size()
         self._recorder = recorder_for(job, group, device, plain=True)
         self._is_gloo = compat.is_gloo(group, device)
-        self._carries = self._is_gloo and device == "cpu"
+        self._carries = self._is_gloo and example.is_cpu
         self._progress = job.reporter.plain.setdefault(group.group_name, PlainProgress())
         self._sites: dict[object, Site | None] = {}
-        self._messages = Counter[tuple[int | None, int | None]]()  # by sender and receiver
+        self._messages = Counter[tuple[int, ...]]()  # by sender and receiver
 
     def run_checked(self, call: PlainCall, stock: c10d.Stock, route: str) -> Any:
         source, kind = caller(), call.kind
@@ -166,54 +167,50 @@ class _Watcher:
         sizes: tuple[int, ...] = (),
     ) -> Any:
         """PyTorch carries it. With `eager`, it is checked first. A named call has no source."""
-        recorder, kind = self._recorder, call.kind
-        on_host = kind == "barrier" or not recorder.device_clock
-        timer = self._begin_timing(call, source, eager, on_host)
-        watch_over = on_end = None
+        recorder, kind, site, nbytes = self._recorder, call.kind, None, 0
+        watch_over = on_end = timer = None
+        if recorder.profile:
+            nbytes = layout.nbytes_of(call.inputs)
+            site = eager.bound.site if eager else self._site(call, source or Source())
+        began, on_host = monotonic(), kind == "barrier" or not recorder.device_clock
+        if call.asynchronous or not on_host:
+            timer = recorder.begin(site, nbytes, self._number_of_message(call), on_host)
         if eager:
             position = eager.check(sizes)
             if self._is_gloo:
                 watch_over = functools.partial(eager.communicator.await_work, position=position)
-        elif timer:
-            recorder.steps.communicates((kind, source))
+        elif recorder.steps.runs_on_this_thread():
+            recorder.steps.communicates(source)
         if source and self._is_gloo and kind not in _BETWEEN_TWO:
             on_end = self._issue(kind, source)
         boxed = stock()
-        if not call.asynchronous:
-            if on_host and boxed is not None and (work := c10d.unbox_work(boxed)) is not None:
+        if timer:
+            timer.has_started()
+        if call.asynchronous:
+            work = c10d.unbox_work(boxed) if timer or watch_over else None
+            if work is not None and not (source and source.library == "Join"):
+                return c10d.box_work(StockWork(work, timer, watch_over, on_end))
+            if timer and work is None:  # NCCL has one work for a batch, which no op returns.
+                timer.has_untimed_wait()
+        elif on_host:
+            if boxed is not None and (work := c10d.unbox_work(boxed)) is not None:
                 if watch_over:
                     watch_over(work)
                 work.wait()
-            if on_end:
-                on_end()
-            if timer:
-                timer.has_started()
-                timer.end()
-            return boxed
-        if not (timer or watch_over):
-            return boxed
-        work = c10d.unbox_work(boxed)
+            recorder.write(site, nbytes, began)
+        if on_end:
+            on_end()
         if timer:
-            timer.has_started()
-        # NCCL has one work for a whole batch of sends and receives, which no op returns.
-        if work is None or (source and source.library == "Join"):
-            if timer:
-                timer.end_untimed() if work is None else timer.end()
-            return boxed
-        return c10d.box_work(StockWork(work, timer, watch_over, on_end))
+            timer.end()
+        return boxed
 
-    def _begin_timing(
-        self, call: PlainCall, source: Source | None, eager: EagerCall | None, on_host: bool
-    ) -> Timer | None:
-        recorder, site, nbytes, number = self._recorder, None, 0, None
-        if call.kind in _BETWEEN_TWO:  # Both ends give their message the same number.
-            ends = (self._rank, call.peer) if call.kind == "send" else (call.peer, self._rank)
-            self._messages[ends] += 1
-            number = hash((ends[0] or 0, ends[1] or 0, self._messages[ends])) % 2**62
-        if recorder.profile:
-            nbytes = layout.nbytes_of(call.inputs or call.outputs)
-            site = eager.bound.site if eager else self._site(call, source or Source())
-        return recorder.begin(site, nbytes, number, on_host)
+    def _number_of_message(self, call: PlainCall) -> int | None:
+        """The same at both ends of a send. None for a collective."""
+        if call.kind not in _BETWEEN_TWO:
+            return None
+        ends = (self._rank, call.peer or 0)[:: 1 if call.kind == "send" else -1]
+        self._messages[ends] += 1
+        return hash((ends, self._messages[ends])) % 2**62
 
     def _site(self, call: PlainCall, source: Source) -> Site | None:
         if (key := (call.kind, call.example.dtype, source)) not in self._sites:
