@@ -86,6 +86,15 @@ def example(name, *argv):
     return graphs_compiled(), len(torch._dynamo.utils.counters["graph_break"])
 
 
+def demo(*argv):
+    """With one block of the model's four, which are alike and each take seconds to compile."""
+    sys.path.insert(0, str(ROOT / "launch"))
+    models = importlib.import_module("models")
+    make = models.ByteModel
+    models.ByteModel = lambda width, depth, context: make(width, 1, context)
+    example("train.py", "--steps", "10", "--batch", "2", *argv)
+
+
 @pytest.mark.usefixtures("shared_graphs")
 def test_experts_are_one_graph_for_50_routings():
     assert on_ranks(example, 3, "experts.py") == [(1, 0)] * 3
@@ -98,8 +107,9 @@ def test_the_recommender_is_captured_without_a_break():
 
 
 @needs_fbgemm
+@pytest.mark.usefixtures("shared_graphs")
 def test_the_demo_learns_with_fewer_bytes(capfd):
-    on_ranks(example, "ab", "train.py", "--steps", "10", "--batch", "2", "--profile")
+    on_ranks(demo, "ab", "--profile")
     output = capfd.readouterr().out
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
     counts = re.findall(r"([\d,]+) bytes", output)
@@ -114,8 +124,7 @@ def test_the_demo_learns_with_fewer_bytes(capfd):
 
 @pytest.mark.usefixtures("shared_graphs")
 def test_the_demo_learns_sharded_and_gives_each_ranks_memory(capfd):
-    flags = ("--shard", "--passes", "default", "--steps", "10", "--batch", "2")
-    on_ranks(example, 2, "train.py", *flags)
+    on_ranks(demo, 2, "--shard", "--passes", "default")
     output = capfd.readouterr().out
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
     assert losses[-1] < 0.75 * losses[0]
