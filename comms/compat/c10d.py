@@ -134,7 +134,8 @@ def box_work(work: dist.Work) -> Any:
     """Boxes a `Work` that is written in Python, so that it lives as long as any caller has it.
 
     C++ alone does not keep such an object alive. But it wraps whatever a Python process group
-    returns in a holder that does. The holder's own Python object must last until our caller has it.
+    returns in a holder that does, so a dummy group's `barrier` returns `work`. The holder's Python
+    object must last until our caller has it. It is kept until this thread's next wait or call.
     """
     _this_thread.holder = work
     _this_thread.holder = holder = dist.ProcessGroup.barrier(_holding, _NO_OPTIONS)

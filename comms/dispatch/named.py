@@ -60,8 +60,8 @@ class Share(NamedTuple):
     names: tuple[str, ...]
 
 
-class Part(NamedTuple):
-    """A share of one buffer, ready to start."""
+class PreparedCall(NamedTuple):
+    """The collective of one share of a buffer, ready to start."""
 
     call: EagerCall
     inputs: list[Tensor]
@@ -82,10 +82,15 @@ class NamedBuffer:
     """The parameters in one collective's buffer, and how they are to travel."""
 
     def __init__(
-        self, kind: str, pieces: Sequence[Piece], routing: Routing, most_bytes: float = math.inf
+        self,
+        library: str,
+        kind: str,
+        pieces: Sequence[Piece],
+        routing: Routing,
+        most_bytes: float = math.inf,
     ) -> None:
         """An encoded share ends with the piece that takes it to `most_bytes`."""
-        self.kind, self._pieces, self._routing = kind, pieces, routing
+        self._library, self.kind, self._pieces, self._routing = library, kind, pieces, routing
         self._sizes, self._most_bytes = [piece.numel for piece in pieces], most_bytes
         self._shares: dict[tuple[torch.dtype, int], list[Share]] = {}
         self.premultiplier = 1.0  # of `ReduceOp.PREMUL_SUM`, which a kernel cannot read
@@ -106,21 +111,20 @@ class NamedBuffer:
         routing = self._routing
         route = "same_host" if routing.same_host else "backend"
         notes = (routing.model(),) if routing.model else ()
-        source = caller()
-        source = source._replace(library=source.library or "DDP")  # Its reducer has no frame.
+        source = caller()._replace(library=self._library)
         options = CallOptions(self.kind, route, routing.checked, source, notes, plain=True)
         return call_for(value, op, group, share.codec, share.names, options)
 
     def parts(
         self, op: str, output: Tensor, value: Tensor, group: dist.ProcessGroup | None
-    ) -> list[Part]:
+    ) -> list[PreparedCall]:
         shares = self.shares(output, value)
         if not shares[0].codec:
-            return [Part(self.call(shares[0], op, value, group), [value], [output])]
+            return [PreparedCall(self.call(shares[0], op, value, group), [value], [output])]
         inputs = self._apart(value)
         outputs = output.view(-1, sum(self._sizes)).split(self._sizes, 1)
         return [
-            Part(
+            PreparedCall(
                 self.call(share, op, value, group),
                 [inputs[place] for place in share.places],
                 [outputs[place] for place in share.places],
@@ -175,7 +179,11 @@ expected = _Expected()
 
 @contextlib.contextmanager
 def naming(buffers: dict[tuple[str, dist.ProcessGroup], NamedBuffer]) -> Iterator[None]:
-    """Names this thread's next plain collective of each kind on each group, as FSDP2 issues it."""
+    """Names this thread's next plain collective of each kind on each group.
+
+    Each must have one input and one output, and its caller must wait for it. If the op can be
+    `PREMUL_SUM`, set the buffer's `premultiplier`.
+    """
     outer, expected.buffers = expected.buffers, buffers
     try:
         yield

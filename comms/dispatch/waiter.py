@@ -35,13 +35,12 @@ class Waiter:
         # Whether its collectives can return values that the ranks have not yet agreed on.
         self._needs_confirming = False
         self._confirmed_alone = 0  # times in a row
-        self.timeout_of_call = 0.0  # in seconds, while a plain call has its own
 
     @property
     def timeout(self) -> float:
         """The group's timeout as it is now. That of `init_comms` replaces PyTorch's default."""
-        if self.timeout_of_call > 0:
-            return self.timeout_of_call
+        if this_thread.timeout > 0:
+            return this_thread.timeout
         group = self.group()
         if group is None or group not in compat.groups():
             return self.job.timeout or 600.0

@@ -52,6 +52,7 @@ class _Handed:
 
 class _OnThisThread(threading.local):
     worker: "Worker | None" = None
+    timeout = 0.0  # in seconds, during a plain call that has its own
 
 
 this_thread = _OnThisThread()

@@ -17,7 +17,7 @@ from comms.compat import autograd
 from comms.dispatch.all_reduce import all_reduce
 from comms.dispatch.communicator import Pending
 from comms.dispatch.links import Links
-from comms.dispatch.named import Encoding, NamedBuffer, Part, Piece, Routing
+from comms.dispatch.named import Encoding, NamedBuffer, PreparedCall, Piece, Routing
 from comms.dispatch.streams import StreamPairs
 from comms.shapes import memory_order
 from comms.transport.speeds import usual_bucket
@@ -29,8 +29,8 @@ class _Bucket(NamedTuple):
     buffer: Tensor
     future: Future[Tensor]
     links: Links
-    unstarted: list[Part]
-    started: list[tuple[Part, Pending]]
+    unstarted: list[PreparedCall]
+    started: list[tuple[PreparedCall, Pending]]
 
     def start(self) -> None:
         while self.unstarted:
@@ -134,7 +134,7 @@ class Averager:
             pieces = [Piece(self._names.get(id(p), ()), _shape_in_bucket(p)) for p in parameters]
             # In smaller collectives, the codec works on one while the link carries another.
             most = usual_bucket(bucket.buffer().device)
-            self._named[key] = NamedBuffer("all_reduce", pieces, self.routing, most)
+            self._named[key] = NamedBuffer("DDP", "all_reduce", pieces, self.routing, most)
         return self._named[key]
 
     def _average_sparse(self, gradient: Tensor) -> Future[Tensor]:

@@ -63,7 +63,8 @@ class Profile(state.Attachment):
     def add(self, item: Record | tuple[int, int, float, float]) -> None:
         self._unadded.append(item)
         if len(self._unadded) >= _BATCH:
-            self._add_up()
+            with optional("adding up the profile"):
+                self._add_up()
 
     def _end_step(self, step: int) -> None:
         self.add((step, self._steps.number, monotonic(), compat.seconds_compiling()))

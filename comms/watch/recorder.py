@@ -1,7 +1,8 @@
-"""Times each call of a collective. `Recorder.write` is the one place where a time is written down.
+"""Times each call of a collective. `Recorder.write` writes the times down.
 
 A call can block the step twice: while it starts, and while it is waited for. The sum of the two
 goes to `Steps`, for the warning of a late rank. With a profile on, the whole `Record` goes there.
+Only the quick path of `comms.all_reduce`, which a profile turns off, adds to `Steps` by itself.
 """
 
 import itertools

@@ -96,7 +96,7 @@ class Steps(state.Attachment):
             self._optimizer_threads.add(threading.get_ident())
             if self._has_communicated and self._optimizers.begins_with(id(optimizer)):
                 self._repeats, self._patience = 0, _LEAST_PATIENCE + 4 * self._repeats
-                # Whatever repeats the ranks have counted, they agree again from here on.
+                # The next multiple of 2**32, on which ranks agree whatever repeats each has counted.
                 self._begin((self.number | 0xFFFFFFFF) + 1, 0.0)
             self._has_communicated = False
 

@@ -235,7 +235,7 @@ class _Names:
         return naming(buffers)
 
     def _new_buffer(self, kind: str, group: Any, pieces: tuple[Piece, ...]) -> NamedBuffer:
-        return NamedBuffer(kind, pieces, self._routings[group])
+        return NamedBuffer("FSDP2", kind, pieces, self._routings[group])
 
 
 _tried: weakref.WeakSet[Any] = weakref.WeakSet()  # FSDP2's parameter groups

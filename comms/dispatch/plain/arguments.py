@@ -55,7 +55,8 @@ class PlainCall:
 def reader(op: str, defaults: dict[str, Any]) -> Callable[[tuple[Any, ...]], PlainCall]:
     """`defaults` has each of the op's parameters. A call lacks the last ones if it keeps those."""
     (kind, lists), names = OPS[op], list(defaults)
-    # Behind the arguments come the values for what the op has no parameter for.
+    # A parameter that the op lacks is read from the end: `async_op` at -3, `timeout` at -2, and
+    # None for any other.
     tail = (*defaults.values(), kind != "monitored_barrier", -1, None)
 
     def place(*choices: str, otherwise: int = -1) -> int:

@@ -28,6 +28,7 @@ from comms.dispatch.eager import CallOptions, EagerCall, call_for
 from comms.dispatch.plain import layout
 from comms.dispatch.plain.arguments import OPS, PlainCall, reader
 from comms.dispatch.plain.work import CarriedWork, StockWork
+from comms.dispatch.worker import this_thread
 from comms.job import state
 from comms.watch.source import Source, caller
 from comms.watch.steps import Steps
@@ -62,7 +63,7 @@ class Kernel(state.Attachment):
             watcher = self._watchers[key] = GroupWatcher(self.job, group, example)
         self.has_seen_any = True
         buffers = named.expected.buffers
-        if buffers and (buffer := buffers.pop((call.kind, group), None)):
+        if buffers and call.lists == "single" and (buffer := buffers.pop((call.kind, group), None)):
             return watcher.run_named(call, stock, buffer)
         if self.route and watcher.can_check and call.kind not in _UNCHECKED:
             return watcher.run_checked(call, stock, self.route)
@@ -107,7 +108,7 @@ class GroupWatcher:
     def _carry(
         self, call: PlainCall, eager: EagerCall, sizes: tuple[int, ...], source: Source
     ) -> Any:
-        tensors = layout.Layout(call, sizes, self._rank, self._size)
+        tensors = layout.FlatTensors(call, sizes, self._rank, self._size)
         communicator, on_end = eager.communicator, self._issue(call.kind, source)
         # Gloo's barrier ends after all that was started before it.
         earlier = list(communicator.unawaited) if call.kind == "barrier" else []
@@ -118,12 +119,12 @@ class GroupWatcher:
 
         arguments = (tensors.inputs, True, call.asynchronous, tensors.into, tensors.splits, sizes)
         if not call.asynchronous:
-            communicator.timeout_of_call = call.timeout / 1e3
+            this_thread.timeout = call.timeout / 1e3
             try:
                 _finish_all(earlier)
                 deliver(eager.start(*arguments).result())
             finally:
-                communicator.timeout_of_call = 0.0
+                this_thread.timeout = 0.0
             return c10d.FINISHED
         pending = eager.start(*arguments, in_background=deliver)
         timer, pending.timer = pending.timer, None
@@ -131,7 +132,7 @@ class GroupWatcher:
         if earlier or not isinstance(pending.outcome, list):
             finish = functools.partial(_finish_all, [*earlier, communicator.leave(pending)])
         work = CarriedWork(call.outputs, finish, timer)
-        if source.library == "Join":  # DDP asks for its result in C++, which a future's work has.
+        if source.library == "Join":  # DDP reads its result in C++, as only a future's work allows.
             return c10d.work_from_future(work.future()).boxed()
         return c10d.box_work(work)
 
@@ -153,7 +154,7 @@ class GroupWatcher:
                 if factor != 1:
                     output.mul_(factor)
 
-            if call.asynchronous:  # FSDP2 always waits, and the decoding is best done there.
+            if call.asynchronous:  # `naming` demands a wait, and the decoding is done there.
                 return c10d.box_work(CarriedWork([output], finish))
             finish()
         return c10d.FINISHED
@@ -168,7 +169,7 @@ class GroupWatcher:
     ) -> Any:
         """PyTorch carries it. With `eager`, it is checked first. A named call has no source."""
         recorder, kind, site, nbytes = self._recorder, call.kind, None, 0
-        watch_over = on_end = timer = None
+        checked_wait = on_end = timer = None
         if recorder.profile:
             nbytes = layout.nbytes_of(call.inputs)
             site = eager.bound.site if eager else self._site(call, source or Source())
@@ -178,7 +179,7 @@ class GroupWatcher:
         if eager:
             position = eager.check(sizes)
             if self._is_gloo:
-                watch_over = functools.partial(eager.communicator.await_work, position=position)
+                checked_wait = functools.partial(eager.communicator.await_work, position=position)
         elif recorder.steps.runs_on_this_thread():
             recorder.steps.communicates(source)
         if source and self._is_gloo and kind not in _BETWEEN_TWO:
@@ -187,15 +188,15 @@ class GroupWatcher:
         if timer:
             timer.has_started()
         if call.asynchronous:
-            work = c10d.unbox_work(boxed) if timer or watch_over else None
+            work = c10d.unbox_work(boxed) if timer or checked_wait else None
             if work is not None and not (source and source.library == "Join"):
-                return c10d.box_work(StockWork(work, timer, watch_over, on_end))
+                return c10d.box_work(StockWork(work, timer, checked_wait, on_end))
             if timer and work is None:  # NCCL has one work for a batch, which no op returns.
                 timer.has_untimed_wait()
         elif on_host:
             if boxed is not None and (work := c10d.unbox_work(boxed)) is not None:
-                if watch_over:
-                    watch_over(work)
+                if checked_wait:
+                    checked_wait(work)
                 work.wait()
             recorder.write(site, nbytes, began)
         if on_end:
@@ -208,7 +209,8 @@ class GroupWatcher:
         """The same at both ends of a send. None for a collective."""
         if call.kind not in _BETWEEN_TWO:
             return None
-        ends = (self._rank, call.peer or 0)[:: 1 if call.kind == "send" else -1]
+        peer = -1 if call.peer is None else call.peer  # A receive from any rank has no match.
+        ends = (self._rank, peer)[:: 1 if call.kind == "send" else -1]
         self._messages[ends] += 1
         return hash((ends, self._messages[ends])) % 2**62
 
@@ -227,10 +229,10 @@ class GroupWatcher:
         return self._sites[key]
 
     def _issue(self, kind: str, source: Source) -> Callable[..., None]:
-        """Tells the monitor of a plain collective.
+        """Tells the monitor of a plain collective, and returns `on_end`.
 
-        Gives a function to call when that has ended, or else with the future that will say so. A
-        callback on Gloo's own thread could deadlock with the end of its group.
+        Call that when the collective ends, or pass it the collective's future. It is no callback of
+        the future, since Python code on Gloo's own thread can deadlock with the end of the group.
         """
         progress, this = self._progress, (kind, source)
         if self._recorder.steps.runs_on_this_thread():

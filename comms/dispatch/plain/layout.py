@@ -72,7 +72,7 @@ def can_carry(call: PlainCall, op: str, sizes: Sequence[int], rank: int, ranks: 
     return [each.nbytes for each in wholes] == expected
 
 
-class Layout:
+class FlatTensors:
     """A call's tensors as a transport takes them: contiguous, flat, and hidden from autograd."""
 
     def __init__(self, call: PlainCall, sizes: Sequence[int], rank: int, ranks: int) -> None:

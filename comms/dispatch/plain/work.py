@@ -23,7 +23,13 @@ class _TimedWork(dist.Work):
     def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
         c10d.release_latest_work()
         timer, self._timer = self._timer, None
-        return timer.wait(lambda: self._wait(timeout)) if timer else self._wait(timeout)
+        if not timer:
+            return self._wait(timeout)
+        try:
+            return timer.wait(lambda: self._wait(timeout))
+        except Exception:  # After a timeout, the caller may wait again.
+            timer.end_untimed()
+            raise
 
     def get_future(self) -> Future[Any]:
         c10d.release_latest_work()
@@ -59,20 +65,20 @@ class StockWork(_TimedWork):
         self,
         stock: dist.Work,
         timer: Timer | None,
-        watch_over: Callable[[dist.Work], None] | None,
+        checked_wait: Callable[[dist.Work], None] | None,
         on_end: Callable[..., None] | None,
     ) -> None:
-        """`watch_over` waits under our deadline, and raises what the ranks' monitors find."""
+        """`checked_wait` has our deadline, and raises what the ranks' monitors find."""
         super().__init__(timer)
-        self._stock, self._watch_over, self._on_end = stock, watch_over, on_end
+        self._stock, self._checked_wait, self._on_end = stock, checked_wait, on_end
 
     def forwarded(self, name: str) -> Any:
         return self.is_completed() if name == "is_completed" else getattr(self._stock, name)()
 
     def _wait(self, timeout: timedelta) -> bool:
         try:
-            if self._watch_over and not timeout:
-                self._watch_over(self._stock)
+            if self._checked_wait and not timeout:
+                self._checked_wait(self._stock)
             return self._stock.wait(timeout)
         finally:
             if self._on_end:
@@ -104,9 +110,13 @@ class CarriedWork(_TimedWork):
             return self.is_completed()
         if name not in ("result", "is_success", "exception", "synchronize"):
             raise NotImplementedError(f"the work of a collective on Gloo has no {name}")
-        if name == "result" or self._is_completed():
-            self.wait()
-        return {"result": self._outputs, "is_success": True}.get(name)
+        if name == "result":
+            return self.wait() and self._outputs
+        try:
+            self._is_completed()
+        except RuntimeError as error:
+            return {"is_success": False, "exception": error}.get(name)
+        return {"is_success": True}.get(name)
 
     def _wait(self, timeout: timedelta) -> bool:
         if timeout and self._finish and not self._background[0].wait(timeout.total_seconds()):
