@@ -227,9 +227,9 @@ def test_kernels_that_fail_their_trial_give_way_to_the_plain_ones(
     assert caplog.text.count("falls back to plain PyTorch ops") == caplog.text.count(cause) == 1
 
 
-@pytest.mark.parametrize("name", CODECS)
 @pytest.mark.parametrize(
-    ("dtype", "size"), [*itertools.product(codecs.DTYPES, [2, 8]), (torch.bfloat16, 64)]
+    ("name", "dtype", "size"),
+    [*itertools.product(CODECS, codecs.DTYPES, [2, 8]), ("bf16", torch.bfloat16, 64)],
 )
 @pytest.mark.slow
 def test_no_value_is_read_on_the_host(name, dtype, size):

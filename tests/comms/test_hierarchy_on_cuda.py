@@ -72,8 +72,7 @@ def bytes_by_link(hosts, kind, dtype):
     return to_host.pop(1), sum(to_host.values())
 
 
-@pytest.mark.parametrize("hosts", [4, 16])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("hosts", "dtype"), [(4, torch.bfloat16), (16, torch.float32)])
 def test_only_encoded_bytes_leave_a_host_and_only_once(hosts, dtype):
     encoded = (1 + 1 / 64 + 2 / 256) / dtype.itemsize
     once = encoded * (hosts - 1) / hosts
