@@ -39,16 +39,6 @@ def _check(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
     return _ticket("cpu")
 
 
-def _check_directly(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
-    """Inductor's code never touches the ticket, and a new one costs more than the check does."""
-    if _profiler._is_profiler_enabled:
-        with compat.profiled("comms::check", ()):
-            check(plan, sizes)
-    else:
-        check(plan, sizes)
-    return _SPARE_TICKET
-
-
 def _begin(bound: BoundSpec, inputs: Tensors, splits: Sizes) -> Outcome:
     if bound.spec.slots:
         return conditional.current().start(bound, inputs, splits)
@@ -154,8 +144,6 @@ CHECK = define(
     lambda *args: _ticket("cpu"),
     torch.Tag.cudagraph_unsafe,
 )
-_SPARE_TICKET = _ticket("cpu")
-CHECK.direct = _check_directly
 # `sizes` holds the results' shapes one after another, and `dims` the length of each.
 WAIT = define(
     "wait(Tensor ticket, SymInt[]? sizes, int[] dims, ScalarType dtype, Tensor[] after)"

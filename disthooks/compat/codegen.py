@@ -87,10 +87,6 @@ def has_own_memory(value: Any) -> bool:
     return owned and value.get_layout().offset == 0 and not config.memory_planning
 
 
-def never_reuse(value: Any) -> None:
-    V.graph.never_reuse_buffers.add(value.get_name())
-
-
 def drop_after(kernel: Any, values: list[Any]) -> None:
     """Has the generated code drop these buffers behind the call, and not reuse them."""
     names = [value.get_name() for value in values]

@@ -51,8 +51,6 @@ def _lower(op: Any, node: Node, arguments: dict[str, Any]) -> Any:
     kernel, result = codegen.call(op, arguments, ".direct" if direct else "")
     if donated:
         codegen.drop_after(kernel, list(donated.values()))
-    if op is ops.CHECK:  # All its calls return one and the same tensor.
-        codegen.never_reuse(result)
     if op is not ops.GRADIENT:  # Otherwise the scheduler reorders for memory, and undoes overlap.
         codegen.keep_order_with_library_calls(kernel)
     return result
