@@ -189,10 +189,10 @@ class PassContext:
         for each in [old] if isinstance(old, Item) else old:
             self._editor.require_present(each.node if isinstance(each, Collective) else _end(each))
             olds += [p.result for p in each.parts] if isinstance(each, Collective) else [_end(each)]
-        news = [new] if isinstance(new, Node) else list(new)
-        if len(olds) != len(news):
-            raise ValueError(f"replace needs {len(olds)} new nodes, but got {len(news)}")
-        self._editor.replace(dict(zip(olds, news, strict=True)))
+        replacements = [new] if isinstance(new, Node) else list(new)
+        if len(olds) != len(replacements):
+            raise ValueError(f"replace needs {len(olds)} new nodes, but got {len(replacements)}")
+        self._editor.replace(dict(zip(olds, replacements, strict=True)))
 
     def move(self, node: Item, *, before: Item | None = None, after: Item | None = None) -> None:
         """Move a node, or a collective with its wait. What has to go along does.

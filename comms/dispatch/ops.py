@@ -31,12 +31,12 @@ Sizes = Sequence[int]
 
 
 class Started(state.Table[int, tuple[Pending, object]]):
-    """The graphs' collectives in flight, by their ticket's address."""
+    """The graphs' collectives in flight, by their handle's address."""
 
 
 def _check(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
     check(plan, sizes)
-    return _ticket("cpu")
+    return _new_handle("cpu")
 
 
 def _begin(bound: BoundSpec, inputs: Tensors, splits: Sizes) -> Outcome:
@@ -58,25 +58,26 @@ def _stays_local(spec: str) -> bool:
 
 def _start(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensor:
     outcome = _begin(bound := bind(spec), inputs, splits)
-    pending, ticket = bound.communicator.track(outcome), _ticket(inputs[0].device)
-    started, address = bound.communicator.job.attachment(Started).items, ticket.data_ptr()
-    watch = weakref.ref(ticket.untyped_storage(), functools.partial(_orphan, started, address))
+    pending, handle = bound.communicator.track(outcome), _new_handle(inputs[0].device)
+    started, address = bound.communicator.job.attachment(Started).items, handle.data_ptr()
+    watch = weakref.ref(handle.untyped_storage(), functools.partial(_orphan, started, address))
     started[address] = (pending, watch)
-    return ticket
+    return handle
 
 
 def _orphan(started: dict[int, tuple[Pending, object]], address: int, watch: object) -> None:
-    """The ticket is gone with no wait, so an exception has ended its graph."""
+    """The handle is gone with no wait, so an exception has ended its graph."""
     pending, _ = started.pop(address)
     pending.communicator.orphans.append(pending)
 
 
-def _wait(ticket: Tensor, sizes: Sizes, dims: Sizes, dtype: torch.dtype, after: Tensors) -> Tensors:
+def _wait(handle: Tensor, sizes: Sizes, dims: Sizes, dtype: torch.dtype, after: Tensors) -> Tensors:
     assert state.latest
-    return state.latest.attachment(Started).items.pop(ticket.data_ptr())[0].result()
+    return state.latest.attachment(Started).items.pop(handle.data_ptr())[0].result()
 
 
-def _ticket(device: torch.device | str) -> Tensor:
+def _new_handle(device: torch.device | str) -> Tensor:
+    """A tensor that stands for a started collective or a check. Schemas call it `ticket`."""
     # A float, so that autograd follows it to `_no_gradient` instead of silently stopping.
     return torch.empty(1, dtype=torch.float32, device=device)
 
@@ -86,10 +87,10 @@ def _fake_results(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> 
 
 
 def _fake_wait(
-    ticket: Tensor, sizes: Sizes, dims: Sizes, dtype: torch.dtype, after: Tensors
+    handle: Tensor, sizes: Sizes, dims: Sizes, dtype: torch.dtype, after: Tensors
 ) -> Tensors:
     remaining = iter(sizes)
-    return [ticket.new_empty([next(remaining) for _ in range(n)], dtype=dtype) for n in dims]
+    return [handle.new_empty([next(remaining) for _ in range(n)], dtype=dtype) for n in dims]
 
 
 def _no_gradient(ctx: Any, *gradients: Any) -> None:
@@ -141,7 +142,7 @@ def define(
 CHECK = define(
     "check(str plan, SymInt[]? sizes, Tensor[] after) -> Tensor",
     _check,
-    lambda *args: _ticket("cpu"),
+    lambda *args: _new_handle("cpu"),
     torch.Tag.cudagraph_unsafe,
 )
 # `sizes` holds the results' shapes one after another, and `dims` the length of each.
@@ -158,7 +159,9 @@ BLOCKING = {
     for kind in KINDS
 }
 START = {
-    kind: define(f"{kind}.start{_ARGUMENTS} -> Tensor", _start, lambda x, *_: _ticket(x[0].device))
+    kind: define(
+        f"{kind}.start{_ARGUMENTS} -> Tensor", _start, lambda x, *_: _new_handle(x[0].device)
+    )
     for kind in KINDS
 }
 # Marks a gradient of data_parallel while the passes run. It stays only if a hook has rewritten the

@@ -27,11 +27,11 @@ LOCAL_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class _Tally(threading.local):
+class _ThreadTraffic(threading.local):
     sent = 0  # the bytes that this thread has sent to other hosts
 
 
-tally = _Tally()
+thread_traffic = _ThreadTraffic()
 
 
 class Backend:
@@ -157,7 +157,7 @@ class Backend:
     def _count(self, peer: int, nbytes: int) -> None:
         self.sent[peer] += nbytes
         if self._is_far(peer):
-            tally.sent += nbytes
+            thread_traffic.sent += nbytes
 
     def _terms(
         self, inputs: Sequence[Tensor], rows: int, op: str, donated: int
