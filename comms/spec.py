@@ -20,7 +20,7 @@ class Spec:
     route: str = "backend"  # or "same_host"
     codec: str = ""
     min_bytes: int = 0  # smaller messages skip the codec
-    tag: int = 0  # identifies the plan's entry; 0 where ranks are not checked
+    tag: int = 0  # 0 where ranks are not checked. Any other value only makes the text unique.
     donated: int = 0  # a bit for each input that the op may keep, and overwrite
     recorded: int = 0  # 1 in a program that is to be recorded into CUDA graphs
     # 1 if an op with side effects runs between its start and its wait. Peers may need that first.

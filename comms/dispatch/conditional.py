@@ -26,7 +26,6 @@ class Selection:
         self.forms: dict[int, int] = {}  # for each, a digest of the buckets that its group accepted
         self._narrowed: dict[Plan, Plan | None] = {}
         self._bound: dict[BoundSpec, tuple[BoundSpec, list[int]]] = {}
-        self._tags: dict[tuple[int, tuple[int, ...]], int] = {}
 
     def narrow(self, plan: Plan) -> Plan | None:
         if plan not in self._narrowed:
@@ -49,14 +48,12 @@ class Selection:
             actual = replace(
                 actual, numel=sum(parts), parts=parts if len(parts) > 1 else (), widths=widths
             )
-        self._tags[entry.tag or 1, entry.slots] = actual.tag or 1
         return actual
 
     def remainder(self, bound: BoundSpec) -> tuple[BoundSpec, list[int]]:
         """The collective narrowed to its live slots, and their places among its inputs."""
         if bound not in self._bound:
-            spec, live = bound.spec, self._live(bound.spec.slot_numbers)
-            spec = replace(spec, tag=self._tags.get((spec.tag, spec.slot_numbers), 0), slots="")
+            spec, live = replace(bound.spec, slots=""), self._live(bound.spec.slot_numbers)
             if spec.direct:
                 bits = (spec.donated >> old & 1 for old in live)
                 spec = replace(spec, donated=sum(bit << new for new, bit in enumerate(bits)))
