@@ -1,43 +1,17 @@
 """Chooses the transport for a collective. All ranks of its group must choose alike."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from comms.codecs import AUTO, codec_named
+from comms.dispatch.links import Links
 from comms.spec import EXCHANGES, Spec
 from comms.transport import custom_all_reduce
-from comms.transport.backend import Backend
 from comms.transport.base import Transport
 from comms.transport.compressed import Compressed
-from comms.transport.hierarchical import Hierarchical, Hierarchy
+from comms.transport.hierarchical import Hierarchical
 from comms.transport.shared_memory import REDUCERS, SharedMemory
-
-
-class Links(Protocol):
-    """What connects a group's ranks. They set each link up together, when it is first read."""
-
-    fake: bool  # The group moves no data.
-    gloo: bool
-
-    @property
-    def backend(self) -> Backend: ...
-
-    @property
-    def later_backend(self) -> Backend: ...
-
-    @property
-    def shared_memory(self) -> SharedMemory | None: ...
-
-    @property
-    def hierarchy(self) -> Hierarchy | None: ...
-
-    @property
-    def peer_buffers(self) -> custom_all_reduce.Buffers | None: ...
-
-    def encoding_pays(self, same_host: bool, dtype: torch.dtype) -> bool: ...
 
 
 def choose(spec: Spec, links: Links, inputs: Sequence[Tensor]) -> Transport:
