@@ -1,6 +1,5 @@
 """The four collectives with encoded bytes on another transport. Sums are taken in fp32."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -13,8 +12,6 @@ from comms.codecs.tiling import Matrix, flat
 from comms.shapes import as_bytes, gathered_shape, row_numel, scattered_shape
 from comms.text import warn_once
 from comms.transport.base import Gatherer, HeadersDiffer, Outcome, Wire, then
-
-Decode = Callable[[Sequence[Tensor]], list[Tensor]]  # from terms to a collective's results
 
 
 class Compressed:
@@ -40,33 +37,27 @@ class Compressed:
         self.wire, self._later, self.codec, self._min_bytes = wire, later, codec, min_bytes
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
-        kernels, shapes = kernels_for(self.codec, inputs[0]), [value.shape for value in inputs]
-        tiling = tiling_of(self.codec, shapes)
+        outputs = None
         if donated and inputs[0].is_cpu:  # Fresh memory costs more in page faults than decoding.
             outputs = [x if donated >> i & 1 else torch.empty_like(x) for i, x in enumerate(inputs)]
-            decode = functools.partial(_decode_over, kernels, tiling, outputs)
-        else:
-            decode = functools.partial(kernels.decode, tiling, shapes=shapes, dtype=inputs[0].dtype)
-        return self._all_reduce(kernels, tiling, inputs, op, tag, decode)
+        tiling = tiling_of(self.codec, (value.shape for value in inputs))
+        return self.all_reduce_tiled(tiling, inputs, op, tag, outputs)
 
-    def all_reduce_in_place(
-        self, tiling: Tiling, tensors: list[Tensor], op: str, tag: int
+    def all_reduce_tiled(
+        self, tiling: Tiling, inputs: list[Tensor], op: str, tag: int, outputs: list[Tensor] | None
     ) -> Outcome:
-        """For tensors whose shapes do not say which matrices they are."""
-        kernels = kernels_for(self.codec, tensors[0])
-        decode = functools.partial(_decode_over, kernels, tiling, tensors)
-        return self._all_reduce(kernels, tiling, tensors, op, tag, decode)
+        """Reads the inputs as the tiling's matrices. The results are `outputs`, or new tensors.
 
-    def _all_reduce(
-        self,
-        kernels: Kernels,
-        tiling: Tiling,
-        inputs: list[Tensor],
-        op: str,
-        tag: int,
-        decode: Decode,
-    ) -> Outcome:
-        """Every rank decodes the same bytes in the same way, and so ends with the same bits."""
+        Every rank decodes the same bytes in the same way, and so ends with the same bits.
+        """
+        kernels, dtype = kernels_for(self.codec, inputs[0]), inputs[0].dtype
+        shapes = [value.shape for value in inputs]
+
+        def decode(terms: list[Tensor]) -> Outcome:
+            if outputs:
+                return _decode_over(kernels, tiling, outputs, terms)
+            return kernels.decode(tiling, terms, shapes, dtype)
+
         mine, nbytes = kernels.encode(tiling, inputs, self._factor(op)), tiling.nbytes
         if self.size == 2:  # One swap moves as many bytes as the two hops below, and rounds once.
             theirs = kernels.new_packet(nbytes, mine)

@@ -71,7 +71,7 @@ class Hierarchical:
             if not self._encoding or not portion.offsets:
                 return sit_out(mine)
             matrices = _matrices_in(mine[0], portion.tiling, portion.offsets)
-            summed = self._encoding.all_reduce_in_place(portion.tiling, matrices, op, tag)
+            summed = self._encoding.all_reduce_tiled(portion.tiling, matrices, op, tag, matrices)
             return then(summed, lambda _: mine)
 
         def share(mine: list[Tensor]) -> Outcome:
