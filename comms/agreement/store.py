@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from comms.agreement.question import Question, ask, parse, peek
 
 PATIENCE = 30.0  # seconds for which a store that fails is tried again
+_METHODS = ("add", "append", "check", "compare_set", "delete_key", "multi_get", "set")
 _INQUIRY = 1 << 32  # One counter has the inquiries in its high bits, and the notifications below.
 
 
@@ -42,7 +44,8 @@ class JobStore:
         self._wanted, self._patience = wanted, PATIENCE if may_return else 2.0
         self._failing_since: float | None = None
         self.root = dist.PrefixStore("disthooks", store)
-        self.shared: Any = _Forwarder(self._call)  # `root` with retries, for keys of all epochs
+        # `root` with retries, for keys of all epochs.
+        self.shared = SimpleNamespace(**{m: functools.partial(self._call, m) for m in _METHODS})
         self.epoch = self.root.add("epoch", 1)
         self.inquiries = 0  # readings of all statuses, as of the last `was_notified`
         self._notifications = -1
@@ -163,25 +166,13 @@ class JobStore:
                 self._cause, self.is_lost = cause, True
                 return
             time.sleep(min(0.05 + self.seconds_down() / 4, 1))
-            if (
-                self.has_server()
-            ):  # Otherwise PyTorch would try for minutes, and print stack traces.
+            if self.has_server():  # Without one, PyTorch would try for minutes, noisily.
                 with contextlib.suppress(dist.DistError, OSError):
                     self.root = dist.PrefixStore("disthooks", own_connection(self._store))
                     return
 
     def _key(self, key: str) -> str:
         return f"{self.epoch}/{key}"
-
-
-class _Forwarder:
-    """Turns a call of any method into `call(name, *args)`."""
-
-    def __init__(self, call: Callable[..., Any]) -> None:
-        self._call = call
-
-    def __getattr__(self, name: str) -> Any:
-        return functools.partial(self._call, name)
 
 
 def own_connection(store: Any) -> Any:
