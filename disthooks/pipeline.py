@@ -20,6 +20,7 @@ from comms.text import warn_once
 from disthooks.compat import foreign
 from disthooks.context import PassContext
 from disthooks.errors import unknown
+from disthooks.graph.moving import stable_order
 from disthooks.pass_base import Pass
 from disthooks.passes import Bucket, Compress, Merge, Overlap, SameHost
 
@@ -273,19 +274,13 @@ def in_order(steps: Sequence[Step], complete: bool = True) -> list[Step]:
     if complete and (missing := {name for edge in edges for name in edge} - set(names)):
         raise unknown("pass", min(missing), names)
     stage = {name: STAGES.index(by_name[name].stage) if name in by_name else 1 for name in names}
-    sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter(dict.fromkeys(names, ()))
+    predecessors: dict[str, list[str]] = {name: [] for name in names}
     for first, second in sorted(edge for edge in edges if set(edge) <= set(names)):
         if stage[first] > stage[second]:
             raise ValueError(f"{first!r} (post stage) cannot run before {second!r} (pre stage)")
-        sorter.add(second, first)
+        predecessors[second].append(first)
     try:
-        sorter.prepare()
+        ordered = [by_name[name] for name in stable_order(predecessors) if name in by_name]
     except graphlib.CycleError as error:
         raise ValueError(f"before= and after= form a cycle: {' -> '.join(error.args[1])}") from None
-    ready: list[str] = []
-    ordered = []
-    while sorter.is_active():
-        ready = sorted([*ready, *sorter.get_ready()], key=names.index)
-        sorter.done(name := ready.pop(0))
-        ordered += [by_name[name]] if name in by_name else []
     return sorted(ordered, key=lambda step: stage[step.name])

@@ -1,8 +1,10 @@
 """Changes the order of a graph's nodes, within what their dependencies allow."""
 
+import graphlib
 import heapq
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from torch.fx import Graph, Node
 
@@ -10,32 +12,32 @@ from disthooks.graph import order
 from disthooks.graph.collectives import WAITS
 from disthooks.graph.order import Dependencies
 
+T = TypeVar("T")
+
 
 def sort(graph: Graph, edges: dict[Node, list[Node]] | None = None) -> None:
     """Delay each node that comes before one that it needs, and move nothing else."""
-    edges = edges or Dependencies(graph).edges()
-    nodes = list(edges)
-    position = {node: index for index, node in enumerate(nodes)}
-    later: dict[Node, list[Node]] = {node: [] for node in nodes}
-    for node, earlier in edges.items():
-        for each in earlier:
-            later[each].append(node)
-    missing = {node: len(earlier) for node, earlier in edges.items()}
-    ready = [position[node] for node in nodes if not missing[node]]
-    ordered = []
-    while ready:
-        ordered.append(nodes[heapq.heappop(ready)])
-        for node in later[ordered[-1]]:
-            missing[node] -= 1
-            if not missing[node]:
-                heapq.heappush(ready, position[node])
-    if len(ordered) < len(nodes):
-        stuck = next(node for node in nodes if missing[node])
+    try:
+        _rearrange(graph, stable_order(edges or Dependencies(graph).edges()))
+    except graphlib.CycleError as error:
         raise ValueError(
-            f"{stuck} depends on a cycle, as when a node is replaced by one that is computed "
-            "from its readers"
-        )
-    _rearrange(graph, ordered)
+            f"{error.args[1][0]} depends on a cycle, as when a node is replaced by one that is "
+            "computed from its readers"
+        ) from None
+
+
+def stable_order(predecessors: Mapping[T, Iterable[T]]) -> list[T]:
+    """The keys in topological order, and otherwise in their own. Raises `graphlib.CycleError`."""
+    items, position = list(predecessors), {item: at for at, item in enumerate(predecessors)}
+    sorter, ordered = graphlib.TopologicalSorter(predecessors), []
+    ready: list[int] = []
+    sorter.prepare()
+    while sorter.is_active():
+        for item in sorter.get_ready():
+            heapq.heappush(ready, position[item])
+        ordered.append(items[heapq.heappop(ready)])
+        sorter.done(ordered[-1])
+    return ordered
 
 
 def _rearrange(graph: Graph, ordered: Sequence[Node]) -> None:
