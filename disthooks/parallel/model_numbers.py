@@ -5,14 +5,13 @@ without a collective, so one rank may have more of them than another. Its parame
 therefore counted apart for each layout.
 """
 
-import functools
 import weakref
 from collections import Counter
 from typing import Any
 
 import torch.distributed as dist
 
-from comms.text import warn_once
+from comms.text import optional
 from disthooks.compat import events
 
 _counts: weakref.WeakKeyDictionary[dist.ProcessGroup, Counter[object]] = weakref.WeakKeyDictionary()
@@ -25,8 +24,8 @@ def follow_construction(after_import: events.AfterImport = events.import_now) ->
     global _is_following
     if not _is_following:
         _is_following = True
-        ddp, shard_set = (functools.partial(_try, f) for f in (label_of_ddp, label_of_shard_set))
-        events.on_construction(after_import, ddp, shard_set)
+        guarded = optional("numbering a model when it is made")
+        events.on_construction(after_import, guarded(label_of_ddp), guarded(label_of_shard_set))
 
 
 def has_label(ddp: Any) -> bool:
@@ -40,13 +39,6 @@ def label_of_ddp(ddp: Any) -> str:
 def label_of_shard_set(shard_set: Any) -> str:
     sharded, replicated = events.groups_of(shard_set)
     return _label(shard_set, sharded or replicated, "FSDP2", events.layout_of(shard_set))
-
-
-def _try(give_label: events.Listener, made: Any) -> None:
-    try:
-        give_label(made)
-    except Exception as error:
-        warn_once(f"a model was not numbered when it was made, after {error!r}")
 
 
 def _label(owner: Any, group: dist.ProcessGroup, kind: str, layout: object) -> str:
