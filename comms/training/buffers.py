@@ -7,7 +7,6 @@ Each rank therefore gets a copy of the first rank's buffers when a backward pass
 that over if a forward pass without gradients comes next.
 """
 
-from collections import defaultdict
 from collections.abc import Collection
 
 import torch
@@ -45,7 +44,7 @@ class Buffers:
 
     def expect_backward(self) -> None:
         """Has the end of the next backward pass copy the buffers, which training may change."""
-        uncopied = state.current().attachment(_Uncopied).by_group[self.group_name]
+        uncopied = state.current().attachment(_Uncopied).items.setdefault(self.group_name, {})
         uncopied.pop(self, None)
         if self._due and any(module.training for module in self._model.modules()):
             uncopied[self] = None
@@ -122,12 +121,8 @@ def buffers_of(
     return Buffers(model, ignored, group.group_name, f"the buffers{suffix}")
 
 
-class _Uncopied(state.Attachment):
-    """The models whose buffers have changed since their last copy, in the order of their calls."""
-
-    def __init__(self, job: state.Job) -> None:
-        super().__init__(job)
-        self.by_group: dict[str, dict[Buffers, None]] = defaultdict(dict)
+class _Uncopied(state.Table[str, dict[Buffers, None]]):
+    """By group: the models whose buffers have changed since their last copy, in order of call."""
 
 
 def copy_all(group_name: str) -> None:
@@ -141,7 +136,7 @@ def copy_all(group_name: str) -> None:
 def _uncopied(group_name: str) -> dict[Buffers, None]:
     """Empty once the group has been destroyed, so that the model can still be evaluated."""
     if (job := state.latest) and group_name in compat.groups().values():
-        return job.attachment(_Uncopied).by_group[group_name]
+        return job.attachment(_Uncopied).items.get(group_name, {})
     return {}
 
 

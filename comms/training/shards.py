@@ -17,7 +17,7 @@ from comms.dispatch.check import announce
 from comms.dispatch.communicator import communicator_for
 from comms.dispatch.eager import CallOptions, call_for
 from comms.dispatch.ops import library
-from comms.job.state import Attachment, Job
+from comms.job.state import Table
 from comms.text import warn_once
 
 
@@ -138,15 +138,11 @@ SCATTER = _define(
 )
 
 
-class Blocks(Attachment):
+class Blocks(Table[tuple[object, str], Plan]):
     """Has the ranks compare which block a graph runs for. Identical blocks share one plan."""
-
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self._plans: dict[tuple[object, str], Plan] = {}
 
     def enter(self, group: str, first_weight: str) -> None:
         communicator = communicator_for(group)
-        if (key := (communicator, first_weight)) not in self._plans:
-            self._plans[key] = Plan([Entry(BLOCK, group, names=(first_weight,))], group)
-        announce(self._plans[key], communicator, ())
+        if (key := (communicator, first_weight)) not in self.items:
+            self.items[key] = Plan([Entry(BLOCK, group, names=(first_weight,))], group)
+        announce(self.items[key], communicator, ())
