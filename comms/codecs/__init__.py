@@ -5,6 +5,7 @@ what can be done with them. `cpu.py` and `gpu.py` do it quickly, around FBGEMM's
 is the reference that both must equal.
 """
 
+# ruff: noqa: F401
 from comms.codecs.choice import kernels_for
 from comms.codecs.collectives import depends_on_shapes, payload_bytes, widths_to_agree_on
 from comms.codecs.formats import (
@@ -18,20 +19,3 @@ from comms.codecs.formats import (
 )
 from comms.codecs.kernels import Kernels
 from comms.codecs.tiling import Tiling, tiling_of
-
-__all__ = [
-    "AUTO",
-    "AUTO_CODEC",
-    "CODECS",
-    "DTYPES",
-    "Codec",
-    "Kernels",
-    "Tiling",
-    "codec_dtypes",
-    "codec_named",
-    "depends_on_shapes",
-    "kernels_for",
-    "payload_bytes",
-    "tiling_of",
-    "widths_to_agree_on",
-]

@@ -109,7 +109,7 @@ def gradient_parts() -> Counter[int]:
     running, begin = running_node(), torch.autograd.graph._engine_run_backward.__code__
     threads = (sys._getframe(), *sys._current_frames().values())
     for frame in (frame for innermost in threads for frame in _calls_of(begin, innermost)):
-        edges = [_node_of(output) for output in frame.f_locals["t_outputs"]]
+        edges = [*map(torch.autograd.graph._get_grad_fn_or_grad_acc, frame.f_locals["t_outputs"])]
         nodes = set()
         for node in edges:  # The list grows on the way.
             if node not in nodes:
@@ -118,10 +118,6 @@ def gradient_parts() -> Counter[int]:
         if running in nodes:
             return Counter(id(edge.variable) for edge in edges if hasattr(edge, "variable"))
     return Counter()
-
-
-def _node_of(output: Any) -> Any:
-    return torch.autograd.graph._get_grad_fn_or_grad_acc(output)
 
 
 def _calls_of(code: CodeType, frame: FrameType | None) -> Iterator[FrameType]:

@@ -28,6 +28,8 @@ from disthooks.compat.private import (
 
 leaves, map_leaves = private.pytree.tree_leaves, private.pytree.tree_map
 functional_ops = private.functional_ops
+has_storage = private.has_storage  # False for a sparse tensor, and inside a `torch.func` transform
+is_wrapper_subclass = private.is_traceable_wrapper_subclass
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "c10d", "_dtensor", "symm_mem")
 ENTRY = "disthooks_entry"  # in the meta of a graph's output: what `entry.wrap` is to get
 _STAND_INS = "disthooks_stand_ins"  # on Dynamo's output: the parameter that a node stands for
@@ -59,15 +61,6 @@ def is_compiled(model: torch.nn.Module) -> bool:
 
 def is_fake(item: object) -> bool:
     return isinstance(item, FakeTensor)
-
-
-def has_storage(tensor: torch.Tensor) -> bool:
-    """False for a sparse tensor, and for one inside a `torch.func` transform."""
-    return private.has_storage(tensor)
-
-
-def is_wrapper_subclass(item: object) -> bool:
-    return private.is_traceable_wrapper_subclass(item)
 
 
 def composite_ops() -> dict[OpOverload, Callable[..., Any]]:

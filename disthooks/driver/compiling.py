@@ -11,6 +11,7 @@ from disthooks.compat import custom_passes, foreign, inductor, tracing
 from disthooks.driver import capturing, installed, lowering  # noqa: F401
 from disthooks.driver.snapshot import Snapshot
 from disthooks.errors import PassError
+from disthooks.parallel.sharded import joint
 
 _NO_PASSES = 'the hooks cannot run while use_post_grad_passes is off, as it is in mode="lite"'
 # By compilation, the installed hooks that its forward graph went through.
@@ -103,7 +104,7 @@ class _OurPass(foreign.GraphPass):
             return self._run_others(graph)
         if self.stage == "joint":
             self._run_others(graph)
-            return hooks.prepare(graph)
+            return joint.prepare(graph)
         _keep_saved_tensors()
         post = _as_list(custom_passes.get("post"))
         if self.stage == "pre" and not any(isinstance(each, _OurPass) for each in post):

@@ -21,7 +21,6 @@ from disthooks.driver.runner import Runner, Settings
 from disthooks.graph.collectives import group_aliases, memberships
 from disthooks.parallel import attach
 from disthooks.parallel.replicated import gradients
-from disthooks.parallel.sharded import joint
 from disthooks.pipeline import Step
 
 _RUNNER = "_disthooks_runner"  # on a graph, between its two stages
@@ -82,10 +81,6 @@ class Snapshot:
         for sentence in said:
             attach.say(sentence + ". Its collectives are in no graph for your hooks to see" * own)
         return True
-
-    def prepare(self, graph: Graph) -> None:
-        """Gets the joint graph of a forward and its backward, which no pass sees."""
-        joint.prepare(graph)
 
     def run(self, graph: Graph, stage: str, others: Callable[[Graph], None] | None) -> None:
         self._note_compilation()

@@ -1,12 +1,10 @@
 """The optimizer pre-hook of `data_parallel`, which checks the gradients that a step uses."""
 
-import functools
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from comms import compat
 from comms.compat import autograd
@@ -18,23 +16,18 @@ from disthooks.parallel import late
 from disthooks.parallel.sharded import directory
 
 
-@functools.cache
-def install() -> None:
-    register_optimizer_step_pre_hook(_on_step)
-
-
-def _on_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+def on_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if is_dynamo_compiling() and _checks_ahead_of_graph():
         return None
     return _check_now_or_after_closure(optimizer, args, kwargs)
 
 
-compat.never_compile_alone(_on_step, nor_callees=True)
+compat.never_compile_alone(on_step, nor_callees=True)
 
 
 @torch.compiler.assume_constant_result
 def _checks_ahead_of_graph() -> bool:
-    """Moves the check ahead of a graph that must not break. Dynamo runs this in `_on_step`.
+    """Moves the check ahead of a graph that must not break. Dynamo runs this in `on_step`.
 
     Elsewhere the check breaks the graph, as PyTorch's own optimizers do anyway.
     """

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from comms.dispatch.eager import member_group
 from disthooks.compat import tracing
@@ -55,7 +56,7 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None, *, shard: bo
 
 @functools.cache
 def _install_global_hooks() -> None:
-    optimizer_hook.install()
+    register_optimizer_step_pre_hook(optimizer_hook.on_step)
     nn.modules.module.register_module_module_registration_hook(_on_submodule)
 
 
