@@ -3,6 +3,10 @@
 import functools
 from dataclasses import dataclass, fields
 
+from torch import Tensor
+
+from comms.agreement.plan import Entry
+
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")  # that a graph can hold
 # In these, each rank has its own number of bytes for each peer. The last two are only ever plain.
 EXCHANGES = ("all_to_all", "gather", "scatter")
@@ -37,6 +41,12 @@ class Spec:
     def __str__(self) -> str:
         pairs = ((field, getattr(self, field.name)) for field in fields(self))
         return ",".join(f"{field.name}={value}" for field, value in pairs if value != field.default)
+
+
+def spec_of(entry: Entry, size: int, example: Tensor) -> Spec:
+    """The spec of a checked collective outside a graph. A graph derives its entries from specs."""
+    how = (entry.op, entry.route, entry.codec, entry.min_numel * example.itemsize)
+    return Spec(entry.kind, entry.group, size, example.device.type, *how, tag=entry.tag or 1)
 
 
 @functools.lru_cache(maxsize=16384)

@@ -16,7 +16,7 @@ from comms.dispatch.bound import bind
 from comms.dispatch.check import announce
 from comms.dispatch.communicator import Communicator, communicator_for
 from comms.shapes import memory_order
-from comms.spec import Spec
+from comms.spec import spec_of
 from comms.text import log
 from comms.training.replicas.gradient import REFUSED, GradientState
 
@@ -119,10 +119,8 @@ class Reducer:
         (entry,) = plan.entries
         targets = [g.permute(memory_order(g)) for g in map(gradients.__getitem__, entry.names)]
         inputs = [target.resolve_conj().resolve_neg().contiguous() for target in targets]
-        size, first = compat.group_named(entry.group).size(), inputs[0]
-        spec = Spec(entry.kind, entry.group, size, first.device.type, entry.op, entry.route)
-        spec = replace(spec, codec=entry.codec, min_bytes=entry.min_numel * first.itemsize)
-        bound = bind(str(replace(spec, tag=entry.tag or 1)))
+        size = compat.group_named(entry.group).size()
+        bound = bind(str(spec_of(entry, size, inputs[0])))
         if entry.op == "sum":
             inputs = [each.div_(size) for each in inputs]
         announce(plan, communicator, ())
