@@ -28,7 +28,7 @@ def process_identity() -> list[str]:
 
 
 def is_dead(process: list[str]) -> bool:
-    """Only a process on this host can be known dead. A silent one may just hold the GIL."""
+    """Whether the process is known to have ended. Only one on this host can be."""
     host, pid, started = process
     return bool(host) and host == host_identity() and _start_time(str(int(pid))) != started
 

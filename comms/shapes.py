@@ -22,7 +22,7 @@ def row_numel(value: Tensor) -> int:
 
 
 def memory_order(tensor: Tensor) -> list[int]:
-    """Gradients travel with their dimensions in this order, so that channels_last is not copied."""
+    """The dimensions from the largest stride down. Gradients travel in this order."""
     dims = list(range(tensor.dim()))
     return dims if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride()[dim])
 

@@ -10,10 +10,10 @@ from comms.agreement.ledger import Ledger
 from comms.agreement.monitor import Monitor
 from comms.agreement.votes import Tally, imbalance
 
-# After so many seconds, the other ranks' monitors are asked to answer for them. Those ranks may
+# After this many seconds, the other ranks' monitors are asked to answer for them. Those ranks may
 # never come to confirm the same collective.
 _PATIENCE = 1.0
-_LOOKS_A_SECOND = 20_000  # that all ranks of a group together may take, while they wait
+_LOOKS_A_SECOND = 20_000  # requests to the store, by all waiting ranks of a group together
 
 
 class Confirmation:
@@ -31,7 +31,7 @@ class Confirmation:
         self._ballot = self._tally.ballot(self._hash + balance)
 
     def is_settled(self) -> bool:
-        """The first call casts this rank's ballot."""
+        """Whether the comparison is over. The first call casts this rank's ballot."""
         ledger, store = self._ledger, self._monitor.store
         ballot, self._ballot = self._ballot, 0
         if not ballot:

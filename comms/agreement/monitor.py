@@ -249,7 +249,7 @@ class Monitor:
         self.on_verdict(verdict)
 
     def _compare(self, alarm: dict[str, Any]) -> Verdict:
-        """Each member reports its collectives, and the rank that raised the alarm compares."""
+        """Finds the first mismatch. The rank that raised the alarm reads all members' reports."""
         members, store = members_of(alarm["ledger"]), self.store
         text, is_member = None, self._rank in members
         if is_member:

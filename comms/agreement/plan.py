@@ -54,7 +54,7 @@ class Entry:
 
     @functools.cached_property
     def tag(self) -> int:
-        """Stands for all that ranks must agree on, except what depends on the size."""
+        """A digest of all that ranks must agree on, except the size and the codec."""
         what = (self.kind, self.group, self.op, self.dtype, self.parts, self.route)
         return digest(*what, self.origins, self.names, self.added_after, *self.notes)
 
@@ -84,7 +84,7 @@ class Entry:
         return replace(self, numel=numel, widths=rest, codec=codec)
 
     def describe(self) -> str:
-        """Like `all_reduce sum float32[4096]`."""
+        """The entry as text, such as `all_reduce sum float32[4096]`."""
         if self.kind == DROPPED:
             return "nothing"
         if self.kind == ABANDONED:
@@ -178,7 +178,7 @@ class Plan:
 
     @staticmethod
     def from_text(text: str) -> "Plan":
-        """Takes what `to_text` gives, as it is or percent-encoded."""
+        """Parses the result of `to_text`, which may be percent-encoded."""
         data = json.loads(unquote(text) if text.startswith("%") else text)
         if data["format"] > FORMAT:
             raise ValueError(f"a plan of format {data['format']} needs a newer disthooks")

@@ -37,7 +37,7 @@ class Question:
         return parse(self._store.compare_set(f"{self._topic}/outcome", "", json.dumps(outcome)))
 
     def outcome(self) -> Any:
-        """None until a rank has decided."""
+        """The first outcome that a rank has proposed, or None."""
         return parse(peek(self._store, f"{self._topic}/outcome"))
 
 
@@ -54,7 +54,7 @@ def peek(store: Any, key: str) -> bytes:
 
 
 def parse(data: bytes) -> Any:
-    """None for anything but JSON."""
+    """The value of JSON text, or None if it is not JSON."""
     try:
         return json.loads(data)
     except ValueError:

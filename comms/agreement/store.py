@@ -55,7 +55,7 @@ class JobStore:
         self.notify()
 
     def seconds_down(self) -> float:
-        """For how long requests have been failing. 0 once the store counts as lost."""
+        """How long requests have been failing. It is 0 once the store counts as lost."""
         since = self._failing_since
         return 0.0 if since is None or self.is_lost else time.monotonic() - since
 

@@ -17,7 +17,7 @@ _lock = threading.Lock()
 
 
 def take(nbytes: int) -> Tensor:
-    """Bytes that are the caller's for as long as this tensor or a view of it lives."""
+    """A uint8 buffer that nothing else uses while this tensor or a view of it lives."""
     if not _FEWEST_BYTES <= nbytes <= _MOST_BYTES // 2:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
     # Up to an eighth more, so that sizes that vary from step to step still find a buffer.

@@ -8,7 +8,7 @@ from comms.codecs.tiling import Shape, Tiling, flat, row_length, tiling_of
 
 
 def depends_on_shapes(kind: str, codec: str) -> bool:
-    """Whether ranks must agree on more than a size. An all-to-all's rows are compared anyway."""
+    """Whether ranks must compare shapes for this codec. An all-to-all's plan has its width."""
     return bool(codec) and kind != "all_to_all" and codec_named(codec).quantizes
 
 

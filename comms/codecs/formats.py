@@ -84,7 +84,7 @@ class Codec:
 
     @property
     def bytes_a_value(self) -> float:
-        """In a full tile."""
+        """The encoded bytes for each value of a full tile, scales included."""
         return self.tile_bytes(TILE_ROWS, TILE_COLUMNS) / (TILE_ROWS * TILE_COLUMNS)
 
     def shrinks(self, dtype: torch.dtype) -> bool:

@@ -123,7 +123,7 @@ class _Slab(NamedTuple):
         return torch.cat(encoded, 1).view(-1)
 
     def sum_of(self, terms: Sequence[Tensor]) -> Tensor:
-        """As bands, with their padding."""
+        """The decoded sum of the terms, as padded bands."""
         return functools.reduce(torch.add, map(self._decode, terms))
 
     def _decode(self, encoded: Tensor) -> Tensor:
@@ -143,7 +143,7 @@ class _Slab(NamedTuple):
 
 
 def _slabs(tiling: Tiling, tiles: range) -> Iterator[_Slab]:
-    """They cover all bands that have any of the tiles."""
+    """The slabs that cover every band with one of these tiles."""
     for index, matrix in enumerate(tiling.matrices):
         first, across, width = tiling.first_tiles[index], matrix.tiles_across, matrix.width
         start, stop = max(tiles.start - first, 0), min(tiles.stop - first, matrix.tiles)

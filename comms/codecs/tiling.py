@@ -34,7 +34,7 @@ class Matrix(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        """They are numbered band by band. A band is the tiles that share their rows."""
+        """The number of tiles. They are numbered by band: the tiles that share their rows."""
         return -(-self.height // TILE_ROWS) * self.tiles_across
 
     def bytes_before(self, tile: int, codec: Codec) -> int:
@@ -63,7 +63,7 @@ def row_length(shape: Shape) -> int:
 
 
 def flat(length: int) -> Matrix:
-    """For values whose rows and columns mean nothing. Its width is the cheapest for the length."""
+    """The matrix that spends least on scales, for values that have no rows of their own."""
     return Matrix(length, TILE_COLUMNS if length > 8192 else TILE_COLUMNS // 2)
 
 

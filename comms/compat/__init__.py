@@ -47,7 +47,7 @@ def default_store() -> Any:
 
 
 def backend_of(group: dist.ProcessGroup, device_type: str) -> Any:
-    """None for a group that does its own work, or that has nothing for this device."""
+    """The group's backend for the device. None if it has none, or is written in Python."""
     if is_written_in_python(group) or torch.device(device_type) not in group._device_types:
         return None
     return group._get_backend(torch.device(device_type))
@@ -82,7 +82,7 @@ def _takes_device(kind: Any) -> bool:
 
 
 def has_fixed_members(group: dist.ProcessGroup) -> bool:
-    """Fault-tolerant groups register as a group of one, and find their peers by themselves."""
+    """Whether PyTorch lists all its ranks. A fault-tolerant group lists only this one."""
     listed = len(dist.get_process_group_ranks(group))
     return not is_written_in_python(group) or 1 < listed == group.size()
 
@@ -101,7 +101,7 @@ def _has_communicator(nccl: Any) -> bool:
 
 
 def timeout_of(group: dist.ProcessGroup, device_type: str = "") -> float | None:
-    """The present one, which a script can change at any time. Each device can have its own."""
+    """The group's current timeout on the device, in seconds. A script may change it."""
     try:
         device = torch.device(device_type) if device_type else group._device_types[0]
         return float(group._get_backend(device).options._timeout.total_seconds())
@@ -200,7 +200,7 @@ def reduce_scatter_into(
 
 
 def _is_overridden(backend: Any) -> bool:
-    """A group written in Python gets the calls that PyTorch's functional collectives make."""
+    """Whether the group is written in Python, and so needs functional collectives' calls."""
     return isinstance(backend, dist.ProcessGroup) and backend.__class__ is not dist.ProcessGroup
 
 
@@ -214,12 +214,12 @@ def gloo_counters() -> dict[str, int]:
 
 
 def is_native(thread: threading.Thread) -> bool:
-    """Started outside Python, as autograd's threads are."""
+    """Whether the thread was started outside Python, as autograd's threads are."""
     return isinstance(thread, threading._DummyThread)
 
 
 def seconds_compiling() -> float:
-    """Dynamo's count for this process. It includes backward graphs that compile late."""
+    """The time that this process has spent compiling, lazy backward graphs included."""
     spent = getattr(sys.modules.get("torch._dynamo.utils"), "cumulative_time_spent_ns", {})
     return (spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0)) / 1e9
 
@@ -234,7 +234,7 @@ def may_replay_cuda_graphs() -> bool:
 
 
 def release_cuda_graphs() -> None:
-    """NCCL does not let go of a communicator while a graph that recorded its work is alive."""
+    """Frees Inductor's CUDA graphs. NCCL cannot close while one holds its work."""
     if may_replay_cuda_graphs():
         torch.compiler.reset()
 
@@ -255,19 +255,19 @@ def is_in_bad_fork() -> bool:
 
 
 def copy_each(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
-    """In few launches. A value that is in its target's memory already is left there."""
+    """Copies values to targets in few launches, except those that are already in place."""
     pairs = [(t, v) for t, v in zip(targets, values, strict=True) if t.data_ptr() != v.data_ptr()]
     if pairs:
         torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])
 
 
-def edition(tensor: torch.Tensor | None) -> object:
-    """Differs after a tensor is replaced or written to."""
+def version_of(tensor: torch.Tensor | None) -> object:
+    """A value that changes when the tensor is replaced or written to."""
     return None if tensor is None else (id(tensor), tensor._version)
 
 
 def writes_to(tensor: torch.Tensor) -> int:
-    """A count that its views share. Inference mode keeps none, and `.data` has one of its own."""
+    """The tensor's version counter. Inference tensors have none, and `.data` has its own."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -289,7 +289,7 @@ def keep_when_unused(op: Any) -> None:
 
 
 def drop_cached_weights(module: torch.nn.Module) -> None:
-    """An RNN keeps the weights of its last call. It reads them anew if they have changed."""
+    """Makes an RNN forget the weights of its last call, which it would keep alive."""
     if isinstance(module, torch.nn.RNNBase):
         module._flat_weights = [module._parameters.get(name) for name in module._flat_weights_names]
 
@@ -303,7 +303,7 @@ def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def never_compile_alone(function: Any, nor_callees: bool = False) -> None:
-    """Dynamo still traces the function as a part of a caller, but gives it no graph of its own."""
+    """Stops Dynamo from giving the function its own graph. Callers still trace it."""
     frames: Any = torch._C._dynamo.eval_frame
     skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     strategy = frames._FrameExecStrategy(skip, skip if nor_callees else usual)

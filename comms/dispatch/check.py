@@ -66,7 +66,7 @@ def announce(plan: Plan, communicator: Communicator, sizes: Sequence[int]) -> No
 
 
 def _resumes(plan: Plan, communicator: Communicator, sizes: Sequence[int]) -> bool:
-    """After an exception. A retry takes up what was announced, if none of it has started.
+    """Whether this plan retries one that an exception stopped before any of it started.
 
     Otherwise nothing more runs on the group until all its ranks say that they skipped the same.
     """

@@ -118,7 +118,7 @@ class Links:
 
     @property
     def _may_share_memory(self) -> bool:
-        """Shared memory stands in for Gloo alone. Any other backend was chosen for what it does."""
+        """Whether shared memory may replace the backend. It replaces only Gloo on CPUs."""
         return self.compares_tags and len(self._everyone) > 1
 
     @_link
@@ -198,7 +198,7 @@ class Links:
         return self._pays[same_host, dtype]
 
     def speeds(self, same_host: bool) -> Speeds | None:
-        """The same on all ranks. None through shared memory, and where ranks cannot agree."""
+        """The measured speeds, equal on all ranks. None without a link or a store."""
         if same_host not in self._speeds:
             linked = self._owner.checked and len(self._everyone) > 1
             if linked and not (same_host and self.shared_memory):

@@ -51,7 +51,7 @@ def _start_and_wait(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -
 
 
 def _stays_local(spec: str) -> bool:
-    """Under `no_sync`, say. A profile must not show a collective for it."""
+    """Whether the collective sends nothing, as under `no_sync`. A profile omits those."""
     slots = parse_spec(spec).slot_numbers
     return bool(slots) and conditional.current().selection.labels.keys().isdisjoint(slots)
 
@@ -66,7 +66,7 @@ def _start(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensor:
 
 
 def _orphan(started: dict[int, tuple[Pending, object]], address: int, watch: object) -> None:
-    """The handle is gone with no wait, so an exception has ended its graph."""
+    """Hands the communicator a collective whose graph an exception ended before the wait."""
     pending, _ = started.pop(address)
     pending.communicator.orphans.append(pending)
 
@@ -101,7 +101,7 @@ def _no_gradient(ctx: Any, *gradients: Any) -> None:
 
 
 def _apart(results: Tensors) -> Tensors:
-    """A bucket's results can be pieces of one buffer, which a schema cannot declare."""
+    """Copies results that share one buffer, since an op's schema cannot declare that."""
     buffers = {result.untyped_storage() for result in results}
     return results if len(buffers) == len(results) else [result.clone() for result in results]
 

@@ -69,7 +69,7 @@ class SideStreams:
         self._streams = StreamPairs(priority=-1)
 
     def queue(self, first: Transfer, device: torch.device) -> Transfer:
-        """What is left for the caller is one event, and the local work behind the last step."""
+        """Queues the steps on a side stream. The result waits for them, then does local work."""
         module = torch.get_device_module(device)
         with self._streams.use_next(device) as side:
             outcome: Outcome = first
@@ -108,7 +108,7 @@ def finish_across(
 
 
 def _protect_memory_of(owner: Any, user: Any, results: list[Tensor]) -> None:
-    """For a stream that has read buffers of another stream, and will go on to use the results.
+    """Keeps `owner` from reusing memory that `user` has read, or the results.
 
     A wait protects the buffers. `record_stream` would keep them from reuse until the GPU has
     caught up with the host, which can be a whole step later.

@@ -84,7 +84,7 @@ class Worker:
             self._thread.join(timeout=8)
 
     def end_if_unwanted(self) -> None:
-        """Every wait on the thread calls this regularly."""
+        """Ends the thread if it was stopped or the job failed. Its waits call this often."""
         if self._stopping or not self._wanted():
             raise _Stopped
 

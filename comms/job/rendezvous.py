@@ -94,7 +94,7 @@ def _outcome(answers: dict[int, list[str]]) -> list[str]:
 
 
 def _leave_together(store: dist.Store, key: str, rank: int, count: int) -> None:
-    """Rank 0 may host the store, so it lets the others read their error first."""
+    """Has rank 0, which may host the store, wait until the others have read their error."""
     store.add(key, 1)
     if rank == 0:
         wait_briefly(lambda: store.add(key, 0) >= count, 3)

@@ -95,7 +95,7 @@ class Buffers:
         return {name: each for name, each in local.items() if each.numel()}
 
     def _from_first(self, pieces: list[Tensor]) -> list[Tensor]:
-        """A broadcast, as a sum to which the other ranks add zeros. Every transport has that."""
+        """The first rank's pieces, sent as a sum to which the other ranks add zeros."""
         if not pieces:
             return []
         group, lengths = compat.group_named(self.group_name), [*map(len, pieces)]
@@ -115,7 +115,7 @@ def is_alone(group: dist.ProcessGroup) -> bool:
 def buffers_of(
     model: nn.Module, ignored: Collection[str], group: dist.ProcessGroup, suffix: str
 ) -> Buffers | None:
-    """None if there is nothing to broadcast."""
+    """The model's `Buffers`, or None if there is nothing to broadcast."""
     if is_alone(group) or all(name in ignored for name, _ in model.named_buffers()):
         return None
     return Buffers(model, ignored, group.group_name, f"the buffers{suffix}")
@@ -134,7 +134,7 @@ def copy_all(group_name: str) -> None:
 
 
 def _uncopied(group_name: str) -> dict[Buffers, None]:
-    """Empty once the group has been destroyed, so that the model can still be evaluated."""
+    """The group's models that need a copy. Empty once the group has been destroyed."""
     if (job := state.latest) and group_name in compat.groups().values():
         return job.attachment(_Uncopied).items.get(group_name, {})
     return {}

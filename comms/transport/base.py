@@ -54,7 +54,7 @@ class NoWork:
 
 
 def sit_out(results: list[Tensor]) -> Transfer:
-    """What follows this is a later step here, as it is on the ranks that do communicate now."""
+    """A step in which this rank sends nothing, so that it has as many steps as its peers."""
     return Transfer(NoWork(), lambda: results)
 
 
@@ -80,7 +80,7 @@ class Transport(Protocol):
 
 
 class Gatherer(Protocol):
-    """Both buffers belong to the collective until it is done. Its one result is `output`."""
+    """An all-gather into a given `output`. Both buffers are in use until it has ended."""
 
     size: int
 

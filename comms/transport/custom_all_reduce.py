@@ -63,7 +63,7 @@ class Buffers:
         return result
 
     def match_nccl(self) -> bool:
-        """On every rank, through each kernel that may be used."""
+        """Whether each kernel that may be used gives NCCL's result, on every rank."""
         matches = []
         for numel in (4 * self._warp, 4 * self._warp + _THREAD_NUMEL * self._ranks):
             # Small whole numbers, whose sums bfloat16 holds exactly in any order.

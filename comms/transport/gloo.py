@@ -13,8 +13,8 @@ from comms.transport.base import Outcome, Transfer, then
 from comms.transport.exchange import Exchange
 from comms.transport.packing import ALIGN, pack
 
-# Above two ranks, an all-reduce in one hop sends more than one in two hops. So many more bytes take
-# about as long at 1 Gbit/s as the second hop does.
+# Above two ranks, a one-hop all-reduce sends more bytes than a two-hop one. It is still used up to
+# this excess, which at 1 Gbit/s takes about as long as the second hop.
 _SPARE_BYTES = 64 << 10
 # Gloo's own all-reduce needs no room for the other ranks' terms. From this size on, comparing
 # headers before it starts adds well under 1% to its time.
@@ -61,7 +61,7 @@ class Gloo(Backend):
         return self._move(output, output.split([*received]), value.split([*sent]), tag)
 
     def broadcast(self, value: Tensor, root: int, tag: int) -> Outcome:
-        """The root sends to each peer, unless Gloo's tree saves more time than its start takes."""
+        """Sends from the root to each peer. Many or large messages take Gloo's tree instead."""
         if self.size > 3 and value.nbytes * (self.size - 3) > _SPARE_BYTES:
             return then(
                 self.compare_tags(tag),
@@ -106,7 +106,7 @@ class Gloo(Backend):
 
 
 def _combine(terms: list[Tensor], op: str, result: Tensor) -> list[Tensor]:
-    """In the order of the ranks, so that all get the same bits. It overwrites the first term."""
+    """Reduces the terms in rank order, so all ranks get the same bits. Overwrites the first."""
     total, combine = terms[0], LOCAL_REDUCTIONS["sum" if op == "avg" else op]
     if total.dtype in (torch.float16, torch.bfloat16) and (len(terms) > 2 or op == "avg"):
         total = total.float()

@@ -19,7 +19,7 @@ from comms.transport.packing import ALIGN, all_gather_packed, side_by_side
 
 
 class Hierarchy(NamedTuple):
-    """The links of the route. `then` says why later steps have links of their own."""
+    """The links of the route between hosts. `base.then` explains the `later` ones."""
 
     lanes: Lanes
     near: Wire  # to the ranks of this host
@@ -49,7 +49,7 @@ class Hierarchical:
         return self._links.far if kind == "all_gather" and not hands_over else self._links.near
 
     def all_reduce(self, inputs: list[Tensor], op: str, tag: int, donated: int) -> Outcome:
-        """A lane's ranks end with the same bits, and the others get copies of those."""
+        """Reduce-scatters within hosts, all-reduces along lanes, and gathers within hosts."""
         lanes, far, first = self._lanes, self._links.far, inputs[0]
         run, shapes = self._padded(inputs), [value.shape for value in inputs]
         length = sum(each.numel() for each in run)
@@ -84,7 +84,7 @@ class Hierarchical:
     def all_gather(
         self, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor] = ()
     ) -> Outcome:
-        """For all ranks to get the same bits, each must encode before its host sees the values."""
+        """Gathers from all ranks. With a codec each encodes first, so all get the same bits."""
         if self.codec:
             return all_gather_encoded(self, self.codec, inputs, tag, into)
         return all_gather_packed(self, inputs, tag)
@@ -172,7 +172,7 @@ class Hierarchical:
         return then(then(shared, exchange, value.device), share, value.device)
 
     def _padded(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """With zeros behind each, and then as many as it takes for the lanes to divide them."""
+        """The tensors with zeros between them, so that each is aligned and the lanes divide all."""
         whole = ALIGN * self._lanes.count
         zeros, run, length = None, [], 0
         for index, tensor in enumerate(tensors, 1):
@@ -185,7 +185,7 @@ class Hierarchical:
         return run
 
     def _weigh(self, reduced: Tensor, op: str) -> str:
-        """Gives the exact op between hosts. A codec applies the weight as it encodes."""
+        """Scales a host's average by its share of the ranks. Returns the op between hosts."""
         if op != "avg":
             return op
         reduced.mul_(self._weight)

@@ -27,7 +27,7 @@ class Lanes:
 
     @property
     def save_bytes(self) -> bool:
-        """Not on one host, nor with one rank on each."""
+        """Whether lanes cut traffic: there are several hosts, and one has several ranks."""
         return 1 < len(self.hosts) < self.size
 
     def in_order(self) -> list[int]:
@@ -43,7 +43,7 @@ class Lanes:
         return self.near_shares([width * sum(map(len, lane)) for lane in self.served])
 
     def host_shares(self, width: int) -> list[int]:
-        """The same for each host, within this rank's lane."""
+        """For each host: `width` times the number of ranks that this lane serves there."""
         return [width * len(ranks) for ranks in self.served[self.number]]
 
     def handovers(self, width: int) -> tuple[list[int], list[int]]:

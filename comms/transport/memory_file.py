@@ -26,7 +26,7 @@ class Layout:
 
     @property
     def slot_bytes(self) -> int:
-        """Small enough for the file to stay within 9 MiB."""
+        """The size of one slot, which keeps the whole file within 9 MiB."""
         return min(self.longest_slot, (4 << 20) // self.ranks // 4096 * 4096)
 
     @property

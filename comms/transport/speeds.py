@@ -11,7 +11,7 @@ from torch import Tensor
 from comms.codecs import AUTO_CODEC, kernels_for, tiling_of
 from comms.transport.base import Outcome, Transport
 
-_LONG_ENOUGH = 0.04  # seconds. A larger message then has four times the bytes.
+_LONG_ENOUGH = 0.04  # seconds. Messages grow fourfold until one takes this long.
 # Encoding always takes the device's time, and runs slower in a real step than here, while most of
 # the link's time is hidden behind other work. With this, the benchmark breaks even where we switch.
 _MARGIN = 5.0
@@ -32,7 +32,7 @@ class Speeds(NamedTuple):
 
     @staticmethod
     def agreed(each_rank: Sequence[Sequence[float]], lanes: int) -> "Speeds":
-        """From the rates that ranks have measured at the same time, each for its own lane."""
+        """The group's speeds, from the median of what its ranks measured on their lanes."""
         return Speeds(*(lanes * statistics.median(each) for each in zip(*each_rank, strict=True)))
 
 
@@ -51,9 +51,9 @@ def time_link(
     device: torch.device,
     most_bytes: int,
 ) -> float:
-    """Messages grow until one takes long enough. Each of `everyone` times its own wire, if any.
+    """The wire's bytes a second, timed with growing messages. Each of `everyone` calls it.
 
-    They keep in step, because their wires may share one link.
+    The ranks keep in step, because their wires may share one link.
     """
 
     def seconds(values: Tensor) -> float:

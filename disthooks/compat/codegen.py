@@ -43,7 +43,7 @@ def call(op: Any, arguments: dict[str, Any], suffix: str) -> tuple[Any, Any]:
 
 
 def contiguous_buffer(value: Any) -> Any:
-    """`require_contiguous` alone leaves a tensor of one value as a formula, with no buffer."""
+    """The value in a contiguous buffer. `require_contiguous` alone skips a single value."""
     return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(value))
 
 

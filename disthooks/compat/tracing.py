@@ -134,7 +134,7 @@ def has_unbacked_symbols(value: Any) -> bool:
 
 
 def is_outermost(graph: Graph) -> bool:
-    """False for the body of a `cond` or an `invoke_subgraph`, which gets the passes too."""
+    """Whether the graph is not the body of a `cond` or an `invoke_subgraph`."""
     return "user_visible_output_idxs" in graph.output_node().meta
 
 

@@ -16,7 +16,7 @@ _NO_PASSES = {"post_grad_custom_pre_pass": None, "post_grad_custom_post_pass": N
 
 
 def compile_graph(module: GraphModule) -> Callable[..., Any]:
-    """If Inductor cannot take the graph a second time, it runs op by op."""
+    """Compiles the graph without hooks. If Inductor rejects it, it runs op by op."""
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     sizes = [n for each in inputs for n in (each.shape if torch.is_tensor(each) else [each])]
     dynamic = any(isinstance(n, torch.SymInt) and tracing.constant(n) is None for n in sizes)

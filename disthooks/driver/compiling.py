@@ -124,7 +124,7 @@ class _OurPass(foreign.GraphPass):
         return tuple(parts) if all(parts) else None
 
     def _hooks_to_run(self) -> Snapshot | None:
-        """A backward graph is cached under its forward's key, so it gets the forward's hooks."""
+        """The hooks for this graph. A backward graph has its forward's key, and so its hooks."""
         if self._hooks:
             return self._hooks
         compilation = tracing.compilation()
@@ -150,7 +150,7 @@ def _backward_options() -> dict[str, Any]:
 
 
 def _keep_saved_tensors() -> None:
-    """A backward graph that compiles with its forward cannot know whether it will run twice."""
+    """Stops an eagerly compiled backward from overwriting saved tensors. It may run twice."""
     if custom_passes.backward_is_eager() and tracing.phase() == "backward":
         custom_passes.forbid_donated_buffers()
 

@@ -26,7 +26,7 @@ def reads_other_than_integer(node: Node) -> bool:
 
 
 def _depends_on_data(node: Node) -> bool:
-    """A scalar that was read from an input has its symbol already, and so binds none."""
+    """Whether the node makes a data-dependent size, or gives such a scalar."""
     value = node.meta.get("example_value")
     scalar = isinstance(value, torch.types.py_sym_types)
     return bool(

@@ -20,7 +20,7 @@ _COLLECTIVE_OPTIONS = {
 
 
 class _Expectation(Attachment):
-    """That a job of several ranks has a collective for the hooks to see."""
+    """Tracks whether the hooks have seen any collective in a job of several ranks."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -55,7 +55,7 @@ def compiled(job: Job, can_tell: bool) -> None:
 
 
 def accounted_for(job: Job) -> None:
-    """A DDP or FSDP2 model has been attached, or the log says why not."""
+    """Turns the warning off for a job with a DDP or FSDP2 model, which has its own."""
     job.attachment(_Expectation).settled = True
 
 
@@ -68,7 +68,7 @@ def saw(job: Job, collectives: int) -> None:
 
 
 def hiding_collectives() -> None:
-    """For hooks whose graphs carry collectives in our ops, which Inductor does not recognize."""
+    """Warns of Inductor's options for collectives, which do not recognize our ops."""
     for option in filter(settings.is_on, _COLLECTIVE_OPTIONS):
         ours = _COLLECTIVE_OPTIONS[option]
         warn_once(

@@ -180,7 +180,7 @@ class Collective:
 
     @property
     def _shapes(self) -> list[tuple[int, ...]] | None:
-        """Of the inputs, or None if any size is symbolic."""
+        """The shapes of the inputs, or None if any size is symbolic."""
         shapes: Any = [tuple(map(tracing.constant, value(each).shape)) for each in self.inputs]
         return None if any(None in shape for shape in shapes) else shapes
 
@@ -192,7 +192,7 @@ class Collective:
 
     @property
     def _splits_by_rank(self) -> tuple[Size, ...]:
-        """In the order of the global ranks, which a group need not have."""
+        """The splits in the order of the global ranks, which may not be the group's."""
         if not self._splits:
             return ()
         members = dist.get_process_group_ranks(compat.group_named(self.group))
@@ -325,7 +325,7 @@ def known_groups() -> Groups:
 
 
 def find_collectives(graph: Graph, nodes: Sequence[Node] | None = None) -> list[Collective]:
-    """In the order in which they start. Any other op that communicates is a fence."""
+    """The collectives in the order of their starts. Other communication is a fence."""
     starts = [n for n in (graph.nodes if nodes is None else nodes) if n.target in STARTS]
     groups = known_groups() if starts else {}
     return [found for node in starts if (found := recognize(node, groups))]

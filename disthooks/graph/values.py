@@ -83,7 +83,7 @@ def arithmetic(operation: Callable[[Any, Any], Any], left: Size, right: Size) ->
 
 
 def describe(fake: Any) -> str:
-    """Like `float32[4, s0]`."""
+    """A fake value as text, such as `float32[4, s0]`."""
     if isinstance(fake, torch.Tensor):
         return f"{str(fake.dtype).removeprefix('torch.')}[{', '.join(map(str, fake.shape))}]"
     if isinstance(fake, list | tuple):

@@ -128,7 +128,7 @@ def _one_by_one(parameters: Mapping[str, Tensor], group: dist.ProcessGroup) -> s
 
 
 def _checksum(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
-    """Integer sums wrap around, so the result does not depend on the order of the additions."""
+    """A checksum of the gradients' bits. Its integer sums do not depend on their order."""
     sums = [torch.zeros(1, dtype=torch.int32, device=device)]
     for parameter in parameters:
         if parameter.grad is None:

@@ -93,13 +93,13 @@ class Replica:
         """Averages one gradient for a hook that reads `.grad` before the backward pass ends."""
         if self.syncing:
             self.reducer.average([state])
-            self.backward_pass().averaged_early[state] = compat.edition(state.parameter.grad)
+            self.backward_pass().averaged_early[state] = compat.version_of(state.parameter.grad)
 
     def after_backward(self, backward: "BackwardPass") -> None:
         """Averages the gradients that are still local, and shares the buffers."""
         syncing, states = self.syncing, list(self.gradients.values())
-        for state, edition in backward.averaged_early.items():
-            if (grad := state.parameter.grad) is not None and compat.edition(grad) != edition:
+        for state, version in backward.averaged_early.items():
+            if (grad := state.parameter.grad) is not None and compat.version_of(grad) != version:
                 state.local, state.cause = True, CHANGED
         if syncing:
             self.reducer.average(states)
@@ -144,7 +144,7 @@ class BackwardPass:
 
     def __init__(self, replica: Replica, number: int) -> None:
         self._replica, self.number = replica, number
-        self.averaged_early: dict[GradientState, object] = {}  # with the `edition` of `.grad` then
+        self.averaged_early: dict[GradientState, object] = {}  # with the version of `.grad` then
         self._ledger = communicator_for(replica.group_name).ledger
         self._position, self._has_ended = self._ledger.next_position(), False
 
