@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, NotRequired, TypedDict, Unpack, overload
 
 import torch.distributed as dist
 from torch.fx import Graph, Node
@@ -32,6 +32,12 @@ class Skip(NamedTuple):
     what: str
     reason: str
     source: str
+
+
+class _EmitOptions(TypedDict):
+    like: Collective | Part | str
+    op: NotRequired[str | None]
+    splits: NotRequired[Splits | None]
 
 
 class PassContext:
@@ -107,25 +113,11 @@ class PassContext:
         return self._editor.sizes(node)
 
     @overload
-    def emit(
-        self,
-        kind: str,
-        input: Node,
-        *,
-        like: Collective | Part | str,
-        op: str | None = None,
-        splits: Splits | None = None,
-    ) -> Node: ...
+    def emit(self, kind: str, input: Node, **options: Unpack[_EmitOptions]) -> Node: ...
 
     @overload
     def emit(
-        self,
-        kind: str,
-        input: Sequence[Node],
-        *,
-        like: Collective | Part | str,
-        op: str | None = None,
-        splits: Splits | None = None,
+        self, kind: str, input: Sequence[Node], **options: Unpack[_EmitOptions]
     ) -> list[Node]: ...
 
     def emit(

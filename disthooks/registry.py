@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import torch
 
@@ -24,6 +24,14 @@ from disthooks.pipeline import Hook
 
 H = TypeVar("H")
 M = TypeVar("M", bound=torch.nn.Module)
+
+
+class _HookOptions(TypedDict, total=False):
+    name: str | None
+    stage: str
+    before: str | Iterable[str]
+    after: str | Iterable[str]
+    cache_key: object
 
 
 class HookRegistry:
@@ -51,28 +59,10 @@ class HookRegistry:
         model_numbers.follow_construction()
 
     @overload
-    def register(
-        self,
-        hook: None = None,
-        *,
-        name: str | None = None,
-        stage: str = "post",
-        before: str | Iterable[str] = (),
-        after: str | Iterable[str] = (),
-        cache_key: object = None,
-    ) -> Callable[[H], H]: ...
+    def register(self, hook: None = None, **options: Unpack[_HookOptions]) -> Callable[[H], H]: ...
 
     @overload
-    def register(
-        self,
-        hook: H,
-        *,
-        name: str | None = None,
-        stage: str = "post",
-        before: str | Iterable[str] = (),
-        after: str | Iterable[str] = (),
-        cache_key: object = None,
-    ) -> H: ...
+    def register(self, hook: H, **options: Unpack[_HookOptions]) -> H: ...
 
     def register(
         self,
