@@ -11,11 +11,11 @@ from torch import Tensor
 
 from comms import compat
 from comms.agreement.plan import Plan
+from comms.dispatch.choice import choose, first_memory
 from comms.dispatch.communicator import UNSTARTED, communicator_for
 from comms.job import state
 from comms.spec import EXCHANGES, Spec, parse_spec
 from comms.transport.base import HeadersDiffer, Outcome, Transfer, Transport
-from comms.transport.choice import choose, first_memory
 from comms.transport.compressed import Compressed
 from comms.transport.hierarchical import Hierarchical
 from comms.transport.shared_memory import SharedMemory

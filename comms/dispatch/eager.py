@@ -1,6 +1,7 @@
 """Collectives that are in no graph. Each is announced to the ledger as it starts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from comms.dispatch.bound import BoundSpec
 from comms.dispatch.check import announce
 from comms.dispatch.communicator import Pending
 from comms.job import state
-from comms.spec import Spec
+from comms.spec import spec_of
 from comms.transport.backend import REDUCE_OPS
 from comms.transport.base import Step, then
 from comms.watch.source import Source
@@ -65,8 +66,7 @@ class EagerCall:
         self.plan = Plan([entry], entry.group)
         self._alone = group.size() == 1 and compat.has_fixed_members(group)
         tag = entry.tag if options.checked and not self._alone else 0
-        device = example.device.type
-        spec = Spec(entry.kind, entry.group, group.size(), device, op, entry.route, codec, tag=tag)
+        spec = replace(spec_of(entry, group.size(), example), op=op, tag=tag)
         self.bound = BoundSpec(spec, options.plain)
         self.communicator = self.bound.communicator
         self.bound.site = self.communicator.recorder.site(

@@ -16,7 +16,7 @@ from comms.codecs import clock
 from comms.compat import autograd
 from comms.job import state
 from comms.text import optional
-from comms.transport.backend import tally
+from comms.transport.backend import thread_traffic
 from comms.transport.base import Outcome, Transfer
 from comms.watch import codec_error, profile
 from comms.watch.device import DeviceClock
@@ -105,12 +105,12 @@ class Timer:
     def __init__(self, recorder: Recorder, site: Site | None, nbytes: int, number: int) -> None:
         self._recorder, self._site, self._nbytes, self.number = recorder, site, nbytes, number
         self.interval, self.step = recorder.steps.interval, recorder.steps.number
-        self.codec, self.sent = -clock.seconds, -tally.sent
+        self.codec, self.sent = -clock.seconds, -thread_traffic.sent
         self.began = self.started = self.awaited = self.ended = monotonic()
 
     def has_started(self) -> None:
         self.started = self.awaited = self.ended = monotonic()
-        self.codec, self.sent = self.codec + clock.seconds, self.sent + tally.sent
+        self.codec, self.sent = self.codec + clock.seconds, self.sent + thread_traffic.sent
 
     def counting_bytes(self, outcome: Outcome) -> Outcome:
         """Later steps send too, perhaps from another thread."""
@@ -119,8 +119,8 @@ class Timer:
         finish = outcome.finish
 
         def counted() -> Outcome:
-            sent, following = tally.sent, finish()
-            self.sent += tally.sent - sent
+            sent, following = thread_traffic.sent, finish()
+            self.sent += thread_traffic.sent - sent
             return self.counting_bytes(following)
 
         return Transfer(outcome.work, counted, outcome.continues_on)

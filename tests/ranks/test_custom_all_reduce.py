@@ -7,10 +7,10 @@ import torch.distributed as dist
 
 import comms
 from comms import fbgemm
+from comms.dispatch.choice import choose
 from comms.spec import Spec
 from comms.transport import custom_all_reduce
 from comms.transport.backend import Backend
-from comms.transport.choice import choose
 from tests.helpers import cpu_only, on_ranks, outcomes
 
 
