@@ -3,6 +3,10 @@
 import functools
 from dataclasses import dataclass, fields
 
+from torch import Tensor
+
+from comms.agreement.plan import Entry
+
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")  # that a graph can hold
 # In these, each rank has its own number of bytes for each peer. The last two are only ever plain.
 EXCHANGES = ("all_to_all", "gather", "scatter")
@@ -20,7 +24,7 @@ class Spec:
     route: str = "backend"  # or "same_host"
     codec: str = ""
     min_bytes: int = 0  # smaller messages skip the codec
-    tag: int = 0  # identifies the plan's entry; 0 where ranks are not checked
+    tag: int = 0  # 0 where ranks are not checked. Any other value only makes the text unique.
     donated: int = 0  # a bit for each input that the op may keep, and overwrite
     recorded: int = 0  # 1 in a program that is to be recorded into CUDA graphs
     # 1 if an op with side effects runs between its start and its wait. Peers may need that first.
@@ -37,6 +41,12 @@ class Spec:
     def __str__(self) -> str:
         pairs = ((field, getattr(self, field.name)) for field in fields(self))
         return ",".join(f"{field.name}={value}" for field, value in pairs if value != field.default)
+
+
+def spec_of(entry: Entry, size: int, example: Tensor) -> Spec:
+    """The spec of a checked collective outside a graph. A graph derives its entries from specs."""
+    how = (entry.op, entry.route, entry.codec, entry.min_numel * example.itemsize)
+    return Spec(entry.kind, entry.group, size, example.device.type, *how, tag=entry.tag or 1)
 
 
 @functools.lru_cache(maxsize=16384)

@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, NotRequired, TypedDict, Unpack, overload
 
 import torch.distributed as dist
 from torch.fx import Graph, Node
@@ -32,6 +32,12 @@ class Skip(NamedTuple):
     what: str
     reason: str
     source: str
+
+
+class _EmitOptions(TypedDict):
+    like: Collective | Part | str
+    op: NotRequired[str | None]
+    splits: NotRequired[Splits | None]
 
 
 class PassContext:
@@ -107,25 +113,11 @@ class PassContext:
         return self._editor.sizes(node)
 
     @overload
-    def emit(
-        self,
-        kind: str,
-        input: Node,
-        *,
-        like: Collective | Part | str,
-        op: str | None = None,
-        splits: Splits | None = None,
-    ) -> Node: ...
+    def emit(self, kind: str, input: Node, **options: Unpack[_EmitOptions]) -> Node: ...
 
     @overload
     def emit(
-        self,
-        kind: str,
-        input: Sequence[Node],
-        *,
-        like: Collective | Part | str,
-        op: str | None = None,
-        splits: Splits | None = None,
+        self, kind: str, input: Sequence[Node], **options: Unpack[_EmitOptions]
     ) -> list[Node]: ...
 
     def emit(
@@ -189,10 +181,10 @@ class PassContext:
         for each in [old] if isinstance(old, Item) else old:
             self._editor.require_present(each.node if isinstance(each, Collective) else _end(each))
             olds += [p.result for p in each.parts] if isinstance(each, Collective) else [_end(each)]
-        news = [new] if isinstance(new, Node) else list(new)
-        if len(olds) != len(news):
-            raise ValueError(f"replace needs {len(olds)} new nodes, but got {len(news)}")
-        self._editor.replace(dict(zip(olds, news, strict=True)))
+        replacements = [new] if isinstance(new, Node) else list(new)
+        if len(olds) != len(replacements):
+            raise ValueError(f"replace needs {len(olds)} new nodes, but got {len(replacements)}")
+        self._editor.replace(dict(zip(olds, replacements, strict=True)))
 
     def move(self, node: Item, *, before: Item | None = None, after: Item | None = None) -> None:
         """Move a node, or a collective with its wait. What has to go along does.

@@ -31,22 +31,12 @@ Sizes = Sequence[int]
 
 
 class Started(state.Table[int, tuple[Pending, object]]):
-    """The graphs' collectives in flight, by their ticket's address."""
+    """The graphs' collectives in flight, by their handle's address."""
 
 
 def _check(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
     check(plan, sizes)
-    return _ticket("cpu")
-
-
-def _check_directly(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
-    """Inductor's code never touches the ticket, and a new one costs more than the check does."""
-    if _profiler._is_profiler_enabled:
-        with compat.profiled("comms::check", ()):
-            check(plan, sizes)
-    else:
-        check(plan, sizes)
-    return _SPARE_TICKET
+    return _new_handle("cpu")
 
 
 def _begin(bound: BoundSpec, inputs: Tensors, splits: Sizes) -> Outcome:
@@ -61,32 +51,33 @@ def _start_and_wait(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -
 
 
 def _stays_local(spec: str) -> bool:
-    """Under `no_sync`, say. A profile must not show a collective for it."""
+    """Whether the collective sends nothing, as under `no_sync`. A profile omits those."""
     slots = parse_spec(spec).slot_numbers
     return bool(slots) and conditional.current().selection.labels.keys().isdisjoint(slots)
 
 
 def _start(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> Tensor:
     outcome = _begin(bound := bind(spec), inputs, splits)
-    pending, ticket = bound.communicator.track(outcome), _ticket(inputs[0].device)
-    started, address = bound.communicator.job.attachment(Started).items, ticket.data_ptr()
-    watch = weakref.ref(ticket.untyped_storage(), functools.partial(_orphan, started, address))
+    pending, handle = bound.communicator.track(outcome), _new_handle(inputs[0].device)
+    started, address = bound.communicator.job.attachment(Started).items, handle.data_ptr()
+    watch = weakref.ref(handle.untyped_storage(), functools.partial(_orphan, started, address))
     started[address] = (pending, watch)
-    return ticket
+    return handle
 
 
 def _orphan(started: dict[int, tuple[Pending, object]], address: int, watch: object) -> None:
-    """The ticket is gone with no wait, so an exception has ended its graph."""
+    """Hands the communicator a collective whose graph an exception ended before the wait."""
     pending, _ = started.pop(address)
     pending.communicator.orphans.append(pending)
 
 
-def _wait(ticket: Tensor, sizes: Sizes, dims: Sizes, dtype: torch.dtype, after: Tensors) -> Tensors:
+def _wait(handle: Tensor, sizes: Sizes, dims: Sizes, dtype: torch.dtype, after: Tensors) -> Tensors:
     assert state.latest
-    return state.latest.attachment(Started).items.pop(ticket.data_ptr())[0].result()
+    return state.latest.attachment(Started).items.pop(handle.data_ptr())[0].result()
 
 
-def _ticket(device: torch.device | str) -> Tensor:
+def _new_handle(device: torch.device | str) -> Tensor:
+    """A tensor that stands for a started collective or a check. Schemas call it `ticket`."""
     # A float, so that autograd follows it to `_no_gradient` instead of silently stopping.
     return torch.empty(1, dtype=torch.float32, device=device)
 
@@ -96,10 +87,10 @@ def _fake_results(inputs: Tensors, spec: str, splits: Sizes, after: Tensors) -> 
 
 
 def _fake_wait(
-    ticket: Tensor, sizes: Sizes, dims: Sizes, dtype: torch.dtype, after: Tensors
+    handle: Tensor, sizes: Sizes, dims: Sizes, dtype: torch.dtype, after: Tensors
 ) -> Tensors:
     remaining = iter(sizes)
-    return [ticket.new_empty([next(remaining) for _ in range(n)], dtype=dtype) for n in dims]
+    return [handle.new_empty([next(remaining) for _ in range(n)], dtype=dtype) for n in dims]
 
 
 def _no_gradient(ctx: Any, *gradients: Any) -> None:
@@ -110,7 +101,7 @@ def _no_gradient(ctx: Any, *gradients: Any) -> None:
 
 
 def _apart(results: Tensors) -> Tensors:
-    """A bucket's results can be pieces of one buffer, which a schema cannot declare."""
+    """Copies results that share one buffer, since an op's schema cannot declare that."""
     buffers = {result.untyped_storage() for result in results}
     return results if len(buffers) == len(results) else [result.clone() for result in results]
 
@@ -151,11 +142,9 @@ def define(
 CHECK = define(
     "check(str plan, SymInt[]? sizes, Tensor[] after) -> Tensor",
     _check,
-    lambda *args: _ticket("cpu"),
+    lambda *args: _new_handle("cpu"),
     torch.Tag.cudagraph_unsafe,
 )
-_SPARE_TICKET = _ticket("cpu")
-CHECK.direct = _check_directly
 # `sizes` holds the results' shapes one after another, and `dims` the length of each.
 WAIT = define(
     "wait(Tensor ticket, SymInt[]? sizes, int[] dims, ScalarType dtype, Tensor[] after)"
@@ -170,7 +159,9 @@ BLOCKING = {
     for kind in KINDS
 }
 START = {
-    kind: define(f"{kind}.start{_ARGUMENTS} -> Tensor", _start, lambda x, *_: _ticket(x[0].device))
+    kind: define(
+        f"{kind}.start{_ARGUMENTS} -> Tensor", _start, lambda x, *_: _new_handle(x[0].device)
+    )
     for kind in KINDS
 }
 # Marks a gradient of data_parallel while the passes run. It stays only if a hook has rewritten the

@@ -43,7 +43,7 @@ def call(op: Any, arguments: dict[str, Any], suffix: str) -> tuple[Any, Any]:
 
 
 def contiguous_buffer(value: Any) -> Any:
-    """`require_contiguous` alone leaves a tensor of one value as a formula, with no buffer."""
+    """The value in a contiguous buffer. `require_contiguous` alone skips a single value."""
     return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(value))
 
 
@@ -85,10 +85,6 @@ def has_own_memory(value: Any) -> bool:
     allocated = isinstance(buffer, ir.ComputedBuffer | ir.ExternKernelOut | ir.MultiOutput)
     owned = allocated and not isinstance(buffer.layout, ir.NonOwningLayout)
     return owned and value.get_layout().offset == 0 and not config.memory_planning
-
-
-def never_reuse(value: Any) -> None:
-    V.graph.never_reuse_buffers.add(value.get_name())
 
 
 def drop_after(kernel: Any, values: list[Any]) -> None:

@@ -11,6 +11,7 @@ from disthooks.compat import custom_passes, foreign, inductor, tracing
 from disthooks.driver import capturing, installed, lowering  # noqa: F401
 from disthooks.driver.snapshot import Snapshot
 from disthooks.errors import PassError
+from disthooks.parallel.sharded import joint
 
 _NO_PASSES = 'the hooks cannot run while use_post_grad_passes is off, as it is in mode="lite"'
 # By compilation, the installed hooks that its forward graph went through.
@@ -103,7 +104,7 @@ class _OurPass(foreign.GraphPass):
             return self._run_others(graph)
         if self.stage == "joint":
             self._run_others(graph)
-            return hooks.prepare(graph)
+            return joint.prepare(graph)
         _keep_saved_tensors()
         post = _as_list(custom_passes.get("post"))
         if self.stage == "pre" and not any(isinstance(each, _OurPass) for each in post):
@@ -123,7 +124,7 @@ class _OurPass(foreign.GraphPass):
         return tuple(parts) if all(parts) else None
 
     def _hooks_to_run(self) -> Snapshot | None:
-        """A backward graph is cached under its forward's key, so it gets the forward's hooks."""
+        """The hooks for this graph. A backward graph has its forward's key, and so its hooks."""
         if self._hooks:
             return self._hooks
         compilation = tracing.compilation()
@@ -149,7 +150,7 @@ def _backward_options() -> dict[str, Any]:
 
 
 def _keep_saved_tensors() -> None:
-    """A backward graph that compiles with its forward cannot know whether it will run twice."""
+    """Stops an eagerly compiled backward from overwriting saved tensors. It may run twice."""
     if custom_passes.backward_is_eager() and tracing.phase() == "backward":
         custom_passes.forbid_donated_buffers()
 
