@@ -2,11 +2,19 @@
 // out, and moves their values. Each is read from memory once, or written to it once.
 #include "tensors.h"
 
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
 #include <memory>
 
 #include "tile_formats.h"
 
 namespace {
+
+// Results from these sizes on are written past the cache. That gains a fifth on cold memory, and
+// halves the speed on warm. Sums are mostly gradients, which nothing reads until the optimizer does.
+constexpr size_t kUncachedBytes = 16 << 20, kUncachedSumBytes = 1 << 20;
 
 // ---- Where the tiles are.
 
@@ -81,6 +89,23 @@ template <class Stored> auto prefetcher(const Tile& tile, const Matrix& last) {
   };
 }
 
+// Writes `value_at` of each column without first reading what it overwrites, and leaves nothing in
+// the cache. A few values go at a time, so that the arithmetic runs while they are on their way.
+template <class Stored, class Source> bool write_through(Stored* row, size_t length, Source value_at) {
+#if defined(__SSE2__)
+  if (uintptr_t(row) % 16 || length % kGroups) return false;
+  for (size_t first = 0; first < length; first += kGroups) {
+    alignas(64) Stored some[kGroups];
+    each_column(kGroups, [&](size_t c) { some[c] = value_at(first + c); });
+    for (size_t i = 0; i < sizeof some / 16; i++)
+      _mm_stream_si128(reinterpret_cast<__m128i*>(row + first) + i, reinterpret_cast<const __m128i*>(some)[i]);
+  }
+  return true;
+#else
+  return false;
+#endif
+}
+
 // A tile's values as floats, where they are not in a tensor in that form.
 float* scratch_row(size_t r) {
   struct Scratch {
@@ -128,18 +153,23 @@ template <class Format> void recode(Format& format, const std::vector<Matrix>& m
   });
 }
 
-template <class Type, class Format> void decode(Format& format, const std::vector<Matrix>& matrices, Cursor terms) {
+template <class Type, class Format> void decode(Format& format, const std::vector<Matrix>& matrices, Cursor terms, bool uncached) {
   using Stored = typename Type::Stored;
   each_tile(matrices, [&](const Tile& tile) {
     const size_t columns = tile.columns();
     format.decode(terms.read(Format::bytes(tile.rows, columns)), tile.rows, columns, [&](size_t r, auto value_at) {
       const auto [values, length] = tile.row<Stored>(r);
+      auto stored_at = [=](size_t c) { return Type::store(value_at(c)); };
+      if (uncached && write_through(values, length, stored_at)) return;
       alignas(64) Stored spare[kTileColumns];
       Stored* const row = length % kGroups ? spare : values;
-      each_column(length, [&](size_t c) { row[c] = Type::store(value_at(c)); });
+      each_column(length, [&](size_t c) { row[c] = stored_at(c); });
       if (row == spare) memcpy(values, spare, length * sizeof(Stored));
     });
   });
+#if defined(__SSE2__)
+  _mm_sfence();  // Only this orders `write_through` before what other threads see next.
+#endif
 }
 
 // ---- The Python interface.
@@ -243,8 +273,9 @@ PyObject* decode_terms(PyObject*, PyObject* args) {
   const Spans in(terms), out(values.tensors);
   const auto placed = values.place(read_matrices(matrices), out);
   out.expect_writes();
+  const bool uncached = out.bytes >= (in.count > 1 ? kUncachedSumBytes : kUncachedBytes);
   return run(codec, [&](auto&& format) {
-    values.with_type([&](auto type) { decode<decltype(type)>(format, placed, Cursor(in)); });
+    values.with_type([&](auto type) { decode<decltype(type)>(format, placed, Cursor(in), uncached); });
   });
 }
 
