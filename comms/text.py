@@ -10,7 +10,7 @@ _failed_parts: set[str] = set()
 
 
 class Warnings:
-    """Where `warn_once` sends its text. A job of several ranks puts its own in this place."""
+    """Where `warn` sends its text. A job of several ranks puts its own in this place."""
 
     def give(self, message: str) -> None:
         log.warning("disthooks: %s", message)
@@ -19,9 +19,11 @@ class Warnings:
 warnings = Warnings()
 
 
-@functools.cache
-def warn_once(message: str) -> None:
+def warn(message: str) -> None:
     warnings.give(message)
+
+
+warn_once = functools.cache(warn)
 
 
 def warn_of_failure(part: str, error: Exception) -> None:

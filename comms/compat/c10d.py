@@ -19,6 +19,7 @@ _KEY = torch._C.DispatchKey.BackendSelect  # The last key above the backends' ow
 # An op takes and gives these in boxes. NCCL gives a box that holds None for a blocking call.
 unbox_group: Callable[[Any], dist.ProcessGroup] = dist.ProcessGroup.unbox
 unbox_work: Callable[[Any], dist.Work | None] = _native.Work.unbox
+without_autocast: Any = torch._C._DisableAutocast
 FINISHED = _native.FakeWork().boxed()
 work_from_future: Callable[[Any], Any] = _native._create_work_from_future
 _REDUCE_OPS = {int(op): n.lower() for n, op in _native.ReduceOp.RedOpType.__members__.items()}

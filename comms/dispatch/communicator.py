@@ -212,7 +212,8 @@ class Communicator(Waiter):
 
     def is_disused(self) -> bool:
         """Closing on NCCL waits for peers, so that is left until the name or the job ends."""
-        return self.links.gloo and self.group() not in compat.groups()
+        is_awaited = any(not _has_ended(each.outcome) for each in self.unawaited.copy())
+        return self.links.gloo and self.group() not in compat.groups() and not is_awaited
 
     def traffic(self, near: Container[int]) -> Traffic:
         sent = self.links.sent_beyond(near)
@@ -246,13 +247,18 @@ def recorder_for(job: Job, group: dist.ProcessGroup, device: str, plain: bool) -
     return known[name]
 
 
+def retire_disused(job: Job) -> None:
+    with _making:
+        for key in [key for key, each in job.communicators.copy().items() if each.is_disused()]:
+            job.retire(key)
+
+
 def communicator_for(group_name: str, device: str = "", plain: bool = False) -> Communicator:
     job, group, key = state.current(), compat.group_named(group_name), (group_name, device, plain)
     with _making:
         known = job.communicators.get(key)
         if not isinstance(known, Communicator) or known.group() is not group:
-            for its_key, old in list(job.communicators.items()):
-                if old is known or old.is_disused():
-                    job.retire(its_key)
+            job.retire(key)
+            retire_disused(job)
             known = job.communicators[key] = Communicator(job, group, device, plain)
     return known

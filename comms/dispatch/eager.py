@@ -33,6 +33,7 @@ class CallOptions(NamedTuple):
     plain: bool = False  # It keeps its order with the plain collectives, and not with the graphs'.
     root: int | None = None  # of a broadcast, say, as a rank of the group
     compares_bytes: bool = False  # The ranks may give it tensors of different types.
+    parts: tuple[int, ...] = ()  # the size of each tensor, where a plain call has several
 
 
 class EagerCall:
@@ -57,6 +58,7 @@ class EagerCall:
             op if options.root is None else f"{op} with root {options.root}".lstrip(),
             "bytes" if options.compares_bytes else str(example.dtype).removeprefix("torch."),
             numel=None,
+            parts=options.parts,
             codec=codec,
             route=options.route,
             names=names,

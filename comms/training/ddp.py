@@ -17,7 +17,7 @@ from comms.compat import autograd
 from comms.dispatch.all_reduce import all_reduce
 from comms.dispatch.communicator import Pending
 from comms.dispatch.links import Links
-from comms.dispatch.named import Encoding, NamedBuffer, PreparedCall, Piece, Routing
+from comms.dispatch.named import Encoding, NamedBuffer, Piece, PreparedCall, Routing
 from comms.dispatch.streams import StreamPairs
 from comms.shapes import memory_order
 from comms.transport.speeds import usual_bucket

@@ -1,5 +1,6 @@
 """Counts this rank's steps, and adds up the time that each has lost in collectives."""
 
+import math
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from comms.job import state
 LEAST_DELAY = 0.01  # seconds that are worth a warning
 _REMEMBERED_INTERVALS = 4096
 _LONGEST_INTERVAL = 1.0
+_QUIET_SECONDS = 2.0  # without a collective on the main thread, after which steps may run elsewhere
 _LEAST_PATIENCE = 32  # repeats of the collectives, before an optimizer counts as idle
 # Timing a call on a GPU takes up to four events. At this rate they cost well under 1% of the time.
 _TIMED_A_SECOND = 400
@@ -31,6 +33,7 @@ class Interval:
     blocked: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     calls: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     has_untimed_waits: bool = False
+    has_other_threads: bool = False  # that have communicated
 
 
 class _Cycle:
@@ -68,19 +71,33 @@ class Steps(state.Attachment):
         self._step_began = self.interval.began
         self._repeats, self._patience, self._has_communicated = 0, 1, False
         self._optimizers, self._collectives = _Cycle(), _Cycle()
-        self._optimizer_threads: set[int] = set()
+        self._threads = {threading.main_thread().ident}
+        self._has_optimizer, self._last_seen = False, -math.inf
         self._lock = threading.RLock()  # Each group's collectives may have a thread of their own.
         self._hook = register_optimizer_step_post_hook(_after_optimizer_step)
 
     def runs_on_this_thread(self) -> bool:
-        """False on a thread that works beside the training loop, as to save a checkpoint."""
-        threads = self._optimizer_threads
-        return threading.get_ident() in threads or not threads or autograd.is_in_backward()
+        """False on a thread that communicates beside the steps, as to save a checkpoint.
+
+        Steps run on the main thread and on those of optimizers. While neither does anything that
+        we see, they run on any thread.
+        """
+        now = monotonic()
+        if threading.get_ident() in self._threads or autograd.is_in_backward():
+            self._last_seen = now
+        elif self._has_optimizer or now < self._last_seen + _QUIET_SECONDS:
+            self.interval.has_other_threads = True
+            return False
+        return True
 
     def unseen(self) -> list[str]:
         """The kinds of traffic that this rank has, and whose waits are in no interval."""
-        in_python = any(map(compat.is_written_in_python, compat.groups().copy()))
-        return sorted(self.missed) + ["process groups that are written in Python"] * in_python
+        found, intervals = sorted(self.missed), self.ended.copy()
+        if any(map(compat.is_written_in_python, compat.groups().copy())):
+            found.append("process groups that are written in Python")
+        if sum(each.has_other_threads for each in intervals) > len(intervals) // 4:
+            found.append("any wait of the steps for other threads that communicate")
+        return found
 
     def communicates(self, what: object) -> None:
         self._has_communicated = True
@@ -93,10 +110,11 @@ class Steps(state.Attachment):
     def optimizes(self, optimizer: object) -> None:
         """An optimizer that follows no collective trains something of this rank's own."""
         with self._lock:
-            self._optimizer_threads.add(threading.get_ident())
+            self._threads.add(threading.get_ident())
+            self._has_optimizer = True
             if self._has_communicated and self._optimizers.begins_with(id(optimizer)):
                 self._repeats, self._patience = 0, _LEAST_PATIENCE + 4 * self._repeats
-                # The next multiple of 2**32, on which ranks agree whatever repeats each has counted.
+                # The next multiple of 2**32. Ranks agree on it, whatever repeats they counted.
                 self._begin((self.number | 0xFFFFFFFF) + 1, 0.0)
             self._has_communicated = False
 

@@ -119,6 +119,10 @@ class Hooking:
         kernel = self._kernel
         if kernel and kernel.route and kernel.has_seen_any and self._request.passes == "default":
             return
-        if is_idle and os.getpid() in (self._process.script_id, self._rank_id):
+        if (
+            is_idle
+            and not (kernel and kernel.job.rank)
+            and os.getpid() in (self._process.script_id, self._rank_id)
+        ):
             models = ", and ran no DDP or FSDP2 model" if self._request.attach else ""
             warn(f"the hooks never ran: the script compiled nothing with Inductor{models}")

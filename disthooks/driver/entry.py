@@ -13,7 +13,7 @@ from comms.agreement.plan import Pipeline
 from comms.agreement.proposal import PROGRAM
 from comms.dispatch.communicator import Communicator, communicator_for
 from comms.job import state
-from comms.text import log
+from comms.text import warn
 from comms.training.replicas.in_graph import Averaging, CompiledGraph, Slot
 from comms.training.shards import Blocks
 from disthooks import pipeline
@@ -141,9 +141,9 @@ class _FallBacks(state.Attachment):
         if self._reported:
             return
         self._reported = True
-        log.warning(
-            "disthooks: the ranks run the same collectives but their graphs differ, first around "
-            "%s, so such graphs run without merge and bucket. The values are the same. To keep "
-            "those passes, have all ranks read the same results and break the graph alike",
-            where or "an unknown line",
+        warn(
+            "the ranks run the same collectives but their graphs differ, first around "
+            f"{where or 'an unknown line'}, so such graphs run without merge and bucket. The "
+            "values are the same. To keep those passes, have all ranks read the same results and "
+            "break the graph alike"
         )

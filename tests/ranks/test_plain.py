@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import signal
 import threading
 import time
 import weakref
@@ -200,6 +201,29 @@ def what_stock_accepts():
         list(map(step, threads))
     assert sums == [size] * 200
 
+    if rank == 0:  # PyTorch refuses it, so it is none of the job's.
+        with pytest.raises((RuntimeError, ValueError)):
+            dist.all_gather([torch.ones(2)] * (size + 1), torch.ones(2))
+    with torch.autocast("cpu"):
+        dist.reduce_scatter(x := torch.zeros(2).half(), [torch.ones(2).half()] * size)
+    assert x.tolist() == [size] * 2
+    time.sleep(0.1 * (rank == 1))
+    work = dist.reduce_scatter_tensor(x := torch.zeros(1), whole := torch.ones(size), async_op=True)
+    whole.zero_()
+    assert work.wait() and x == size
+
+    def on_alarm(*_):
+        dist.all_reduce(x := torch.full((2,), 5.0))
+        sums.append(float(x[0]))
+
+    signal.signal(signal.SIGALRM, on_alarm)
+    dist.barrier()
+    time.sleep(0.6) if rank else signal.setitimer(signal.ITIMER_REAL, 0.2)
+    dist.all_reduce(x := torch.ones(4))
+    if rank:
+        on_alarm()
+    assert x[0] == size and sums[-1] == 5 * size
+
     weight = torch.ones(2, requires_grad=True)
     loss = (weight * weight).sum()
     dist.broadcast(weight.detach(), 0)
@@ -210,6 +234,8 @@ def what_stock_accepts():
         assert x == size
         dist.barrier()
         dist.destroy_process_group(group)
+    dist.barrier()
+    assert len(state.current().communicators) == 2  # the default group's, and the threads'
 
 
 @pytest.mark.parametrize("ranks", [3, "aab"])
@@ -227,6 +253,8 @@ def disagree(how):
             dist.all_reduce(x, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM, group)
         elif how == "root":
             dist.broadcast(x, int(odd), group)
+        elif how == "parts":
+            group.allreduce_coalesced([x[: 1 + odd], x[1 + odd :]]).wait()
         elif how == "size":
             dist.all_reduce(x[: 4 - odd], group=group, async_op=True).wait()
         elif not odd:
@@ -237,7 +265,8 @@ def disagree(how):
 
 
 @pytest.mark.parametrize(
-    ("how", "ranks"), [("skip", 3), ("skip", "aabb"), ("op", "ab"), ("root", 3), ("size", 2)]
+    ("how", "ranks"),
+    [("skip", 3), ("skip", "aabb"), ("op", "ab"), ("root", 3), ("size", 2), ("parts", 2)],
 )
 def test_ranks_that_disagree_get_an_error(how, ranks):
     for outcome in outcomes(disagree, ranks, how):

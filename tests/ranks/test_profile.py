@@ -125,9 +125,10 @@ def _own_calls():
         dist.all_reduce(total, async_op=True).wait()
         assert total.tolist() == [27] * 6
         after_a_break(x)
-        background = threading.Thread(target=dist.reduce, args=(total, 0))
-        background.start()
-        background.join()
+        if step == 5:  # as a checkpoint does
+            background = threading.Thread(target=dist.reduce, args=(total, 0))
+            background.start()
+            background.join()
 
     train(model_in("ddp"), 12, before)
     with pytest.raises(RuntimeError, match="No backend type"):
@@ -159,6 +160,10 @@ def _waits_in(way, route):
             DTensor.from_local(x, mesh, [Partial()]).full_tensor() + 1
         elif way == "DDP":
             model(batch(step)).backward()
+        elif way == "thread":
+            (thread := threading.Thread(target=dist.all_reduce, args=(x,))).start()
+            thread.join()
+            dist.barrier()
         elif way == "hidden":
             work = dist.all_reduce(x, async_op=True)
             time.sleep(0.15 * (1 - rank))
@@ -188,6 +193,11 @@ def test_a_wait_that_cannot_be_seen_gets_no_verdict(tmp_path):
     text = profiled(tmp_path, 2, _waits_in, "future", False)[0].text()
     assert "cannot tell whether a rank keeps" in text and "keeps the others waiting," not in text
     assert re.search(r"Not seen, .*: the wait for all_reduce \(test_profile.py:\d+\)", text)
+
+
+def test_a_wait_for_another_thread_gets_no_verdict(tmp_path):
+    text = profiled(tmp_path, 2, _waits_in, "thread", True)[0].text()
+    assert "cannot tell whether a rank keeps" in text and "other threads" in text
 
 
 def _late_in_turn():

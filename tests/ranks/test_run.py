@@ -204,7 +204,7 @@ def test_a_pass_that_fails_to_load_in_the_script_leaves_it_unhooked(tmp_path):
     )
     body = "os.environ['BREAK'] = '1'\nrank_main(int(os.environ['RANK']))"
     result = torchrun(2, *RUN, "--passes", "mine.hook", script(tmp_path, body))
-    assert [each["by"] for each in reports(result)] == ["c10d"]
+    assert [each["by"] for each in reports(result)] == ["comms"]  # as plain collectives
     assert said(result) == ["this process goes on without hooks, after AssertionError()"] * 2
 
 

@@ -23,11 +23,11 @@ from comms import compat
 from comms.agreement.reporter import PlainProgress
 from comms.compat import c10d
 from comms.dispatch import named
-from comms.dispatch.communicator import Pending, recorder_for
+from comms.dispatch.communicator import Pending, recorder_for, retire_disused
 from comms.dispatch.eager import CallOptions, EagerCall, call_for
 from comms.dispatch.plain import layout
 from comms.dispatch.plain.arguments import OPS, PlainCall, reader
-from comms.dispatch.plain.work import CarriedWork, StockWork
+from comms.dispatch.plain.work import CarriedWork, FutureQueue, StockWork
 from comms.dispatch.worker import this_thread
 from comms.job import state
 from comms.watch.source import Source, caller
@@ -46,7 +46,7 @@ class Kernel(state.Attachment):
     def __init__(self, job: state.Job) -> None:
         super().__init__(job)
         self.route: str | None = None  # of unnamed collectives. `run` sets it, on all ranks.
-        self.has_seen_any = False
+        self.has_seen_any, self._group_count = False, 0
         self._watchers: dict[tuple[str, bool], GroupWatcher] = {}
         for name, count in compat.gloo_counters().items():
             job.reporter.plain[name] = PlainProgress(count)
@@ -56,6 +56,9 @@ class Kernel(state.Attachment):
         group = c10d.unbox_group(call.boxed_group)
         if not (call.inputs or call.outputs) or (example := call.example).is_meta:
             return stock()
+        if len(_groups()) < self._group_count:
+            self._forget_destroyed_groups()
+        self._group_count = len(_groups())
         watcher = self._watchers.get(key := (_groups().get(group, ""), example.is_cpu))
         if not watcher or watcher.group() is not group:
             if not self._can_watch(group):
@@ -68,6 +71,11 @@ class Kernel(state.Attachment):
         if self.route and watcher.can_check and call.kind not in _UNCHECKED:
             return watcher.run_checked(call, stock, self.route)
         return watcher.run_stock(call, stock, caller())
+
+    def _forget_destroyed_groups(self) -> None:
+        watchers = self._watchers.copy().items()
+        self._watchers = {key: each for key, each in watchers if each.group() in _groups()}
+        retire_disused(self.job)
 
     def _can_watch(self, group: dist.ProcessGroup) -> bool:
         if group.size() > 1 and group not in _groups():
@@ -86,6 +94,7 @@ class GroupWatcher:
         self._is_gloo = compat.is_gloo(group, device)
         self._carries = self._is_gloo and example.is_cpu
         self._progress = job.reporter.plain.setdefault(group.group_name, PlainProgress())
+        self._futures = FutureQueue()
         self._sites: dict[object, Site | None] = {}
         self._messages = Counter[tuple[int, ...]]()  # by sender and receiver
 
@@ -95,11 +104,12 @@ class GroupWatcher:
         sizes = layout.sizes_to_compare(call, self._size)
         carries = self._carries and layout.can_carry(call, op, sizes, self._rank, self._size)
         route = route if carries else "backend"
-        options = CallOptions(kind, route, True, source, (), True, call.peer, not op)
+        parts = layout.parts_to_compare(call)
+        options = CallOptions(kind, route, True, source, (), True, call.peer, not op, parts)
         eager = call_for(call.example, op, self.group(), None, (), options)
         if not carries:
             return self.run_stock(call, stock, source, eager, sizes)
-        with compat.profiled(f"comms::{kind}", call.inputs):
+        with compat.profiled(f"comms::{kind}", call.inputs), c10d.without_autocast():
             if call.example.is_inference() or any(map(torch.is_inference, call.outputs)):
                 with torch.inference_mode():  # Gloo writes to such a tensor in any mode.
                     return self._carry(call, eager, sizes, source)
@@ -108,6 +118,10 @@ class GroupWatcher:
     def _carry(
         self, call: PlainCall, eager: EagerCall, sizes: tuple[int, ...], source: Source
     ) -> Any:
+        """Even a blocking call starts as an asynchronous one, and so never waits in shared memory.
+
+        Meanwhile, another thread or a signal's handler may start the group's next collective.
+        """
         tensors = layout.FlatTensors(call, sizes, self._rank, self._size)
         communicator, on_end = eager.communicator, self._issue(call.kind, source)
         # Gloo's barrier ends after all that was started before it.
@@ -117,21 +131,25 @@ class GroupWatcher:
             on_end()
             return tensors.deliver(results)
 
-        arguments = (tensors.inputs, True, call.asynchronous, tensors.into, tensors.splits, sizes)
+        keeps_inputs = call.kind != "reduce_scatter"  # Gloo copies those as that call starts.
+        arguments = (tensors.inputs, keeps_inputs, True, tensors.into, tensors.splits, sizes)
+        pending = eager.start(*arguments, in_background=deliver if call.asynchronous else None)
         if not call.asynchronous:
             this_thread.timeout = call.timeout / 1e3
             try:
                 _finish_all(earlier)
-                deliver(eager.start(*arguments).result())
+                deliver(pending.result())
+            except BaseException:  # as from a signal's handler. Peers still need its later steps.
+                communicator.orphans.append(pending)
+                raise
             finally:
                 this_thread.timeout = 0.0
             return c10d.FINISHED
-        pending = eager.start(*arguments, in_background=deliver)
         timer, pending.timer = pending.timer, None
         finish = None
         if earlier or not isinstance(pending.outcome, list):
             finish = functools.partial(_finish_all, [*earlier, communicator.leave(pending)])
-        work = CarriedWork(call.outputs, finish, timer)
+        work = CarriedWork(call.outputs, finish, timer, self._futures)
         if source.library == "Join":  # DDP reads its result in C++, as only a future's work allows.
             return c10d.work_from_future(work.future()).boxed()
         return c10d.box_work(work)
@@ -144,7 +162,7 @@ class GroupWatcher:
             eager = buffer.call(first, op, value, group)
             return self.run_stock(call, stock, None, eager, (value.numel(),))
         op, factor = ("sum", buffer.premultiplier) if op == "premul_sum" else (op, 1.0)
-        with compat.profiled(f"comms::{call.kind}", [value]):
+        with compat.profiled(f"comms::{call.kind}", [value]), c10d.without_autocast():
             parts = buffer.parts(op, output.data, value.data, group)
             started = [part.start(call.kind == "all_gather") for part in parts]
 
@@ -176,15 +194,16 @@ class GroupWatcher:
         began, on_host = monotonic(), kind == "barrier" or not recorder.device_clock
         if call.asynchronous or not on_host:
             timer = recorder.begin(site, nbytes, self._number_of_message(call), on_host)
-        if eager:
-            position = eager.check(sizes)
-            if self._is_gloo:
-                checked_wait = functools.partial(eager.communicator.await_work, position=position)
-        elif recorder.steps.runs_on_this_thread():
+        if eager and not self._is_gloo:
+            eager.check(sizes)  # A first use may wait for its vote.
+        elif not eager and recorder.steps.runs_on_this_thread():
             recorder.steps.communicates(source)
+        boxed = stock()
+        if eager and self._is_gloo:  # A call that Gloo has refused is none of the job's.
+            position = eager.check(sizes)
+            checked_wait = functools.partial(eager.communicator.await_work, position=position)
         if source and self._is_gloo and kind not in _BETWEEN_TWO:
             on_end = self._issue(kind, source)
-        boxed = stock()
         if timer:
             timer.has_started()
         if call.asynchronous:

@@ -39,6 +39,12 @@ def sizes_to_compare(call: PlainCall, ranks: int) -> tuple[int, ...]:
     return (nbytes_of(call.outputs if call.kind == "scatter" else call.inputs),)
 
 
+def parts_to_compare(call: PlainCall) -> tuple[int, ...]:
+    if call.lists != "coalesced" or len(call.inputs) == 1:
+        return ()
+    return tuple(x.numel() * (x.itemsize if call.reduce_op is None else 1) for x in call.inputs)
+
+
 def _lengths(tensor: Tensor, rows: Sequence[int], ranks: int) -> list[int]:
     rows = rows or [len(tensor) // ranks if tensor.dim() else 0] * ranks
     return [count * row_numel(tensor) * tensor.itemsize for count in rows]

@@ -1,5 +1,6 @@
 """The `Work` that an asynchronous plain call returns. It times the caller's wait."""
 
+import itertools
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -94,15 +95,29 @@ class StockWork(_TimedWork):
         return self._stock.is_completed()
 
 
+class FutureQueue:
+    """Lets the threads of one group's futures take turns, so that only one at a time polls."""
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count()  # in the order in which the collectives started
+        self.latest: tuple[int, threading.Event] | None = None  # It is set once that one has ended.
+
+
 class CarriedWork(_TimedWork):
     """For a call that we carry."""
 
     def __init__(
-        self, outputs: list[Tensor], finish: Callable[[], object] | None, timer: Timer | None = None
+        self,
+        outputs: list[Tensor],
+        finish: Callable[[], object] | None,
+        timer: Timer | None = None,
+        queue: FutureQueue | None = None,
     ) -> None:
         """`finish` waits for the outputs. It is None if they are there already."""
         super().__init__(timer)
         self._outputs, self._finish, self._lock = outputs, finish, threading.Lock()
+        self._queue = queue or FutureQueue()
+        self._number = next(self._queue.numbers)
         self._waiting: tuple[threading.Event, Future[Any]] | None = None
 
     def forwarded(self, name: str) -> Any:
@@ -146,7 +161,11 @@ class CarriedWork(_TimedWork):
         # Through `then`, C++ too sees a failure as one.
         self._waiting = ended, source.then(Future.wait)
 
+        earlier, self._queue.latest = self._queue.latest, (self._number, ended)
+
         def finish() -> None:
+            if self._finish and earlier and earlier[0] < self._number:
+                earlier[1].wait()
             try:
                 self._wait(_NO_TIMEOUT)
             except Exception as error:

@@ -18,7 +18,7 @@ from comms.compat import autograd
 from comms.dispatch.eager import CallOptions, call_for
 from comms.errors import RankMismatchError
 from comms.shapes import memory_order
-from comms.text import log, name_ranks
+from comms.text import name_ranks, warn
 from comms.training.buffers import is_alone
 from comms.training.replicas.gradient import TRACED, GradientState, by_parameter
 from comms.transport.backend import objects_from_all
@@ -71,7 +71,7 @@ def _average_again(states: Iterable[GradientState]) -> None:
     for replica, own in _by_replica(states).items():
         if not replica.had_unequal_gradients:
             replica.had_unequal_gradients = True
-            log.warning("disthooks: %s", _AVERAGED_AGAIN.format(own[0].title))
+            warn(_AVERAGED_AGAIN.format(own[0].title))
         for each in own:
             each.local = True
         replica.reducer.average(own)

@@ -17,7 +17,7 @@ from comms.dispatch.check import announce
 from comms.dispatch.communicator import Communicator, communicator_for
 from comms.shapes import memory_order
 from comms.spec import spec_of
-from comms.text import log
+from comms.text import warn
 from comms.training.replicas.gradient import REFUSED, GradientState
 
 _BUCKET_BYTES = 32 << 20  # bounds the copy that averaging takes
@@ -64,10 +64,9 @@ class Reducer:
             cause = REFUSED if REFUSED in causes else causes.most_common(1)[0][0]
             example = next(state.names[0] for state in missed if missed[state] == cause)
             self._missed = None
-            log.warning(
-                "disthooks: %.0f%% of the gradient bytes, such as those of %s, miss the passes. "
-                "They are averaged exactly but with no overlap, because %s",
-                *(100 * share, example, cause),
+            warn(
+                f"{share:.0%} of the gradient bytes, such as those of {example}, miss the passes. "
+                f"They are averaged exactly but with no overlap, because {cause}"
             )
 
     @torch.no_grad()
