@@ -105,7 +105,7 @@ class Unintercepted:
 
 
 def reduce_op_name(boxed: Any) -> str:
-    return _REDUCE_OPS[boxed.op()]
+    return _REDUCE_OPS[boxed._get_method("op")()]
 
 
 # C++ passes only `wait` and `get_future` on to a `Work` that is written in Python.

@@ -1,8 +1,5 @@
-"""`comms.all_reduce`, and its quick path through shared memory."""
+"""`comms.all_reduce`, the eager all-reduce that can take a codec."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from time import monotonic
 from typing import Any
 
 import torch
@@ -11,16 +8,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from comms import compat
-from comms.agreement.plan import Plan
-from comms.dispatch.eager import CallOptions, EagerCall, call_for
+from comms.dispatch.eager import CallOptions, call_for
+from comms.dispatch.quick_path import MOST_KEPT, QuickPath, quick_path
 from comms.job import state
-from comms.transport.shared_memory import SharedMemory
 from comms.watch import profile
 from comms.watch.source import caller
 
 _profiler = compat.profiler
-_MOST_QUICK_PATHS = 1024
-QuickPath = Callable[[Tensor], Tensor | None]  # None if this call must take the usual path
 _quick_paths: dict[object, QuickPath] = {}
 
 
@@ -60,44 +54,12 @@ def _by_the_usual_path(
         x, op, group, codec, (), CallOptions(source=caller()) if profile.is_wanted() else None
     )
     total = call.start([x]).result()[0]
-    memory, communicator = call.bound.transports.get(x.dtype), call.communicator
-    is_voted_on = call.plan.entries[0].value(x.numel()) in call.plan.seen
-    if key and isinstance(memory, SharedMemory) and is_voted_on and not call.bound.site:
-        if len(_quick_paths) >= _MOST_QUICK_PATHS:
+    if key and (quick := quick_path(call, x, in_place=False)):
+        if len(_quick_paths) >= MOST_KEPT:
             _quick_paths.clear()
-        communicator.job.attachment(_ForgetQuickPaths)
-        _quick_paths[key] = _quick_path(call, memory, x)
+        call.communicator.job.attachment(_ForgetQuickPaths)
+        _quick_paths[key] = quick
     return total
-
-
-def _quick_path(call: EagerCall, memory: SharedMemory, example: Tensor) -> QuickPath:
-    """Repeats a call with all its lookups done. They cost more than a small all-reduce does.
-
-    Only the long waits are recorded, which shared memory times by itself.
-    """
-    communicator, groups = call.communicator, compat.groups
-    job, ledger, recorder = communicator.job, communicator.ledger, communicator.recorder
-    plan = Plan([replace(call.plan.entries[0], numel=example.numel())], call.plan.group)
-    counted_at, uncounted = 0.0, 0
-
-    def record(waited: float) -> None:
-        recorder.steps.interval.blocked[recorder.group] += waited
-
-    reduce = memory.bind_all_reduce(example.dtype, call.bound.spec.op, record)
-
-    def repeat(x: Tensor) -> Tensor | None:
-        nonlocal counted_at, uncounted
-        is_unsettled = job.verdict or communicator.last_deferred or ledger.was_left()
-        if is_unsettled or communicator.group() not in groups():
-            return None
-        communicator.position, uncounted = ledger.repeat(plan), uncounted + 1
-        if (now := monotonic()) > counted_at + 1e-3:  # Steps so quick count together anyway.
-            recorder.steps.interval.calls[recorder.group] += uncounted
-            counted_at, uncounted = now, 0
-            recorder.steps.communicates(call.plan)
-        return reduce(x, ledger.head[1])
-
-    return repeat
 
 
 def _plain(x: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 A call can block the step twice: while it starts, and while it is waited for. The sum of the two
 goes to `Steps`, for the warning of a late rank. With a profile on, the whole `Record` goes there.
-Only the quick path of `comms.all_reduce`, which a profile turns off, adds to `Steps` by itself.
+Only `dispatch/quick_path.py`, which a profile turns off, adds to `Steps` by itself.
 """
 
 import itertools

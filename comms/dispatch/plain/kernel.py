@@ -28,13 +28,15 @@ from comms.dispatch.eager import CallOptions, EagerCall, call_for
 from comms.dispatch.plain import layout
 from comms.dispatch.plain.arguments import OPS, PlainCall, reader
 from comms.dispatch.plain.work import CarriedWork, FutureQueue, StockWork
+from comms.dispatch.quick_path import MOST_KEPT, QuickPath, quick_path
 from comms.dispatch.worker import this_thread
 from comms.job import state
+from comms.watch.recorder import Timer
 from comms.watch.source import Source, caller
 from comms.watch.steps import Steps
 from comms.watch.totals import Site
 
-_groups = compat.groups
+_groups, _profiler = compat.groups, compat.profiler
 _BETWEEN_TWO = ("send", "recv")
 # A monitored barrier has errors of its own, which name the ranks that did not come.
 _UNCHECKED = (*_BETWEEN_TWO, "monitored_barrier")
@@ -56,10 +58,10 @@ class Kernel(state.Attachment):
         group = c10d.unbox_group(call.boxed_group)
         if not (call.inputs or call.outputs) or (example := call.example).is_meta:
             return stock()
-        if len(_groups()) < self._group_count:
+        if len(groups := _groups()) < self._group_count:
             self._forget_destroyed_groups()
-        self._group_count = len(_groups())
-        watcher = self._watchers.get(key := (_groups().get(group, ""), example.is_cpu))
+        self._group_count = len(groups)
+        watcher = self._watchers.get(key := (groups.get(group, ""), example.is_cpu))
         if not watcher or watcher.group() is not group:
             if not self._can_watch(group):
                 return stock()
@@ -95,12 +97,19 @@ class GroupWatcher:
         self._carries = self._is_gloo and example.is_cpu
         self._progress = job.reporter.plain.setdefault(group.group_name, PlainProgress())
         self._futures = FutureQueue()
+        self._quick_paths: dict[object, QuickPath] = {}
         self._sites: dict[object, Site | None] = {}
         self._messages = Counter[tuple[int, ...]]()  # by sender and receiver
 
     def run_checked(self, call: PlainCall, stock: c10d.Stock, route: str) -> Any:
         source, kind = caller(), call.kind
         op = "" if call.reduce_op is None else c10d.reduce_op_name(call.reduce_op)
+        x, key = call.example, None
+        if kind == "all_reduce" and len(call.inputs) == 1 and _is_dense(x):
+            quick = self._quick_paths.get(key := (x.dtype, x.numel(), op, source))
+            if quick and not _profiler._is_profiler_enabled and quick(x) is not None:
+                self._progress.issued += 1
+                return self._work(call, source) if call.asynchronous else c10d.FINISHED
         sizes = layout.sizes_to_compare(call, self._size)
         carries = self._carries and layout.can_carry(call, op, sizes, self._rank, self._size)
         route = route if carries else "backend"
@@ -109,6 +118,10 @@ class GroupWatcher:
         eager = call_for(call.example, op, self.group(), None, (), options)
         if not carries:
             return self.run_stock(call, stock, source, eager, sizes)
+        if key and key not in self._quick_paths and (quick := quick_path(eager, x, in_place=True)):
+            if len(self._quick_paths) >= MOST_KEPT:
+                self._quick_paths.clear()
+            self._quick_paths[key] = quick
         with compat.profiled(f"comms::{kind}", call.inputs), c10d.without_autocast():
             if call.example.is_inference() or any(map(torch.is_inference, call.outputs)):
                 with torch.inference_mode():  # Gloo writes to such a tensor in any mode.
@@ -149,6 +162,15 @@ class GroupWatcher:
         finish = None
         if earlier or not isinstance(pending.outcome, list):
             finish = functools.partial(_finish_all, [*earlier, communicator.leave(pending)])
+        return self._work(call, source, finish, timer)
+
+    def _work(
+        self,
+        call: PlainCall,
+        source: Source,
+        finish: Callable[[], None] | None = None,
+        timer: Timer | None = None,
+    ) -> Any:
         work = CarriedWork(call.outputs, finish, timer, self._futures)
         if source.library == "Join":  # DDP reads its result in C++, as only a future's work allows.
             return c10d.work_from_future(work.future()).boxed()
@@ -262,6 +284,10 @@ class GroupWatcher:
                 progress.unfinished, progress.future = future and this, future
 
         return on_end
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor.is_contiguous()
 
 
 def _finish_all(pendings: list[Pending]) -> None:
