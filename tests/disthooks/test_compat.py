@@ -29,6 +29,7 @@ def test_few_files_name_torchs_private_modules():
     assert found == {
         "comms/compat/__init__.py",
         "comms/compat/autograd.py",
+        "comms/compat/c10d.py",
         "disthooks/compat/private.py",
         "disthooks/compat/private_inductor.py",
     }
