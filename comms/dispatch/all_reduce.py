@@ -22,6 +22,8 @@ class _ForgetQuickPaths(state.Attachment):
     def close(self) -> None:
         _quick_paths.clear()
 
+    forget_destroyed_groups = close
+
 
 def all_reduce(
     x: Tensor, op: str = "sum", group: dist.ProcessGroup | None = None, *, codec: str | None = None

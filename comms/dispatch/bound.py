@@ -232,6 +232,10 @@ def _require_fit(spec: Spec, inputs: list[Tensor], splits: Sequence[int]) -> Non
 class _BoundSpecs(state.Table[str, BoundSpec]):
     """By their text."""
 
+    def forget_destroyed_groups(self) -> None:
+        items = self.items.copy().items()
+        self.items = {key: each for key, each in items if each.group() in _groups()}
+
 
 def bind(spec: str) -> BoundSpec:
     job = state.latest

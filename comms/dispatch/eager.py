@@ -149,6 +149,10 @@ def member_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
 class _EagerCalls(state.Table[object, EagerCall]):
     """By the arguments of `call_for`."""
 
+    def forget_destroyed_groups(self) -> None:
+        items = self.items.copy().items()
+        self.items = {key: each for key, each in items if each.bound.group() in _groups()}
+
 
 def call_for(
     example: Tensor,
@@ -163,9 +167,5 @@ def call_for(
     call = job and job.attachment(_EagerCalls).items.get(key)
     if not call or call.bound.group() not in _groups():
         call = EagerCall(example, op, group, codec, names, options or CallOptions())
-        table = call.communicator.job.attachment(_EagerCalls)
-        if len(table.items) % 64 == 0:  # A script may make and destroy groups without end.
-            items = table.items.copy().items()
-            table.items = {key: each for key, each in items if each.bound.group() in _groups()}
-        table.items[key] = call
+        call.communicator.job.attachment(_EagerCalls).items[key] = call
     return call

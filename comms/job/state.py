@@ -75,6 +75,9 @@ class Attachment:
     def hear(self) -> None:
         """Called on that thread after any rank has notified the others."""
 
+    def forget_destroyed_groups(self) -> None:
+        """Called when the links of such a group are to be freed."""
+
     def close(self) -> None:
         """Called when the job ends."""
 
@@ -179,6 +182,8 @@ class Job:
         """Frees the links of a communicator whose group has been destroyed."""
         if old := self.communicators.pop(key, None):
             self._retired = self._retired.plus(old.traffic(self.ranks_here))
+            for attachment in list(self._attachments.values()):
+                attachment.forget_destroyed_groups()
             old.close()
             self.teardown.run(failed=False)
 
@@ -271,7 +276,7 @@ class Job:
             self.monitor.stop()
         if sent := self.traffic().sent:
             log.info("this rank has sent %s bytes to other hosts", f"{sent:,}")
-        for attachment in list(self._attachments.values()):
+        for attachment in reversed(list(self._attachments.values())):
             with optional("a part of watching the job"):
                 attachment.close()
         for communicator in self.communicators.values():

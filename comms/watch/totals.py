@@ -11,6 +11,8 @@ from comms.codecs import Codec
 
 _LONGEST_STEPS = 32
 _SAMPLED_CALLS, _RECENT_CALLS, _RECENT_STEPS, _LISTED_WARM_UPS = 2048, 1024, 256, 1024
+_SET_UP_SECONDS = 5.0
+FIRST_OPTIMIZER_STEP = 1 << 32  # as `Steps` numbers it
 _LAG = 2  # steps for which a GPU's figures are awaited
 
 
@@ -126,11 +128,20 @@ class Totals:
         if compiles := compiled != self._compiled:  # Peers may feel that only in the next step.
             self._warming |= {number, following}
             self._compiled = compiled
+        if number < FIRST_OPTIMIZER_STEP <= following:
+            self._drop_the_set_up()
         self._recent_steps.append((now - step.seconds, now, compiles))
         self._ended.append(step)
         if len(self._ended) > _LAG:
             self._close(self._ended.popleft())
             self._first_open = self._ended[0].number
+
+    def _drop_the_set_up(self) -> None:
+        """Setting a model up repeats collectives too, as to broadcast each weight, but briefly."""
+        earlier = [each for each in self._ended if each.number not in self._warming]
+        if sum(each.seconds for each in (self._steady, *self._longest, *earlier)) < _SET_UP_SECONDS:
+            self._steady, self._longest, self._sample = _Steps(count=0), [], []
+            self._warming |= self._open.keys()
 
     def _close(self, step: _Steps) -> None:
         del self._open[step.number]

@@ -23,6 +23,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 import comms
 from comms import PeerError, RankMismatchError
 from comms.job import state
+from comms.polling import wait_briefly
 from disthooks.compat import events
 from tests.attached import Net, assert_alike, batch, calls_made, train
 from tests.helpers import as_under_run, cpu_only, on_ranks, outcomes
@@ -167,8 +168,7 @@ def ways_of_waiting():
     gone = weakref.ref(x)
     del x, work
     dist.all_reduce(torch.ones(3), async_op=True).wait()
-    gc.collect()
-    assert gone() is None
+    assert wait_briefly(lambda: (gc.collect(), gone())[1] is None, 10)  # A thread may be ending.
     late_start()  # The job's end waits for it.
 
 

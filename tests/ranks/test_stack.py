@@ -92,9 +92,10 @@ def stock_style(style):
 
 @pytest.mark.parametrize("style", ["DDP", "python reducer", "FSDP2"])
 def test_stock_styles_train_and_hidden_collectives_are_mentioned_once(style):
-    for seen, warnings in on_ranks(stock_style, 2, style):
-        assert (seen > 0, len(warnings)) == ((True, 0) if style == "python reducer" else (False, 1))
-        assert all("data_parallel" in text for text in warnings)
+    (seen, first), (also_seen, second) = on_ranks(stock_style, 2, style)
+    assert (seen > 0) == (also_seen > 0) == (style == "python reducer")
+    assert len(first + second) == (0 if seen else 1)
+    assert all("data_parallel" in text for text in first + second)
 
 
 def tools(folder):

@@ -59,7 +59,7 @@ class Kernel(state.Attachment):
         if not (call.inputs or call.outputs) or (example := call.example).is_meta:
             return stock()
         if len(groups := _groups()) < self._group_count:
-            self._forget_destroyed_groups()
+            retire_disused(self.job)
         self._group_count = len(groups)
         watcher = self._watchers.get(key := (groups.get(group, ""), example.is_cpu))
         if not watcher or watcher.group() is not group:
@@ -74,10 +74,9 @@ class Kernel(state.Attachment):
             return watcher.run_checked(call, stock, self.route)
         return watcher.run_stock(call, stock, caller())
 
-    def _forget_destroyed_groups(self) -> None:
+    def forget_destroyed_groups(self) -> None:
         watchers = self._watchers.copy().items()
         self._watchers = {key: each for key, each in watchers if each.group() in _groups()}
-        retire_disused(self.job)
 
     def _can_watch(self, group: dist.ProcessGroup) -> bool:
         if group.size() > 1 and group not in _groups():
