@@ -140,8 +140,9 @@ class Totals:
         """Setting a model up repeats collectives too, as to broadcast each weight, but briefly."""
         earlier = [each for each in self._ended if each.number not in self._warming]
         if sum(each.seconds for each in (self._steady, *self._longest, *earlier)) < _SET_UP_SECONDS:
-            self._steady, self._longest, self._sample = _Steps(count=0), [], []
-            self._warming |= self._open.keys()
+            self._steady, self._longest = _Steps(count=0), []
+            self._sample = [each for each in self._sample if each.step >= FIRST_OPTIMIZER_STEP]
+            self._warming |= {number for number in self._open if number < FIRST_OPTIMIZER_STEP}
 
     def _close(self, step: _Steps) -> None:
         del self._open[step.number]
