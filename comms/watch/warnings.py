@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from time import monotonic
+from typing import Any
 
 import torch.distributed as dist
 
@@ -44,12 +45,20 @@ class OncePerJob(state.Attachment, text.Warnings):
                 self._print_if_first(message)
 
     def _print_if_first(self, message: str) -> None:
-        monitor, claims = self.job.monitor, 1
+        monitor, is_first = self.job.monitor, True
         if monitor and not self.job.is_inherited() and monitor.store.has_server():
-            with contextlib.suppress(dist.DistError):
-                claims = monitor.store.add(f"warned/{digest(message)}", 1)
-        if claims == 1:
+            with contextlib.suppress(dist.DistError, OSError):
+                is_first = self._claim(monitor.store.root, monitor.store.epoch, message)
+        if is_first:
             text.Warnings.give(self, message)
+
+    def _claim(self, store: Any, epoch: int, message: str) -> bool:
+        """Each rank raises the epoch as it joins. So a claim from further back is an old job's."""
+        key, mine = f"warned/{digest(message)}", f"{epoch} {self.job.rank}"
+        held = store.compare_set(key, "", mine).decode()
+        if int(held.split()[0]) <= epoch - self.job.size:
+            held = store.compare_set(key, held, mine).decode()
+        return bool(held == mine)
 
 
 state.FROM_THE_START.append(OncePerJob)
