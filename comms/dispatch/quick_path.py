@@ -1,6 +1,6 @@
-"""Repeats a small all-reduce through shared memory, with all of its lookups done beforehand.
+"""Repeats an all-reduce through shared memory, with all of its lookups done beforehand.
 
-The layers that this skips cost more than the all-reduce does. It keeps the ledger, and adds its
+The layers that this skips cost more than a small all-reduce does. It keeps the ledger, and adds its
 waits to the step's. A profile needs whole records, and so turns it off.
 """
 
@@ -21,7 +21,7 @@ _groups = compat.groups
 
 
 def quick_path(call: EagerCall, example: Tensor, in_place: bool) -> QuickPath | None:
-    """For contiguous tensors like `example`, with which `call` has just run."""
+    """For contiguous tensors like `example`. None until `call` has run with one."""
     memory, entry = call.bound.transports.get(example.dtype), call.plan.entries[0]
     is_voted_on = entry.value(example.numel()) in call.plan.seen
     if call.bound.site or not (isinstance(memory, SharedMemory) and is_voted_on):

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from comms.compat import c10d
+
 Tensors = list[Tensor]
 # By op: its kind of collective, and what its lists of tensors hold. `single` has one tensor on each
 # side, `by rank` has one for each rank on a side, and `coalesced` has several collectives.
@@ -50,6 +52,10 @@ class PlainCall:
     @property
     def example(self) -> Tensor:
         return (self.inputs or self.outputs)[0]
+
+    def op_name(self) -> str:
+        """Empty where it reduces nothing. Reading the op takes microseconds, so it is no field."""
+        return "" if self.reduce_op is None else c10d.reduce_op_name(self.reduce_op)
 
 
 def reader(op: str, defaults: dict[str, Any]) -> Callable[[tuple[Any, ...]], PlainCall]:

@@ -102,7 +102,7 @@ class GroupWatcher:
 
     def run_checked(self, call: PlainCall, stock: c10d.Stock, route: str) -> Any:
         source, kind = caller(), call.kind
-        op = "" if call.reduce_op is None else c10d.reduce_op_name(call.reduce_op)
+        op = call.op_name()
         x, key = call.example, None
         if kind == "all_reduce" and len(call.inputs) == 1 and _is_dense(x):
             quick = self._quick_paths.get(key := (x.dtype, x.numel(), op, source))
@@ -177,7 +177,7 @@ class GroupWatcher:
 
     def run_named(self, call: PlainCall, stock: c10d.Stock, buffer: named.NamedBuffer) -> Any:
         (value,), (output,), group = call.inputs, call.outputs, self.group()
-        op = "" if call.reduce_op is None else c10d.reduce_op_name(call.reduce_op)
+        op = call.op_name()
         first = buffer.shares(output, value)[0]
         if not (first.codec or self._carries):
             eager = buffer.call(first, op, value, group)
@@ -258,7 +258,7 @@ class GroupWatcher:
         if (key := (call.kind, call.example.dtype, source)) not in self._sites:
             self._sites[key] = self._recorder.site(
                 kind=call.kind,
-                op="" if call.reduce_op is None else c10d.reduce_op_name(call.reduce_op),
+                op=call.op_name(),
                 dtype=call.example.dtype,
                 source=str(source),
                 library=source.library,
