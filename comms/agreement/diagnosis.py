@@ -1,7 +1,7 @@
 """Decides from all ranks' statuses whether a wait can still end, and who is at fault."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from comms.agreement.ledger import members_of
@@ -17,6 +17,7 @@ class Verdict:
     mismatch: bool
     ranks: list[int]  # the group that disagrees, or the peers at fault
     text: str
+    only_for: str = ""  # the ledger that it ends, where the job's other groups may go on
 
     def error(self, rank: int) -> RuntimeError:
         if not self.mismatch:
@@ -27,6 +28,15 @@ class Verdict:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
+
+
+def scope_of_timeout(ledger: str) -> str:
+    """As in stock PyTorch, a script may catch a plain collective's timeout, and use other groups.
+
+    A graph that is cut short leaves its other groups' collectives unstarted. On a GPU, the stuck
+    kernel holds up the stream. So those timeouts end the whole job.
+    """
+    return ledger if ledger.endswith("/plain/cpu") else ""
 
 
 def stuck_proposals(now: dict[int, Status], before: dict[int, Status]) -> set[str]:
@@ -166,7 +176,7 @@ class _Readings:
         what = f"stalled: no answer in {wait['overdue']:g} s"
         if unheard := [rank for rank in ranks if rank not in self.now]:
             what += f". Hooks have never run on {name_ranks(unheard)}"
-        return self._blame(ranks, what, wait)
+        return replace(self._blame(ranks, what, wait), only_for=scope_of_timeout(wait["ledger"]))
 
     def _members(self, wait: Blocked) -> list[int]:
         return [rank for rank in members_of(wait["ledger"]) if rank in self.now]

@@ -54,7 +54,7 @@ class Monitor:
         self.on_tick: Callable[[], None] = lambda: None
         self.on_notified: Callable[[], None] = lambda: None
         self.on_neighbours: Callable[[dict[int, Status]], None] = lambda statuses: None
-        self._warnings = 0  # that rank 0 has read
+        self._notices = 0  # that this rank has read
         self.has_stopped = False  # No vote, answer or diagnosis will come any more.
         self.on_rank_zero = on_rank_zero  # The store seems to live in that rank's process.
         self._reporter = reporter
@@ -107,7 +107,10 @@ class Monitor:
 
     def warn_on_rank_zero(self, text: str) -> None:
         """Has rank 0 log the warning, since many jobs show no other rank's log."""
-        self.store.write(f"warning/{self.store.add('warnings', 1)}", text)
+        self._post({"warning": text})
+
+    def _post(self, notice: dict[str, Any]) -> None:
+        self.store.write(f"notice/{self.store.add('notices', 1)}", notice)
         self.store.notify()
 
     def lose_store(self, cause: object) -> None:
@@ -179,15 +182,18 @@ class Monitor:
             for ballots in self._ballots.values():
                 ballots.restart()
             self._negotiators.clear()
-            self._warnings = 0
+            self._notices = 0
             self.store.publish(self._rank, self._reporter.status())
         self.same_host.refresh()
         self._stop_reason = self.store.read("stop") or ""
         if self._stop_reason == _STORE_CLOSES and self._rank:
             self._store_closes_by = time.monotonic() + 1.2 * TICK
-        while self._rank == 0 and (text := self.store.read(f"warning/{self._warnings + 1}")):
-            self._warnings += 1
-            log.warning("disthooks: %s", text)
+        while notice := self.store.read(f"notice/{self._notices + 1}"):
+            self._notices += 1
+            if "verdict" in notice:
+                self.on_verdict(Verdict(**notice["verdict"]))
+            elif self._rank == 0:
+                log.warning("disthooks: %s", notice["warning"])
         self.on_notified()
 
     def tick(self) -> None:
@@ -221,7 +227,9 @@ class Monitor:
             if stuck := stuck_proposals(statuses, before):
                 for proposal in stuck:
                     refuse(self.store, proposal)
-            elif verdict := diagnose(statuses, before):
+            elif (verdict := diagnose(statuses, before)) and verdict.only_for:
+                self._post({"verdict": verdict.to_json()})
+            elif verdict:
                 self.store.swap("alarm", None, {"verdict": verdict.to_json()})
                 self.store.notify()
                 self._handle_alarm()

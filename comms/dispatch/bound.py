@@ -85,8 +85,8 @@ class BoundSpec:
         an `asynchronous` one only briefly.
         """
         communicator = self.communicator
-        if communicator.job.verdict:
-            communicator.job.raise_verdict()
+        if communicator.job.verdict or communicator.job.timed_out:
+            communicator.job.raise_verdict(communicator.ledger)
         if communicator.orphans:
             communicator.finish_orphans()
         if not self.spec.tag:

@@ -30,7 +30,7 @@ def check(text: str, sizes: Sequence[int]) -> None:
     for plan, communicator in known:
         # In a replayed CUDA graph, no collective is there to raise it.
         if communicator.job.verdict:
-            communicator.job.raise_verdict()
+            communicator.job.raise_verdict(communicator.ledger)
         if actual := conditional.current().selection.narrow(plan) if plan.has_slots else plan:
             communicator.recorder.steps.communicates(actual)
             symbolic = actual.entries[0].numel is None

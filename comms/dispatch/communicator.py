@@ -65,17 +65,18 @@ class Communicator(Waiter):
 
     def __init__(self, job: Job, group: dist.ProcessGroup, device: str, plain: bool) -> None:
         super().__init__(job, group, device, plain)
-        job.links_made[self.ledger.name, device] += 1
-        label = f"{device}{' plain' * plain} {job.links_made[self.ledger.name, device]}"
+        ledger = self.ledger
+        job.links_made[ledger.name, device] += 1
+        label = f"{device}{' plain' * plain} {job.links_made[ledger.name, device]}"
         self.links = Links(self, group, device, label)
         self.starting = threading.RLock()  # Eager calls may come from several threads.
         self.orphans: list[Pending] = []  # An exception left nothing to wait for these.
         self.unawaited: deque[Pending] = deque()  # See `leave`.
         self.carried = 0  # bytes of whole tensors, but for those that shared memory carried alone
-        self._worker = Worker("disthooks-steps", lambda: not job.verdict)
+        self._worker = Worker("disthooks-steps", lambda: not job.verdict_on(ledger))
         self._later = self._worker if self.links.gloo else streams.SideStreams()
         # It starts the asynchronous collectives that would block their caller, and those behind.
-        self._starter = Worker("disthooks-starts", lambda: not job.verdict)
+        self._starter = Worker("disthooks-starts", lambda: not job.verdict_on(ledger))
         self.last_deferred: Any = None  # the work that ends when the starter has nothing left
         self._stalls: dict[int, tuple[Wait, list[int]]] = {}  # see `idle`
         self._confirms_each = device == "cpu" and not (self.links.gloo or self.links.nccl)
@@ -208,7 +209,7 @@ class Communicator(Waiter):
         self.job.idle(wait)
 
     def is_midway(self) -> bool:
-        return bool(self._in_flight or self._stalls)
+        return bool(self._in_flight or self._stalls) and self.ledger.name not in self.job.timed_out
 
     def is_disused(self) -> bool:
         """Closing on NCCL waits for peers, so that is left until the name or the job ends."""

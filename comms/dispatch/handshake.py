@@ -47,7 +47,8 @@ def at_the_store(
     question = ask(store.shared, name, ranks, job.rank, answer(details))
     until(question.is_answered)
     answers = until(lambda: len(found := question.answers()) == len(ranks) and found)
-    space = PollingStore(dist.PrefixStore(name, store.root), lambda: not job.verdict)
+    own = dist.PrefixStore(name, store.root)
+    space = PollingStore(own, lambda: not job.verdict_on(wait.ledger))
     return Handshake([answers[rank] for rank in ranks], name, space)
 
 

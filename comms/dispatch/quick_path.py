@@ -67,7 +67,7 @@ def _in_place(call: EagerCall, memory: SharedMemory, plan: Plan, example: Tensor
     def repeat(x: Tensor) -> Tensor | None:
         with communicator.starting:
             is_unsettled = job.verdict or communicator.last_deferred or communicator.orphans
-            if is_unsettled or not steps.runs_on_this_thread():
+            if is_unsettled or ledger.name in job.timed_out or not steps.runs_on_this_thread():
                 return None
             began = monotonic()
             if not memory.peers_arrive_soon():

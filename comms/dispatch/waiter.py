@@ -83,7 +83,7 @@ class Waiter:
             position = ledger.head[0] if ledger.replayed else ledger.cursor
         if not self._needs_confirming or position <= ledger.confirmed:
             return
-        job.raise_verdict()
+        job.raise_verdict(ledger)
         if job.monitor and job.is_monitored():
             question = Confirmation(job.monitor, ledger, job.rank, position)
             wait = self._wait_at(position - 1)
@@ -91,7 +91,7 @@ class Waiter:
                 self._await_monitors(question.is_settled, wait, patience)
             if question.differs:
                 self.fail(HeadersDiffer(), wait)
-            job.raise_verdict()
+            job.raise_verdict(ledger)
             # Some of the group may have no optimizer, as where trainers send weights to servers.
             # Each step would then wait for their monitors, so the check is left to the audit.
             self._confirmed_alone = self._confirmed_alone + 1 if question.has_asked else 0
@@ -118,7 +118,7 @@ class Waiter:
         """If a transport's error is a peer's doing, raises the cause that the monitors find."""
         if wait.in_background:  # The thread that waits for this one does that.
             raise error
-        self.job.raise_verdict()
+        self.job.raise_verdict(self.ledger)
         if isinstance(error, HeadersDiffer):
             assert self.job.monitor
             evidence = "their collectives differ in kind, type, size or order"
@@ -127,7 +127,7 @@ class Waiter:
             where = self.job.reporter.describe(self.ledger, wait.position)
             text = f"ranks disagree: {evidence}\nThis rank had come to {where}"
             self.job.verdict = Verdict(True, self.ledger.members, text)
-            self.job.raise_verdict()
+            self.job.raise_verdict(self.ledger)
         elif isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
             wait.broken = str(error)[:200]
             self.job.await_verdict(wait)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from comms import compat
 from comms.agreement import database_store
-from comms.agreement.diagnosis import Verdict
+from comms.agreement.diagnosis import Verdict, scope_of_timeout
 from comms.agreement.ledger import Ledger, rank_set_of
 from comms.agreement.monitor import Monitor
 from comms.agreement.reporter import Reporter, Wait
@@ -115,6 +115,7 @@ class Job:
         self.timeout: float | None = None  # of `init_comms`, for groups that were given none
         self.replaced_timeout: float | None = None  # that the default group had at that call
         self.verdict: Verdict | None = None  # why no collective can run any more
+        self.timed_out: dict[str, Verdict] = {}  # the same, for one ledger, by its name
         self.teardown = Teardown()
         self.reporter = Reporter(self.rank)
         self.world: Any = None  # the `World`, once `init_comms` has made it
@@ -165,7 +166,8 @@ class Job:
     def ledger(self, group: dist.ProcessGroup, plain_on: str = "") -> Ledger:
         """With `plain_on`, the ledger of the plain collectives on that type of device."""
         name = ledger_name(group) + f"/plain/{plain_on}" * bool(plain_on)
-        ledgers = self.reporter.ledgers if self.can_check(group) else self._unchecked
+        is_checked = self.can_check(group) and name not in self.timed_out
+        ledgers = self.reporter.ledgers if is_checked else self._unchecked
         return ledgers.setdefault(name, Ledger(name))
 
     @property
@@ -187,10 +189,14 @@ class Job:
             old.close()
             self.teardown.run(failed=False)
 
-    def raise_verdict(self) -> None:
-        if self.verdict:
-            self._raised = True
-            raise self.verdict.error(self.rank)
+    def verdict_on(self, ledger: Ledger) -> Verdict | None:
+        """Why the ledger's collectives can no longer run."""
+        return self.verdict or self.timed_out.get(ledger.name)
+
+    def raise_verdict(self, ledger: Ledger) -> None:
+        if verdict := self.verdict_on(ledger):
+            self._raised |= verdict is self.verdict
+            raise verdict.error(self.rank)
 
     def wait_until(self, done: Callable[[], Any], wait: Wait, longest_pause: float = 0.0) -> Any:
         """Returns the first true value of `done`."""
@@ -210,7 +216,7 @@ class Job:
         if wait.in_background:
             return wait.in_background()
         self.reporter.begin(wait)
-        self.raise_verdict()
+        self.raise_verdict(wait.ledger)
         if waited > wait.timeout:
             wait.overdue = wait.timeout
         # Stock PyTorch would not be waiting for a store that is being tried again.
@@ -225,14 +231,16 @@ class Job:
         """After a transport has failed: raises the monitors' explanation, if one comes in time."""
         deadline = time.monotonic() + _DIAGNOSIS_SECONDS
         self.wait_until(lambda: time.monotonic() > deadline or not self.is_monitored(), wait)
-        self.raise_verdict()
+        self.raise_verdict(wait.ledger)
 
     def give_up(self, wait: Wait, what: str, ranks: list[int] | None = None) -> NoReturn:
         peers = ranks or [rank for rank in wait.ledger.members if rank != self.rank]
         who = name_ranks(peers) if len(peers) == 1 else f"one of {name_ranks(peers)}"
         where = self.reporter.describe(wait.ledger, wait.position)
-        self.verdict = Verdict(False, peers, f"{who} {what}\nThis rank was waiting for {where}")
-        raise self.verdict.error(self.rank)
+        text = f"{who} {what}\nThis rank was waiting for {where}"
+        scope = scope_of_timeout(wait.ledger.name) if wait.overdue else ""
+        self._keep(verdict := Verdict(False, peers, text, scope))
+        raise verdict.error(self.rank)
 
     def lose_peer(self, wait: Wait, what: str, ranks: list[int] | None = None) -> NoReturn:
         """Gives up with no diagnosis. If the store has gone too, it names the rank that had it."""
@@ -254,9 +262,17 @@ class Job:
                 warn_of_failure("a part of watching the job", error)
 
     def _accept(self, verdict: Verdict) -> None:
-        self.verdict = verdict
-        if verdict.mismatch or not self.reporter.waits:  # No step may come to raise it.
+        is_unawaited = not (self.reporter.waits or verdict.only_for)
+        self._keep(verdict)
+        if verdict.mismatch or is_unawaited:  # No step may come to raise it.
             log.error("disthooks: %s", verdict.text)
+
+    def _keep(self, verdict: Verdict) -> None:
+        if verdict.only_for:
+            self.timed_out[verdict.only_for] = verdict
+            self.reporter.ledgers.pop(verdict.only_for, None)  # Its ranks may differ from here on.
+        else:
+            self.verdict = verdict
 
     def close(
         self, cause: BaseException | None, ending: Sequence[dist.ProcessGroup] = ()
@@ -295,8 +311,8 @@ class Job:
 
     def _finish_the_last_collectives(self) -> None:
         """A mismatch that this finds is left for `close` to return."""
-        with contextlib.suppress(PeerError, RankMismatchError):
-            for communicator in list(self.communicators.values()):
+        for communicator in list(self.communicators.values()):
+            with contextlib.suppress(PeerError, RankMismatchError):
                 communicator.finish_unawaited()
                 if not communicator.is_midway():
                     communicator.confirm(patience=_DIAGNOSIS_SECONDS)

@@ -21,7 +21,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import comms
-from comms import PeerError, RankMismatchError
+from comms import PeerError, RankMismatchError, compat
+from comms.agreement import monitor
 from comms.job import state
 from comms.polling import wait_briefly
 from disthooks.compat import events
@@ -330,6 +331,34 @@ def lose_a_peer(waits_by):
 def test_a_dead_peer_is_named(waits_by, kind):
     error = outcomes(lose_a_peer, 2, waits_by)[0].error
     assert isinstance(error, kind) and "rank 1 died" in str(error)
+
+
+def catch_a_timeout(used_before, waits_by):
+    """Rank 1 misses a health check on a group with a short timeout. The job goes on."""
+    as_under_run()
+    monitor.TICK, side = 0.1, dist.new_group()
+    for _ in range(3 * used_before):
+        dist.all_reduce(torch.ones(3), group=side)
+    dist.barrier()
+    compat.set_timeout(side, 0.5)
+    while dist.get_rank() == 1 and not state.current().timed_out:
+        time.sleep(0.05)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"rank 1 stalled: no answer in 0\.5 s"):
+            work = dist.all_reduce(torch.ones(3), group=side, async_op=waits_by != "call")
+            work and (work.get_future() if waits_by == "future" else work).wait()
+    for group in (None, dist.new_group()):
+        dist.all_reduce(x := torch.ones(3), group=group)
+        assert x[0] == comms.all_reduce(torch.ones(3), group=group)[0] == dist.get_world_size()
+    assert not any(each.is_midway() for each in state.current().communicators.values())
+
+
+@pytest.mark.parametrize(
+    ("ranks", "used_before", "waits_by"),
+    [(3, True, "call"), (2, False, "wait"), ("aab", True, "future"), ("ab", False, "call")],
+)
+def test_a_timeout_ends_only_its_own_group(ranks, used_before, waits_by):
+    on_ranks(catch_a_timeout, ranks, used_before, waits_by, timeout=60)
 
 
 def ddp(prepare=lambda model: None, **options):
