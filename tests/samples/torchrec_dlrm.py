@@ -35,4 +35,5 @@ for _ in range(4):
     losses.append(round(loss.item(), 5))
 if dist.get_rank() == 0:
     print("losses", losses)
+dist.barrier()  # Gloo aborts the process if its threads still hold a tensor as Python exits.
 dist.destroy_process_group()
