@@ -229,12 +229,8 @@ def _require_fit(spec: Spec, inputs: list[Tensor], splits: Sequence[int]) -> Non
             )
 
 
-class _BoundSpecs(state.Table[str, BoundSpec]):
+class _BoundSpecs(state.GroupTable[str, BoundSpec]):
     """By their text."""
-
-    def forget_destroyed_groups(self) -> None:
-        items = self.items.copy().items()
-        self.items = {key: each for key, each in items if each.group() in _groups()}
 
 
 def bind(spec: str) -> BoundSpec:

@@ -70,7 +70,7 @@ class EagerCall:
         tag = entry.tag if options.checked and not self._alone else 0
         spec = replace(spec_of(entry, group.size(), example), op=op, tag=tag)
         self.bound = BoundSpec(spec, options.plain)
-        self.communicator = self.bound.communicator
+        self.communicator, self.group = self.bound.communicator, self.bound.group
         self.bound.site = self.communicator.recorder.site(
             kind=entry.kind,
             op=op,
@@ -146,12 +146,8 @@ def member_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     return chosen
 
 
-class _EagerCalls(state.Table[object, EagerCall]):
+class _EagerCalls(state.GroupTable[object, EagerCall]):
     """By the arguments of `call_for`."""
-
-    def forget_destroyed_groups(self) -> None:
-        items = self.items.copy().items()
-        self.items = {key: each for key, each in items if each.bound.group() in _groups()}
 
 
 def call_for(
@@ -165,7 +161,7 @@ def call_for(
     key = (example.dtype, example.is_cpu, op, id(group), codec, names, options)
     job = state.latest
     call = job and job.attachment(_EagerCalls).items.get(key)
-    if not call or call.bound.group() not in _groups():
+    if not call or call.group() not in _groups():
         call = EagerCall(example, op, group, codec, names, options or CallOptions())
         call.communicator.job.attachment(_EagerCalls).items[key] = call
     return call

@@ -101,6 +101,14 @@ class Table(Attachment, Generic[K, V]):
         self.items.clear()
 
 
+class GroupTable(Table[K, V]):
+    """Each value has a weak reference `group`, and is dropped once that group is destroyed."""
+
+    def forget_destroyed_groups(self) -> None:
+        items: Any = self.items.copy().items()
+        self.items = {key: each for key, each in items if each.group() in compat.groups()}
+
+
 class Job:
     """All that this rank keeps for one default process group.
 

@@ -42,14 +42,13 @@ _BETWEEN_TWO = ("send", "recv")
 _UNCHECKED = (*_BETWEEN_TWO, "monitored_barrier")
 
 
-class Kernel(state.Attachment):
-    """It lasts as long as the job."""
+class Kernel(state.GroupTable[tuple[str, bool], "GroupWatcher"]):
+    """Has a watcher for each group's name and type of device. It lasts as long as the job."""
 
     def __init__(self, job: state.Job) -> None:
         super().__init__(job)
         self.route: str | None = None  # of unnamed collectives. `run` sets it, on all ranks.
         self.has_seen_any, self._group_count = False, 0
-        self._watchers: dict[tuple[str, bool], GroupWatcher] = {}
         for name, count in compat.gloo_counters().items():
             job.reporter.plain[name] = PlainProgress(count)
         self.close = c10d.intercept(OPS, reader, self._handle).close  # type: ignore[method-assign]
@@ -61,11 +60,11 @@ class Kernel(state.Attachment):
         if len(groups := _groups()) < self._group_count:
             retire_disused(self.job)
         self._group_count = len(groups)
-        watcher = self._watchers.get(key := (groups.get(group, ""), example.is_cpu))
+        watcher = self.items.get(key := (groups.get(group, ""), example.is_cpu))
         if not watcher or watcher.group() is not group:
             if not self._can_watch(group):
                 return stock()
-            watcher = self._watchers[key] = GroupWatcher(self.job, group, example)
+            watcher = self.items[key] = GroupWatcher(self.job, group, example)
         self.has_seen_any = True
         buffers = named.expected.buffers
         if buffers and call.lists == "single" and (buffer := buffers.pop((call.kind, group), None)):
@@ -73,10 +72,6 @@ class Kernel(state.Attachment):
         if self.route and watcher.can_check and call.kind not in _UNCHECKED:
             return watcher.run_checked(call, stock, self.route)
         return watcher.run_stock(call, stock, caller())
-
-    def forget_destroyed_groups(self) -> None:
-        watchers = self._watchers.copy().items()
-        self._watchers = {key: each for key, each in watchers if each.group() in _groups()}
 
     def _can_watch(self, group: dist.ProcessGroup) -> bool:
         if group.size() > 1 and group not in _groups():
