@@ -8,6 +8,9 @@ import uuid
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING", "1")  # as torch has it in CI
+os.environ.setdefault("TORCH_DYNAMO_RUN_GC_AFTER_COMPILE", "0")
+# Few kernels need Inductor's own header, and it would be precompiled for each set of flags.
+os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("DISTHOOKS_DUMP", None)
 
@@ -23,6 +26,7 @@ from tests.helpers import ROOT, what_gpu_tests_lack
 
 ranks._PRELOAD.append("tests.warmup")
 kernels.install()
+torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0  # as in warmup.py
 # Without bytecode files, each rank and each script would compile the modules that it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False

@@ -19,6 +19,23 @@
 inline std::atomic<int>* inductor_cpu_integer_div_error_flag = nullptr;
 inline void inductor_cpu_throw_if_integer_div_error(std::atomic<int>&) {}
 
+// A long sum. Inductor's own adds it up in chunks to keep its precision; this one uses a double.
+template <typename T, uint64_t kChunkSize>
+struct CascadeSumHelper {
+  explicit CascadeSumHelper(uint64_t = 0) {}
+  double total = 0;
+};
+
+template <typename T, uint64_t kChunkSize>
+T cascade_sum_combine(T& term, CascadeSumHelper<T, kChunkSize>* sum) {
+  return sum->total += term;
+}
+
+template <typename T, uint64_t kChunkSize>
+T cascade_sum_final(CascadeSumHelper<T, kChunkSize>* sum) {
+  return sum->total;
+}
+
 template <typename T>
 T max_propagate_nan(T a, T b) {
   return at::_isnan(a) || a > b ? a : b;

@@ -12,7 +12,7 @@ import sysconfig
 from pathlib import Path
 
 import torch
-from torch._inductor import async_compile, codecache
+from torch._inductor import async_compile, codecache, cpp_builder
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 STOCK_INCLUDE = "#include <torch/csrc/inductor/cpp_prefix.h>"
@@ -60,3 +60,12 @@ def install():
     async_compile.CppPythonBindingsCodeCache = QuickKernels
     # Each process would hash Triton's library for its cache keys, which are new in each test.
     codecache.triton_key = lambda: "any"
+    # For what Inductor builds itself, such as the wrappers of `cpp_wrapper`.
+    stock_flags = cpp_builder._get_optimization_cflags
+
+    def unoptimized(*args, **options):
+        found = stock_flags(*args, **options)
+        (found[0] if isinstance(found, tuple) else found).append("O0")
+        return found
+
+    cpp_builder._get_optimization_cflags = unoptimized

@@ -8,9 +8,11 @@ import sys
 
 import pytest  # noqa: F401
 import torch
+import torch._inductor.fx_passes.bucketing
 import torch.distributed.checkpoint.state_dict
 import torch.distributed.fsdp
 import torch.distributed.optim
+import torch.distributed.pipelining
 import torch.distributed.run
 import torch.distributed.tensor.experimental
 import torch.distributed.tensor.parallel
@@ -49,6 +51,8 @@ sys.dont_write_bytecode = False  # as in conftest.py; the server inherits the fl
 kernels.install()
 # Dynamo would tokenize each file that it traces, to name the classes in its debug log.
 torch._dynamo.symbolic_convert.get_funcname = lambda filename, line: None
+# It would flush the processor's caches after each frame, to time that frame's guards.
+torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
 if not torch.cuda.device_count():  # A process that has touched CUDA cannot fork.
     check_the_codecs()
     compile_a_training_step()

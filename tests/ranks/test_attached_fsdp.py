@@ -77,18 +77,25 @@ def prefetch(model):
 
 
 def options_of_fsdp():
-    for passes in ("default", "default,-same_host", LOSSY):
-        same = {"passes": passes, "tolerance": 0.03 if passes == LOSSY else 2e-6}
-        beside_stock(**same)
-        beside_stock(**same, prepare=freeze)
-        beside_stock(**same, prepare=recompute, reshard_after_forward=False)
-        beside_stock(**same, then=prefetch)
-        beside_stock(**same, run=lambda model: train(model, accumulate))
-        now_and_then = lambda model, number: model(batch(number), number == 1).backward()  # noqa: E731
-        beside_stock(**same, run=lambda model, step=now_and_then: train(model, step))
-        beside_stock(**same, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-        for dtype in (torch.bfloat16, torch.float16):
-            beside_stock(passes, 0.03, mp_policy=MixedPrecisionPolicy(dtype))
+    def now_and_then(model, number):
+        model(batch(number), number == 1).backward()
+
+    def compare(run=train, least=2e-6, **options):
+        stock = run(sharded(**options))
+        for passes, tolerance in (("default", least), ("default,-same_host", least), (LOSSY, 0.03)):
+            before = started()
+            assert_alike(run(attach(sharded(**options), passes)), stock, tolerance)
+            assert started() > before
+
+    compare()
+    compare(prepare=freeze)
+    compare(prepare=recompute, reshard_after_forward=False)
+    compare(then=prefetch)
+    compare(lambda model: train(model, accumulate))
+    compare(lambda model: train(model, now_and_then))
+    compare(mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    for dtype in (torch.bfloat16, torch.float16):
+        compare(least=0.03, mp_policy=MixedPrecisionPolicy(dtype))
 
 
 @needs_fbgemm
