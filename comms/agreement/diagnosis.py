@@ -11,6 +11,8 @@ from comms.errors import PeerError, RankMismatchError
 from comms.process import is_dead
 from comms.text import by_rank, name_ranks
 
+_SHORT_TIMEOUT = 60.0  # seconds. A script that gives a side group so little may expect a timeout.
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -30,11 +32,12 @@ class Verdict:
         return asdict(self)
 
 
-def scope_of_timeout(ledger: str) -> str:
-    """As in stock PyTorch, a script may catch a plain collective's timeout, and use other groups.
+def scope_of(ledger: str) -> str:
+    """The `only_for` of a timeout, or of a wait for a rank that has ended normally.
 
-    A graph that is cut short leaves its other groups' collectives unstarted. On a GPU, the stuck
-    kernel holds up the stream. So those timeouts end the whole job.
+    As in stock PyTorch, a script may catch that error of a plain collective, and use other groups.
+    A graph that is cut short leaves its other groups' collectives unstarted, and on a GPU the stuck
+    kernel holds up the stream. So there it ends the whole job.
     """
     return ledger if ledger.endswith("/plain/cpu") else ""
 
@@ -63,6 +66,13 @@ def diagnose(now: dict[int, Status], before: dict[int, Status]) -> Verdict | Non
         return verdict
     late = [wait for wait in readings.waits.values() if "overdue" in wait]
     return readings.stalled(late[0]) if late else None
+
+
+def _ends_by_itself(circle: list[Blocked]) -> bool:
+    """Whether a wait on a side group will soon time out, and so free the ranks that wait longer."""
+    longest = max(wait["timeout"] for wait in circle)
+    on_side_groups = (w for w in circle if scope_of(w["ledger"]) and w["group"] != "0")
+    return any(_SHORT_TIMEOUT >= wait["timeout"] < longest for wait in on_side_groups)
 
 
 class _Readings:
@@ -133,8 +143,11 @@ class _Readings:
         if reason := self.now[gone[0]]["left"]:
             return self._blame(gone, f"failed: {reason}", wait)
         if wait["may_be_skipped"]:
-            return self._disagreement(wait, dict.fromkeys(gone, "finished without it"), DUMP_HINT)
-        return self._blame(gone, "exited", wait)
+            rows = dict.fromkeys(gone, "finished without it")
+            verdict = self._disagreement(wait, rows, DUMP_HINT)
+        else:
+            verdict = self._blame(gone, "exited", wait)
+        return replace(verdict, only_for=scope_of(wait["ledger"]))
 
     def cycle(self) -> list[int]:
         """Ranks that each wait for another of them."""
@@ -152,7 +165,7 @@ class _Readings:
 
     def deadlock(self) -> Verdict | None:
         stuck = self.cycle()
-        if not stuck:
+        if not stuck or _ends_by_itself([self.waits[rank] for rank in stuck]):
             return None
         rows = {
             r: f"{self.waits[r]['what']}, with {name_ranks(members_of(self.waits[r]['ledger']))}"
@@ -172,11 +185,11 @@ class _Readings:
                 break
             culprits |= further
         idle = [rank for rank in members if rank not in self.waits]
-        ranks = sorted(culprits - self.waits.keys()) or idle or members
+        ranks = sorted(culprits - self.waits.keys()) or self._behind(wait) or idle or members
         what = f"stalled: no answer in {wait['overdue']:g} s"
         if unheard := [rank for rank in ranks if rank not in self.now]:
             what += f". Hooks have never run on {name_ranks(unheard)}"
-        return replace(self._blame(ranks, what, wait), only_for=scope_of_timeout(wait["ledger"]))
+        return replace(self._blame(ranks, what, wait), only_for=scope_of(wait["ledger"]))
 
     def _members(self, wait: Blocked) -> list[int]:
         return [rank for rank in members_of(wait["ledger"]) if rank in self.now]

@@ -145,6 +145,7 @@ class Reporter:
             "group": wait.group,
             "position": wait.position,
             "what": self.describe(wait.ledger, wait.position),
+            "timeout": wait.timeout,
             "may_be_skipped": bool(line and _may_be_skipped(line.entry, wait.ledger)),
         }
         if wait.proposal:

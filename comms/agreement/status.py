@@ -8,6 +8,7 @@ class Blocked(TypedDict):
     group: str
     position: int | None  # None where ranks are not checked
     what: str
+    timeout: float
     may_be_skipped: bool  # a plain collective, or one that a pass added
     proposal: NotRequired[str]  # what it waits for the others to accept, ahead of `position`
     skipped: NotRequired[int]  # the first position that an exception made it skip

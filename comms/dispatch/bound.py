@@ -85,7 +85,7 @@ class BoundSpec:
         an `asynchronous` one only briefly.
         """
         communicator = self.communicator
-        if communicator.job.verdict or communicator.job.timed_out:
+        if communicator.job.verdict or communicator.job.group_verdicts:
             communicator.job.raise_verdict(communicator.ledger)
         if communicator.orphans:
             communicator.finish_orphans()

@@ -209,7 +209,10 @@ class Communicator(Waiter):
         self.job.idle(wait)
 
     def is_midway(self) -> bool:
-        return bool(self._in_flight or self._stalls) and self.ledger.name not in self.job.timed_out
+        return (
+            bool(self._in_flight or self._stalls)
+            and self.ledger.name not in self.job.group_verdicts
+        )
 
     def is_disused(self) -> bool:
         """Closing on NCCL waits for peers, so that is left until the name or the job ends."""

@@ -54,6 +54,9 @@ class Owner(Watcher, Protocol):
     checked: bool
 
     @property
+    def group(self) -> Callable[[], Any]: ...
+
+    @property
     def timeout(self) -> float: ...
 
     def new_wait(self) -> Wait: ...
@@ -91,7 +94,7 @@ class Links:
     @_link
     def backend(self) -> Backend:
         if not self.gloo:
-            group = compat.group_named(self._name)
+            group = self._owner.group()
             self._warn_if_unknown(group)
             return Backend(Unintercepted(group), False, self.nccl, self._is_far(self._everyone))
         # A Gloo group of our own: a rank that has fallen back to eager then cannot pair its
@@ -256,7 +259,7 @@ class Links:
         except dist.DistStoreError:
             if not self.gloo:
                 raise
-        theirs = compat.backend_of(compat.group_named(self._name), self._device)
+        theirs = compat.backend_of(self._owner.group(), self._device)
         return owner.await_call(lambda: handshake.by_messages(theirs, topic, ranks, offer, answer))
 
     def _on_all(self, topic: str, here: bool) -> bool:
@@ -266,7 +269,7 @@ class Links:
         self, topic: str, ranks: list[int], later: Callable[[], Any] = lambda: None
     ) -> Backend:
         _, name, store = self._handshake(topic, ranks)
-        group, is_far = compat.group_named(self._name), self._is_far(ranks)
+        group, is_far = self._owner.group(), self._is_far(ranks)
         # A count would differ between the ranks, since not all of them are in a lane.
         title = f"{self._name}:{self._label}:{topic}:{self._global[ranks[0]]}"
         make = functools.partial(compat.backend_beside, group, self._device, ranks, title)

@@ -39,7 +39,7 @@ def _into_a_new_tensor(
     counted_at, uncounted = 0.0, 0
 
     def record(waited: float) -> None:
-        recorder.steps.interval.blocked[recorder.group] += waited
+        recorder.steps.interval.blocked[recorder.ranks] += waited
 
     reduce = memory.bind_all_reduce(example.dtype, call.bound.spec.op, record)
 
@@ -50,7 +50,7 @@ def _into_a_new_tensor(
             return None
         communicator.position, uncounted = ledger.repeat(plan), uncounted + 1
         if (now := monotonic()) > counted_at + 1e-3:  # Steps so quick count together anyway.
-            recorder.steps.interval.calls[recorder.group] += uncounted
+            recorder.steps.interval.calls[recorder.ranks] += uncounted
             counted_at, uncounted = now, 0
             recorder.steps.communicates(call.plan)
         return reduce(x, ledger.head[1])
@@ -67,11 +67,11 @@ def _in_place(call: EagerCall, memory: SharedMemory, plan: Plan, example: Tensor
     def repeat(x: Tensor) -> Tensor | None:
         with communicator.starting:
             is_unsettled = job.verdict or communicator.last_deferred or communicator.orphans
-            if is_unsettled or ledger.name in job.timed_out or not steps.runs_on_this_thread():
+            if is_unsettled or ledger.name in job.group_verdicts or not steps.runs_on_this_thread():
                 return None
             began = monotonic()
             if not memory.peers_arrive_soon():
-                steps.interval.blocked[recorder.group] += monotonic() - began
+                steps.interval.blocked[recorder.ranks] += monotonic() - began
                 return None
             communicator.position = ledger.repeat(plan)
             steps.communicates(call.plan)

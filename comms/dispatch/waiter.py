@@ -42,9 +42,9 @@ class Waiter:
         if this_thread.timeout > 0:
             return this_thread.timeout
         group = self.group()
+        seconds = group and compat.timeout_of(group, self._device)
         if group is None or group not in compat.groups():
-            return self.job.timeout or 600.0
-        seconds = compat.timeout_of(group, self._device)
+            return seconds or self.job.timeout or 600.0
         is_default = group is dist.group.WORLD
         replaced = self.job.replaced_timeout if is_default else compat.default_timeout(group)
         if self.job.timeout and seconds in (replaced, None):

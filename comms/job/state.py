@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from comms import compat
 from comms.agreement import database_store
-from comms.agreement.diagnosis import Verdict, scope_of_timeout
+from comms.agreement.diagnosis import Verdict, scope_of
 from comms.agreement.ledger import Ledger, rank_set_of
 from comms.agreement.monitor import Monitor
 from comms.agreement.reporter import Reporter, Wait
@@ -123,7 +123,7 @@ class Job:
         self.timeout: float | None = None  # of `init_comms`, for groups that were given none
         self.replaced_timeout: float | None = None  # that the default group had at that call
         self.verdict: Verdict | None = None  # why no collective can run any more
-        self.timed_out: dict[str, Verdict] = {}  # the same, for one ledger, by its name
+        self.group_verdicts: dict[str, Verdict] = {}  # the same, for one ledger, by its name
         self.teardown = Teardown()
         self.reporter = Reporter(self.rank)
         self.world: Any = None  # the `World`, once `init_comms` has made it
@@ -174,7 +174,7 @@ class Job:
     def ledger(self, group: dist.ProcessGroup, plain_on: str = "") -> Ledger:
         """With `plain_on`, the ledger of the plain collectives on that type of device."""
         name = ledger_name(group) + f"/plain/{plain_on}" * bool(plain_on)
-        is_checked = self.can_check(group) and name not in self.timed_out
+        is_checked = self.can_check(group) and name not in self.group_verdicts
         ledgers = self.reporter.ledgers if is_checked else self._unchecked
         return ledgers.setdefault(name, Ledger(name))
 
@@ -199,7 +199,7 @@ class Job:
 
     def verdict_on(self, ledger: Ledger) -> Verdict | None:
         """Why the ledger's collectives can no longer run."""
-        return self.verdict or self.timed_out.get(ledger.name)
+        return self.verdict or self.group_verdicts.get(ledger.name)
 
     def raise_verdict(self, ledger: Ledger) -> None:
         if verdict := self.verdict_on(ledger):
@@ -246,7 +246,7 @@ class Job:
         who = name_ranks(peers) if len(peers) == 1 else f"one of {name_ranks(peers)}"
         where = self.reporter.describe(wait.ledger, wait.position)
         text = f"{who} {what}\nThis rank was waiting for {where}"
-        scope = scope_of_timeout(wait.ledger.name) if wait.overdue else ""
+        scope = scope_of(wait.ledger.name) if wait.overdue else ""
         self._keep(verdict := Verdict(False, peers, text, scope))
         raise verdict.error(self.rank)
 
@@ -277,7 +277,7 @@ class Job:
 
     def _keep(self, verdict: Verdict) -> None:
         if verdict.only_for:
-            self.timed_out[verdict.only_for] = verdict
+            self.group_verdicts[verdict.only_for] = verdict
             self.reporter.ledgers.pop(verdict.only_for, None)  # Its ranks may differ from here on.
         else:
             self.verdict = verdict

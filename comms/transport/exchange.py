@@ -32,7 +32,7 @@ _unfinished: set["Exchange"] = set()  # Gloo abandons a message whose handle is 
 class Exchange:
     """Has the `wait` of a `dist.Work`. Both lists have a contiguous CPU tensor for each rank.
 
-    This rank's own two are not used.
+    Of this rank's own two, it only compares the lengths.
     """
 
     def __init__(
@@ -41,7 +41,9 @@ class Exchange:
         rank, size = gloo.rank(), gloo.size()
         short, peers = _SHORT_BYTES // max(size - 1, 1), [*range(rank), *range(rank + 1, size)]
         self._messages: list[dist.Work] = []
-        self._failure: RuntimeError | None = None
+        self._failure: Exception | None = None
+        if arriving[rank].nbytes != leaving[rank].nbytes:
+            self._failure = HeadersDiffer()
         try:
             for start, tensors in ((gloo.recv, arriving), (gloo.send, leaving)):
                 for peer in peers[rank:] + peers[:rank]:  # Not all ranks begin with the same.

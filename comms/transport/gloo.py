@@ -84,8 +84,8 @@ class Gloo(Backend):
         self, output: Tensor, arriving: Sequence[Tensor], leaving: Sequence[Tensor], tag: int
     ) -> Transfer:
         work, own = self._exchange(arriving, leaving, tag), arriving[self.rank]
-        if own.data_ptr() != leaving[self.rank].data_ptr():
-            own.copy_(leaving[self.rank])
+        if own.data_ptr() != (mine := leaving[self.rank]).data_ptr() and own.nbytes == mine.nbytes:
+            own.copy_(mine)
         return Transfer(work, lambda: [output])
 
     def _reduce(self, shares: Sequence[Tensor], op: str, tag: int) -> Transfer:

@@ -40,7 +40,8 @@ class Recorder:
         self.profile: profile.Profile | None = None
         if device and group.size() > 1 and profile.is_wanted():
             self.profile = job.attachment(profile.Profile)
-        self.group, self._name, self._group_name = state.ledger_name(group), name, group.group_name
+        self._name, self._group_name = name, group.group_name
+        self.ranks = name.partition("/")[0]  # Groups of the same ranks are judged together.
         job.attachment(Lateness)
 
     def site(self, **about: Any) -> Site | None:
@@ -58,10 +59,10 @@ class Recorder:
             steps, number = self.steps, next(self.numbers)
             if not steps.runs_on_this_thread():
                 return
-            (interval := steps.interval).calls[self.group] += 1
+            (interval := steps.interval).calls[self.ranks] += 1
             step, started = steps.number, monotonic()
             awaited = ended = started
-        interval.blocked[self.group] += started - began + ended - awaited
+        interval.blocked[self.ranks] += started - began + ended - awaited
         if site and self.profile:
             codec, sent = (timer.codec, timer.sent) if timer else (0.0, 0)
             self.profile.add(
@@ -79,7 +80,7 @@ class Recorder:
         number = next(self.numbers) if number is None else number
         if not steps.runs_on_this_thread():
             return None
-        steps.interval.calls[self.group] += is_collective
+        steps.interval.calls[self.ranks] += is_collective
         if on_host or not self.device_clock:
             return Timer(self, site, nbytes, number)
         if site or steps.may_time_devices:

@@ -26,7 +26,7 @@ _TIMED_A_SECOND = 400
 
 @dataclass(slots=True)
 class Interval:
-    """One step, together with any very short steps before it. Both tables are by process group."""
+    """One step, together with any very short steps before it. Both tables are by rank set."""
 
     began: float
     seconds: float = 0.0

@@ -10,6 +10,7 @@ from comms.agreement.ledger import Ledger
 from comms.agreement.plan import Entry, Pipeline, Plan
 
 ALL, PAIR, OTHERS = "0:3:1/0", "0:2:1/1", "1:3:1/2"
+SIDE = f"{PAIR}/plain/cpu"
 
 
 def status(reached=None, **more):
@@ -19,7 +20,13 @@ def status(reached=None, **more):
 
 def waits(ledger=ALL, position=0, reached=None, **more):
     what = f"collective {position}"
-    wait = {"ledger": ledger, "group": ledger[-1], "position": position, "what": what}
+    wait = {
+        "ledger": ledger,
+        "group": ledger[-1],
+        "position": position,
+        "what": what,
+        "timeout": 600,
+    }
     started = {} if "proposal" in more else {ledger: position + 1}
     return status(started | (reached or {}), blocked={**wait, "may_be_skipped": False, **more})
 
@@ -57,6 +64,10 @@ def readings(*statuses, silent=()):
             "ranks disagree on what comes next",
         ),
         ([waits(PAIR), waits(ALL), waits(ALL)], [], "ranks disagree on the order"),
+        ([waits(SIDE, timeout=5), waits(ALL), waits(ALL)], [], None),
+        ([waits(SIDE, timeout=5, overdue=5), waits(ALL), waits(ALL)], [], "rank 1 stalled"),
+        ([waits(SIDE, timeout=300), waits(ALL), waits(ALL)], [], "ranks disagree on the order"),
+        ([waits(SIDE, timeout=5), *[waits(timeout=5)] * 2], [], "ranks disagree on the order"),
         ([waits(PAIR, other_threads=True), waits(ALL), waits(ALL)], [], None),
         (
             [*[waits() | {"plain": {}}] * 2, status(plain={"0": (1, "all_reduce")})],

@@ -50,6 +50,8 @@ def every_collective(asynchronous):
         *[(torch.int64, ops.BXOR)] * (not asynchronous),
     ]:
         yield (x := values(5, 3, dtype=dtype)), dist.all_reduce(x, op, **options)
+    x = values(9) > 1
+    yield x.view(torch.uint8), dist.all_reduce(x, **options)
     for shape in [(), (0,), (1,), (7, 3), (100_003,)]:
         yield (x := values(*shape)), dist.all_reduce(x, **options)
         yield (x := values(*shape)), dist.broadcast(x, last, **options)
@@ -96,6 +98,7 @@ def all_results():
         found.append(outputs)
     found += [
         functional.all_reduce(values(6), "sum", group) + 0,
+        functional.all_reduce(values(6) * (1 + 2j), "sum", group) + 0,
         functional.all_gather_tensor(values(2, 3), 1, group) + 0,
         functional.reduce_scatter_tensor(values(size * 2), "sum", 0, group) + 0,
         functional.broadcast(values(3), 1, group) + 0,
@@ -124,9 +127,7 @@ def like_stock():
 @pytest.mark.parametrize("ranks", [2, 3, "ab", "aabb", "abaca", "abcd"])
 def test_every_collective_gives_stocks_values(ranks):
     for on_gloo in on_ranks(like_stock, ranks):
-        # Shared memory has no bitwise ops, and bool is left to PyTorch.
-        expected = ["gloo:all_reduce", "gloo:all_reduce", "gloo:all_to_all"]
-        assert isinstance(ranks, str) or sorted(on_gloo) == expected
+        assert isinstance(ranks, str) or on_gloo == ["gloo:all_to_all"]  # for the bitwise op
 
 
 def ways_of_waiting():
@@ -189,6 +190,9 @@ def what_stock_accepts():
     assert x.to_dense().tolist() == [size] * 3
     with pytest.raises((RuntimeError, ValueError)):
         dist.all_gather([torch.ones(2)] * (size + 1), torch.ones(2))
+    with pytest.raises((RuntimeError, ValueError)):
+        dist.all_gather_into_tensor(torch.zeros(size, dtype=torch.int32), torch.ones(1))
+    assert dist.barrier(async_op=True).get_future().wait() == []
     dist.monitored_barrier()
 
     def often(group, sums):
@@ -258,6 +262,10 @@ def disagree(how):
             group.allreduce_coalesced([x[: 1 + odd], x[1 + odd :]]).wait()
         elif how == "size":
             dist.all_reduce(x[: 4 - odd], group=group, async_op=True).wait()
+        elif how == "bools":
+            dist.all_reduce(x > 0, dist.ReduceOp.MIN if odd else dist.ReduceOp.MAX, group)
+        elif how == "splits":
+            dist.all_to_all_single(x.clone(), x, [2, 2], [2 - odd, 2 + odd], group)
         elif not odd:
             dist.all_reduce(x, group=group)
         assert how == "last" or step < 2 or odd, "a value was returned"
@@ -267,7 +275,10 @@ def disagree(how):
 
 @pytest.mark.parametrize(
     ("how", "ranks"),
-    [("skip", 3), ("skip", "aabb"), ("op", "ab"), ("root", 3), ("size", 2), ("parts", 2)],
+    [
+        *(("skip", 3), ("skip", "aabb"), ("op", "ab"), ("root", 3), ("size", 2), ("parts", 2)),
+        *(("bools", 2), ("splits", "ab")),
+    ],
 )
 def test_ranks_that_disagree_get_an_error(how, ranks):
     for outcome in outcomes(disagree, ranks, how):
@@ -341,7 +352,7 @@ def catch_a_timeout(used_before, waits_by):
         dist.all_reduce(torch.ones(3), group=side)
     dist.barrier()
     compat.set_timeout(side, 0.5)
-    while dist.get_rank() == 1 and not state.current().timed_out:
+    while dist.get_rank() == 1 and not state.current().group_verdicts:
         time.sleep(0.05)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"rank 1 stalled: no answer in 0\.5 s"):
@@ -359,6 +370,79 @@ def catch_a_timeout(used_before, waits_by):
 )
 def test_a_timeout_ends_only_its_own_group(ranks, used_before, waits_by):
     on_ranks(catch_a_timeout, ranks, used_before, waits_by, timeout=60)
+
+
+def miss_a_health_check(own_timeout):
+    """Rank 1 has gone on to the default group, and waits there for rank 0."""
+    as_under_run()
+    monitor.TICK, side, options = 0.1, dist.new_group(), dist.AllreduceOptions()
+    dist.all_reduce(torch.ones(1), group=side)
+    dist.barrier()
+    if own_timeout:
+        options.timeout = timedelta(seconds=2)
+    else:
+        compat.set_timeout(side, 2)
+    if dist.get_rank() != 1:
+        with pytest.raises(PeerError, match="rank 1 stalled: no answer in 2 s"):
+            side.allreduce([torch.ones(1)], options).wait()
+    dist.all_reduce(x := torch.ones(1))
+    return x.item()
+
+
+@pytest.mark.parametrize(("ranks", "own_timeout"), [(2, False), (3, True)])
+def test_a_circle_of_waits_that_a_short_timeout_ends_is_no_deadlock(ranks, own_timeout):
+    assert on_ranks(miss_a_health_check, ranks, own_timeout, timeout=60) == [ranks] * ranks
+
+
+def outlive_a_peer():
+    as_under_run()
+    monitor.TICK, side, survivors = 0.1, dist.new_group(), dist.new_group([0, 1])
+    dist.barrier()
+    if dist.get_rank() == 2:
+        return None
+    with pytest.raises(RuntimeError, match="timed out"):  # The job's end must not fail on it.
+        dist.barrier(side, async_op=True).wait(timedelta(milliseconds=10))
+    with pytest.raises(RankMismatchError, match="finished without it"):
+        dist.all_reduce(torch.ones(1))
+    dist.all_reduce(x := torch.ones(1), group=survivors)
+    return x.item()
+
+
+def test_a_rank_that_ends_normally_ends_only_the_groups_that_wait_for_it():
+    assert on_ranks(outlive_a_peer, 3, timeout=60) == [2, 2, None]
+
+
+def destroy_under_a_first_call():
+    as_under_run()
+    group = dist.new_group()
+    time.sleep(0.3 * (dist.get_rank() == 1))
+    work = dist.all_reduce(x := torch.ones(3), group=group, async_op=True)
+    dist.destroy_process_group(group)
+    del group
+    dist.barrier()
+    return work.wait() and x[0].item()
+
+
+@pytest.mark.parametrize("hosts", ["ab", "aba"])
+def test_a_group_may_be_destroyed_while_its_first_call_is_in_flight(hosts):
+    assert on_ranks(destroy_under_a_first_call, hosts, timeout=60) == [len(hosts)] * len(hosts)
+
+
+def many_futures():
+    as_under_run()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        dist.recv(torch.zeros(1), 0)
+    futures = [dist.all_reduce(torch.ones(2), async_op=True).get_future() for _ in range(200)]
+    threads = threading.active_count()
+    if dist.get_rank() == 0:
+        dist.send(torch.zeros(1), 1)
+    assert [each.wait()[0].tolist() for each in futures] == [[2, 2]] * 200
+    return threads
+
+
+def test_futures_that_are_not_due_have_no_thread():
+    assert on_ranks(many_futures, 2)[0] < 10
 
 
 def ddp(prepare=lambda model: None, **options):

@@ -97,6 +97,23 @@ def test_a_rank_that_waits_on_another_group_is_not_blamed():
     assert "rank 2 is steadily late" in warning
 
 
+def _late_on_groups_that_come_and_go():
+    as_under_run()
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1)
+    for _ in range(20):
+        group = dist.new_group()
+        for _ in range(5):
+            time.sleep(0.06 * (dist.get_rank() == 1))
+            dist.all_reduce(torch.ones(8), group=group)
+            optimizer.step()
+        dist.destroy_process_group(group)
+
+
+def test_groups_of_the_same_ranks_are_judged_together():
+    (warning,) = warnings_of(_late_on_groups_that_come_and_go, 2)
+    assert "rank 1 is steadily late" in warning
+
+
 def _late_beside_fsdp(style):
     """Rank 1 is slow. Its partner waits for it in a collective of DTensor, or in `recv`."""
     as_under_run()

@@ -134,7 +134,8 @@ class GroupWatcher:
         # Gloo's barrier ends after all that was started before it.
         earlier = list(communicator.unawaited) if call.kind == "barrier" else []
 
-        def deliver(results: list[torch.Tensor]) -> list[torch.Tensor]:
+        def deliver(results: list[torch.Tensor], kept: object = self.group()) -> list[torch.Tensor]:
+            """It keeps the group alive, since the script may destroy that before links are made."""
             on_end()
             return tensors.deliver(results)
 
@@ -142,30 +143,28 @@ class GroupWatcher:
         arguments = (tensors.inputs, keeps_inputs, True, tensors.into, tensors.splits, sizes)
         pending = eager.start(*arguments, in_background=deliver if call.asynchronous else None)
         if not call.asynchronous:
-            this_thread.timeout = call.timeout / 1e3
             try:
-                _finish_all(earlier)
-                deliver(pending.result())
+                deliver(_finish_all([*earlier, pending], call.timeout))
             except BaseException:  # as from a signal's handler. Peers still need its later steps.
                 communicator.orphans.append(pending)
                 raise
-            finally:
-                this_thread.timeout = 0.0
             return c10d.FINISHED
         timer, pending.timer = pending.timer, None
         finish = None
         if earlier or not isinstance(pending.outcome, list):
-            finish = functools.partial(_finish_all, [*earlier, communicator.leave(pending)])
+            pendings = [*earlier, communicator.leave(pending)]
+            finish = functools.partial(_finish_all, pendings, call.timeout)
         return self._work(call, source, finish, timer)
 
     def _work(
         self,
         call: PlainCall,
         source: Source,
-        finish: Callable[[], None] | None = None,
+        finish: Callable[[], object] | None = None,
         timer: Timer | None = None,
     ) -> Any:
-        work = CarriedWork(call.outputs, finish, timer, self._futures)
+        outputs = [] if call.kind == "barrier" else call.outputs
+        work = CarriedWork(outputs, finish, timer, self._futures)
         if source.library == "Join":  # DDP reads its result in C++, as only a future's work allows.
             return c10d.work_from_future(work.future()).boxed()
         return c10d.box_work(work)
@@ -284,9 +283,13 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and tensor.is_contiguous()
 
 
-def _finish_all(pendings: list[Pending]) -> None:
-    for each in pendings:
-        each.result()
+def _finish_all(pendings: list[Pending], timeout: int) -> list[torch.Tensor]:
+    """Gives the results of the last. `timeout` is that of a `PlainCall`."""
+    this_thread.timeout = timeout / 1e3
+    try:
+        return [each.result() for each in pendings][-1]
+    finally:
+        this_thread.timeout = 0.0
 
 
 state.FROM_THE_START.append(Kernel)

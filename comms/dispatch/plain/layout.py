@@ -3,6 +3,7 @@
 A collective that only moves values is carried and compared as bytes, as Gloo would have it.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -14,9 +15,11 @@ from comms.shapes import as_bytes, row_numel
 
 _ANY_NUMBER = ("sum", "min", "max", "product")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
-_REDUCIBLE = {(dtype, op) for dtype in _FLOATS for op in (*_ANY_NUMBER, "avg")} | {
-    (dtype, op) for dtype in _INTEGERS for op in (*_ANY_NUMBER, "band", "bor", "bxor")
+_INTEGERS = (torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64)
+_REDUCIBLE = {
+    *itertools.product(_FLOATS, (*_ANY_NUMBER, "avg")),
+    *itertools.product(_INTEGERS, (*_ANY_NUMBER, "band", "bor", "bxor")),
+    *itertools.product((torch.complex64, torch.complex128), ("sum", "avg")),
 }
 
 
@@ -58,7 +61,7 @@ def can_carry(call: PlainCall, op: str, sizes: Sequence[int], rank: int, ranks: 
     for each in inputs if inputs is outputs else (*inputs, *outputs):
         if each.layout != torch.strided or each.is_quantized or not each.is_cpu:
             return False
-        if op and each.dtype != dtype:
+        if each.dtype != dtype:
             return False
     if op and (dtype, op) not in _REDUCIBLE:
         return False
@@ -122,6 +125,9 @@ class FlatTensors:
 
 
 def _flat(tensor: Tensor) -> Tensor:
+    """Gloo reduces bools as bytes, and complex values as pairs of floats."""
+    if tensor.dtype is torch.bool or tensor.is_complex():
+        return as_bytes(tensor).view(tensor.dtype.to_real() if tensor.is_complex() else torch.uint8)
     return tensor.view(-1)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable
+from concurrent import futures
 from datetime import timedelta
 from typing import Any
 
@@ -96,11 +97,11 @@ class StockWork(_TimedWork):
 
 
 class FutureQueue:
-    """Lets the threads of one group's futures take turns, so that only one at a time polls."""
+    """Starts the threads of one group's futures in turn, so that only one at a time waits."""
 
     def __init__(self) -> None:
         self.numbers = itertools.count()  # in the order in which the collectives started
-        self.latest: tuple[int, threading.Event] | None = None  # It is set once that one has ended.
+        self.latest: tuple[int, futures.Future[None]] | None = None  # done once that one has ended
 
 
 class CarriedWork(_TimedWork):
@@ -118,7 +119,7 @@ class CarriedWork(_TimedWork):
         self._outputs, self._finish, self._lock = outputs, finish, threading.Lock()
         self._queue = queue or FutureQueue()
         self._number = next(self._queue.numbers)
-        self._waiting: tuple[threading.Event, Future[Any]] | None = None
+        self._waiting: tuple[futures.Future[None], Future[Any]] | None = None
 
     def forwarded(self, name: str) -> Any:
         if name == "is_completed":
@@ -134,7 +135,8 @@ class CarriedWork(_TimedWork):
         return {"is_success": True}.get(name)
 
     def _wait(self, timeout: timedelta) -> bool:
-        if timeout and self._finish and not self._background[0].wait(timeout.total_seconds()):
+        seconds = timeout.total_seconds()
+        if seconds and self._finish and not futures.wait([self._background[0]], seconds).done:
             raise RuntimeError("Operation timed out!")
         with self._lock:
             if self._finish:
@@ -147,36 +149,37 @@ class CarriedWork(_TimedWork):
 
     def _is_completed(self) -> bool:
         """It raises a failure, since a caller that polls may go on to read the outputs."""
-        return not self._finish or (self._background[0].is_set() and self._wait(_NO_TIMEOUT))
+        return not self._finish or (self._background[0].done() and self._wait(_NO_TIMEOUT))
 
     @property
-    def _background(self) -> tuple[threading.Event, Future[Any]]:
+    def _background(self) -> tuple[futures.Future[None], Future[Any]]:
         """A future may never be waited for in Python, so a thread does the waiting for it.
 
         Each has its own thread, since a future's callback may wait for a later collective.
         """
         if self._waiting:
             return self._waiting
-        ended, source = threading.Event(), Future[Any]()
+        ended, source = futures.Future[None](), Future[Any]()
         # Through `then`, C++ too sees a failure as one.
         self._waiting = ended, source.then(Future.wait)
 
         earlier, self._queue.latest = self._queue.latest, (self._number, ended)
 
         def finish() -> None:
-            if self._finish and earlier and earlier[0] < self._number:
-                earlier[1].wait()
             try:
                 self._wait(_NO_TIMEOUT)
             except Exception as error:
-                ended.set()
+                ended.set_result(None)
                 source.set_exception(error)
             else:
-                ended.set()
+                ended.set_result(None)
                 source.set_result(self._outputs)
 
-        if self._finish:
-            threading.Thread(target=finish, name="disthooks-future", daemon=True).start()
-        else:
+        thread = threading.Thread(target=finish, name="disthooks-future", daemon=True)
+        if not self._finish:
             finish()
+        elif earlier and earlier[0] < self._number:
+            earlier[1].add_done_callback(lambda _: thread.start())
+        else:
+            thread.start()
         return self._waiting

@@ -134,7 +134,7 @@ class Answer:
 
     def _hosts_of(self, place: Place) -> int:
         """Of one of the groups that run it."""
-        members = self._sites[place]["group"]
+        members = self._sites[place]["group"].partition("/")[0]
         ranks = (rank for rank, own in self.costs.items() if members in own.blocked_on)
         return len({self.profile.ranks[rank]["host"] for rank in ranks})
 

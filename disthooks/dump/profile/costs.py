@@ -42,7 +42,7 @@ class RankCosts:
     step_time: float
     pauses: list[float]  # by how much each unusually long step passed a usual one
     places: dict[Place, Cost] = field(default_factory=dict)
-    blocked_on: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by group
+    blocked_on: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by rank set
     unseen: set[str] = field(default_factory=set)  # where it may have waited without our knowing
 
     @property
@@ -120,7 +120,7 @@ def _split(
         times = (blocked - unavoidable, unavoidable - codec_time, codec_time, overlapped)
         cost = total([Cost(calls, nbytes, sent, *times)], steps)
         costs.places[place] = total([cost, costs.places.get(place, Cost())])
-        costs.blocked_on[group] += cost.blocked
+        costs.blocked_on[group.partition("/")[0]] += cost.blocked
         if sites[site].get("untimed"):
             costs.unseen.add(f"the wait for {place.kind} ({place.where})")
     return costs
