@@ -12,6 +12,7 @@ from comms.process import is_dead
 from comms.text import by_rank, name_ranks
 
 _SHORT_TIMEOUT = 60.0  # seconds. A script that gives a side group so little may expect a timeout.
+_DEFAULT_GROUP = "0"  # PyTorch's name for it
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,12 @@ class Verdict:
 
 
 def scope_of(ledger: str) -> str:
-    """The `only_for` of a timeout, or of a wait for a rank that has ended normally.
+    """The ledger's name if it can end alone, and "" if its end is the whole job's.
 
-    As in stock PyTorch, a script may catch that error of a plain collective, and use other groups.
-    A graph that is cut short leaves its other groups' collectives unstarted, and on a GPU the stuck
-    kernel holds up the stream. So there it ends the whole job.
+    It applies to a timeout, and to a wait for a rank that has ended normally. As in stock PyTorch,
+    a script may catch those errors from a plain collective on CPUs, and go on with other groups.
+    A graph cannot go on, since its other groups' collectives are left unstarted. Nor can a GPU,
+    whose stream is held up by the stuck kernel.
     """
     return ledger if ledger.endswith("/plain/cpu") else ""
 
@@ -71,8 +73,11 @@ def diagnose(now: dict[int, Status], before: dict[int, Status]) -> Verdict | Non
 def _ends_by_itself(circle: list[Blocked]) -> bool:
     """Whether a wait on a side group will soon time out, and so free the ranks that wait longer."""
     longest = max(wait["timeout"] for wait in circle)
-    on_side_groups = (w for w in circle if scope_of(w["ledger"]) and w["group"] != "0")
-    return any(_SHORT_TIMEOUT >= wait["timeout"] < longest for wait in on_side_groups)
+    return any(
+        wait["timeout"] <= _SHORT_TIMEOUT and wait["timeout"] < longest
+        for wait in circle
+        if scope_of(wait["ledger"]) and wait["group"] != _DEFAULT_GROUP
+    )
 
 
 class _Readings:
@@ -186,7 +191,7 @@ class _Readings:
             culprits |= further
         idle = [rank for rank in members if rank not in self.waits]
         ranks = sorted(culprits - self.waits.keys()) or self._behind(wait) or idle or members
-        what = f"stalled: no answer in {wait['overdue']:g} s"
+        what = f"stalled: no answer in {wait['timeout']:g} s"
         if unheard := [rank for rank in ranks if rank not in self.now]:
             what += f". Hooks have never run on {name_ranks(unheard)}"
         return replace(self._blame(ranks, what, wait), only_for=scope_of(wait["ledger"]))

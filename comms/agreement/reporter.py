@@ -28,7 +28,7 @@ class Wait:
     timeout: float
     proposal: str = ""
     since: float = field(default_factory=time.monotonic)
-    overdue: float = 0.0
+    overdue: bool = False
     broken: str = ""
     # Set on a thread of our own, in place of a deadline and a report. It raises to end the wait.
     in_background: Callable[[], None] | None = None
@@ -155,7 +155,7 @@ class Reporter:
         if self._has_other_threads(thread):
             blocked["other_threads"] = True
         if wait.overdue:
-            blocked["overdue"] = wait.overdue
+            blocked["overdue"] = True
         if wait.broken:
             blocked["broken"] = wait.broken
         return blocked

@@ -13,7 +13,7 @@ class Blocked(TypedDict):
     proposal: NotRequired[str]  # what it waits for the others to accept, ahead of `position`
     skipped: NotRequired[int]  # the first position that an exception made it skip
     other_threads: NotRequired[bool]  # which may be what its peers wait for
-    overdue: NotRequired[float]  # the timeout, once it has run out
+    overdue: NotRequired[bool]  # The timeout has run out.
     broken: NotRequired[str]  # what the backend said of a lost connection
 
 

@@ -66,8 +66,8 @@ def _in_place(call: EagerCall, memory: SharedMemory, plan: Plan, example: Tensor
 
     def repeat(x: Tensor) -> Tensor | None:
         with communicator.starting:
-            is_unsettled = job.verdict or communicator.last_deferred or communicator.orphans
-            if is_unsettled or ledger.name in job.group_verdicts or not steps.runs_on_this_thread():
+            is_busy = communicator.last_deferred or communicator.orphans
+            if is_busy or job.verdict_on(ledger) or not steps.runs_on_this_thread():
                 return None
             began = monotonic()
             if not memory.peers_arrive_soon():

@@ -226,7 +226,7 @@ class Job:
         self.reporter.begin(wait)
         self.raise_verdict(wait.ledger)
         if waited > wait.timeout:
-            wait.overdue = wait.timeout
+            wait.overdue = True
         # Stock PyTorch would not be waiting for a store that is being tried again.
         is_retrying = monitor and monitor.store.seconds_down()
         if waited > wait.timeout + 2 * _DIAGNOSIS_SECONDS and not is_retrying:

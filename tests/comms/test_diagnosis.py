@@ -55,9 +55,13 @@ def readings(*statuses, silent=()):
             [],
             None,
         ),
-        ([waits(overdue=5), waits(), status()], [], "rank 2 stalled: no answer in 5 s"),
+        (
+            [waits(timeout=5, overdue=True), waits(), status()],
+            [],
+            "rank 2 stalled: no answer in 5 s",
+        ),
         # Rank 1 is late only because it waits for rank 2.
-        ([waits(PAIR, overdue=5), waits(OTHERS), status()], [], "rank 2 stalled"),
+        ([waits(PAIR, timeout=5, overdue=True), waits(OTHERS), status()], [], "rank 2 stalled"),
         (
             [waits(may_be_skipped=True), status(left=""), waits(may_be_skipped=True)],
             [],
@@ -65,7 +69,7 @@ def readings(*statuses, silent=()):
         ),
         ([waits(PAIR), waits(ALL), waits(ALL)], [], "ranks disagree on the order"),
         ([waits(SIDE, timeout=5), waits(ALL), waits(ALL)], [], None),
-        ([waits(SIDE, timeout=5, overdue=5), waits(ALL), waits(ALL)], [], "rank 1 stalled"),
+        ([waits(SIDE, timeout=5, overdue=True), waits(ALL), waits(ALL)], [], "rank 1 stalled"),
         ([waits(SIDE, timeout=300), waits(ALL), waits(ALL)], [], "ranks disagree on the order"),
         ([waits(SIDE, timeout=5), *[waits(timeout=5)] * 2], [], "ranks disagree on the order"),
         ([waits(PAIR, other_threads=True), waits(ALL), waits(ALL)], [], None),

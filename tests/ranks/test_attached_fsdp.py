@@ -48,9 +48,9 @@ def sharded(prepare=lambda model: None, then=lambda model: None, **options):
     return model
 
 
-def beside_stock(passes="default", tolerance=2e-6, run=train, **options):
+def beside_stock(passes="default", tolerance=2e-6, run=train, stock=None, **options):
     before = started()
-    ours, stock = run(attach(sharded(**options), passes)), run(sharded(**options))
+    ours, stock = run(attach(sharded(**options), passes)), stock or run(sharded(**options))
     assert_alike(ours, stock, tolerance)
     assert started() > before
     return ours, stock
@@ -83,9 +83,7 @@ def options_of_fsdp():
     def compare(run=train, least=2e-6, **options):
         stock = run(sharded(**options))
         for passes, tolerance in (("default", least), ("default,-same_host", least), (LOSSY, 0.03)):
-            before = started()
-            assert_alike(run(attach(sharded(**options), passes)), stock, tolerance)
-            assert started() > before
+            beside_stock(passes, tolerance, run, stock, **options)
 
     compare()
     compare(prepare=freeze)

@@ -135,7 +135,7 @@ class GroupWatcher:
         earlier = list(communicator.unawaited) if call.kind == "barrier" else []
 
         def deliver(results: list[torch.Tensor], kept: object = self.group()) -> list[torch.Tensor]:
-            """It keeps the group alive, since the script may destroy that before links are made."""
+            """`kept` holds the group, which the script may destroy before our links are made."""
             on_end()
             return tensors.deliver(results)
 

@@ -126,8 +126,10 @@ class FlatTensors:
 
 def _flat(tensor: Tensor) -> Tensor:
     """Gloo reduces bools as bytes, and complex values as pairs of floats."""
-    if tensor.dtype is torch.bool or tensor.is_complex():
-        return as_bytes(tensor).view(tensor.dtype.to_real() if tensor.is_complex() else torch.uint8)
+    if tensor.dtype is torch.bool:
+        return as_bytes(tensor)
+    if tensor.is_complex():
+        return as_bytes(tensor).view(tensor.dtype.to_real())
     return tensor.view(-1)
 
 

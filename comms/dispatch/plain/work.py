@@ -175,11 +175,13 @@ class CarriedWork(_TimedWork):
                 ended.set_result(None)
                 source.set_result(self._outputs)
 
-        thread = threading.Thread(target=finish, name="disthooks-future", daemon=True)
+        def start_thread(_: object = None) -> None:
+            threading.Thread(target=finish, name="disthooks-future", daemon=True).start()
+
         if not self._finish:
             finish()
         elif earlier and earlier[0] < self._number:
-            earlier[1].add_done_callback(lambda _: thread.start())
+            earlier[1].add_done_callback(start_thread)
         else:
-            thread.start()
+            start_thread()
         return self._waiting
