@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from comms import compat
 from comms.dispatch.eager import CallOptions, call_for
 from comms.dispatch.quick_path import MOST_KEPT, QuickPath, quick_path
-from comms.job import state
+from comms.job.job import Attachment
 from comms.watch import profile
 from comms.watch.source import caller
 
@@ -18,7 +18,7 @@ _profiler = compat.profiler
 _quick_paths: dict[object, QuickPath] = {}
 
 
-class _ForgetQuickPaths(state.Attachment):
+class _ForgetQuickPaths(Attachment):
     def close(self) -> None:
         _quick_paths.clear()
 

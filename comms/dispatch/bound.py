@@ -14,6 +14,7 @@ from comms.agreement.plan import Plan
 from comms.dispatch.choice import choose, first_memory
 from comms.dispatch.communicator import UNSTARTED, communicator_for
 from comms.job import state
+from comms.job.job import GroupTable
 from comms.spec import EXCHANGES, Spec, parse_spec
 from comms.transport.base import HeadersDiffer, Outcome, Transfer, Transport
 from comms.transport.compressed import Compressed
@@ -229,7 +230,7 @@ def _require_fit(spec: Spec, inputs: list[Tensor], splits: Sequence[int]) -> Non
             )
 
 
-class _BoundSpecs(state.GroupTable[str, BoundSpec]):
+class _BoundSpecs(GroupTable[str, BoundSpec]):
     """By their text."""
 
 

@@ -9,12 +9,13 @@ from comms.codecs import widths_to_agree_on
 from comms.dispatch import conditional
 from comms.dispatch.communicator import Communicator, communicator_for
 from comms.job import state
+from comms.job.job import Table
 from comms.text import log
 
 _groups = compat.groups
 
 
-class _Plans(state.Table[str, list[tuple[Plan, Communicator]]]):
+class _Plans(Table[str, list[tuple[Plan, Communicator]]]):
     """By their text: the part of each plan that is on each group."""
 
 

@@ -18,7 +18,7 @@ from comms.dispatch.step_guard import StepGuard
 from comms.dispatch.waiter import Waiter
 from comms.dispatch.worker import Worker, is_done
 from comms.job import state
-from comms.job.state import Job, Traffic
+from comms.job.job import Job, Table, Traffic
 from comms.transport.base import HeadersDiffer, NoWork, Outcome, Transfer
 from comms.watch.recorder import Recorder, StreamTimer, Timer
 
@@ -238,7 +238,7 @@ def _has_ended(outcome: Outcome) -> bool:
     return isinstance(outcome, list)
 
 
-class _Recorders(state.Table[str, Recorder]):
+class _Recorders(Table[str, Recorder]):
     """By the name that a profile has for their collectives."""
 
 

@@ -14,6 +14,7 @@ from comms.dispatch.bound import BoundSpec
 from comms.dispatch.check import announce
 from comms.dispatch.communicator import Pending
 from comms.job import state
+from comms.job.job import GroupTable
 from comms.spec import spec_of
 from comms.transport.backend import REDUCE_OPS
 from comms.transport.base import Step, then
@@ -146,7 +147,7 @@ def member_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     return chosen
 
 
-class _EagerCalls(state.GroupTable[object, EagerCall]):
+class _EagerCalls(GroupTable[object, EagerCall]):
     """By the arguments of `call_for`."""
 
 

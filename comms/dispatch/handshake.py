@@ -12,7 +12,7 @@ from comms.agreement.plan import digest
 from comms.agreement.question import ask
 from comms.agreement.reporter import Wait
 from comms.dispatch.connecting import GatheringStore, PollingStore
-from comms.job.state import Job
+from comms.job.job import Job
 from comms.polling import spacing
 
 Offer = Callable[[], Any]  # The first of the ranks calls it.

@@ -16,7 +16,7 @@ from comms.agreement.plan import digest
 from comms.agreement.reporter import Wait
 from comms.compat.c10d import Unintercepted
 from comms.dispatch import handshake
-from comms.job.state import Job
+from comms.job.job import Job
 from comms.process import host_identity, is_dead, process_identity
 from comms.text import log, warn_once
 from comms.transport import shared_memory

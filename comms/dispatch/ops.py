@@ -19,6 +19,7 @@ from comms.dispatch.bound import BoundSpec, bind
 from comms.dispatch.check import check
 from comms.dispatch.communicator import Pending
 from comms.job import state
+from comms.job.job import Table
 from comms.shapes import result_shapes
 from comms.spec import KINDS, parse_spec
 from comms.transport.base import Outcome
@@ -30,7 +31,7 @@ Tensors = list[Tensor]
 Sizes = Sequence[int]
 
 
-class Started(state.Table[int, tuple[Pending, object]]):
+class Started(Table[int, tuple[Pending, object]]):
     """The graphs' collectives in flight, by their handle's address."""
 
 

@@ -8,12 +8,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from comms import compat
 from comms.job import state
+from comms.job.job import Attachment, Job
 
 
-class StepGuard(state.Attachment):
+class StepGuard(Attachment):
     """For a job that uses a backend like NCCL, whose collectives the host does not wait for."""
 
-    def __init__(self, job: state.Job) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._hook = register_optimizer_step_pre_hook(_before_step)
 

@@ -16,7 +16,7 @@ from comms.agreement.diagnosis import Verdict
 from comms.agreement.proposal import Proposal
 from comms.agreement.reporter import Wait
 from comms.dispatch.worker import this_thread
-from comms.job.state import Job
+from comms.job.job import Job
 from comms.transport.base import HeadersDiffer
 
 _LOST_PEER = re.compile("connect|closed|reset|broken pipe|read error|timed out", re.IGNORECASE)

@@ -9,12 +9,13 @@ from comms.agreement.diagnosis import Verdict
 from comms.agreement.question import Question, ask
 from comms.agreement.store import can_be_monitored
 from comms.job import state
+from comms.job.job import Attachment
 from comms.text import name_ranks
 
 _PATIENCE = 3.0  # seconds from a group's connecting to the last of its ranks signing in
 
 
-class _RollCall(state.Attachment):
+class _RollCall(Attachment):
     """Looks for ranks that have not signed in, while this rank waits and until all have."""
 
     _complete = False

@@ -11,13 +11,13 @@ from pathlib import Path
 import torch.distributed as dist
 
 from comms import compat
-from comms.job import state
+from comms.job.job import Attachment, Job
 
 
-class RunName(state.Attachment):
+class RunName(Attachment):
     """The run's name. All ranks take the proposal of the first rank that needs it."""
 
-    def __init__(self, job: state.Job) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
         name = proposal()
         if job.monitor:

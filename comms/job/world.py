@@ -16,6 +16,7 @@ from comms import compat
 from comms.agreement.store import can_be_monitored
 from comms.errors import PeerError
 from comms.job import devices, exit_code, rendezvous, state
+from comms.job.job import is_failure
 from comms.job.launcher import local_rank_in, read_placement
 from comms.text import log
 from comms.transport import custom_all_reduce
@@ -70,7 +71,7 @@ class World:
         end = dist.destroy_process_group
         if ours and self.device.type != "cpu":
             # Destroying a group of GPUs waits for its other ranks, and they may never come.
-            if state.is_failure(error := cause or sys.exception()):
+            if is_failure(error := cause or sys.exception()):
                 log.error("disthooks: rank %d aborts its groups after %r", self.rank, error)
                 failed = True
             end = compat.abort_group if failed else end

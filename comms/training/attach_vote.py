@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from comms.agreement.question import Question
 from comms.job import state
+from comms.job.job import ledger_name
 from comms.polling import spacing, wait_briefly
 from comms.text import warn_once
 
@@ -34,7 +35,7 @@ class AttachVote:
         self._passed, self._pause = attached, spacing(job.size)
         if not job.monitor:
             return
-        root, topic = job.monitor.store.root, f"attach/{state.ledger_name(group)}/{model}"
+        root, topic = job.monitor.store.root, f"attach/{ledger_name(group)}/{model}"
         with contextlib.suppress(RuntimeError, OSError):
             attempt = root.add(f"{topic}/rank {job.rank}", 1)  # A restarted job finds its old keys.
             question = Question(root, f"{topic}/{attempt}", dist.get_process_group_ranks(group))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from comms import compat
 from comms.dispatch.eager import CallOptions, call_for
 from comms.job import state
+from comms.job.job import Table
 from comms.shapes import as_bytes
 from comms.watch.source import Source
 
@@ -121,7 +122,7 @@ def buffers_of(
     return Buffers(model, ignored, group.group_name, f"the buffers{suffix}")
 
 
-class _Uncopied(state.Table[str, dict[Buffers, None]]):
+class _Uncopied(Table[str, dict[Buffers, None]]):
     """By group: the models whose buffers have changed since their last copy, in order of call."""
 
 

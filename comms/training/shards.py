@@ -17,7 +17,7 @@ from comms.dispatch.check import announce
 from comms.dispatch.communicator import communicator_for
 from comms.dispatch.eager import CallOptions, call_for
 from comms.dispatch.ops import library
-from comms.job.state import Table
+from comms.job.job import Table
 from comms.text import warn_once
 
 

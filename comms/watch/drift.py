@@ -18,6 +18,7 @@ from comms.agreement.plan import digest
 from comms.agreement.question import Question
 from comms.agreement.status import Status
 from comms.job import state
+from comms.job.job import Attachment, Job
 from comms.shapes import memory_order
 from comms.text import name_ranks, warn_of_failure
 from comms.watch.readback import Readback
@@ -103,10 +104,10 @@ def _sum_of_bits(weight: Tensor, start: int, stop: int) -> Tensor:
     return flat.resolve_conj().resolve_neg().contiguous().view(integers).sum(dtype=integers)
 
 
-class _Comparison(state.Attachment):
+class _Comparison(Attachment):
     """Compares sums with the neighbours'. On a difference, it asks the whole group for theirs."""
 
-    def __init__(self, job: state.Job) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._sums: dict[str, dict[str, int]] = {}  # by moment, oldest first
         self._latest: deque[tuple[str, int]] = deque(maxlen=_PUBLISHED)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from comms.agreement.status import Status
-from comms.job import state
+from comms.job.job import Attachment, Job
 from comms.text import name_ranks
 from comms.watch.late_ranks import Delay, RankWaits, Waits, late_ranks
 from comms.watch.steps import LEAST_DELAY, Interval, Steps
@@ -15,10 +15,10 @@ _LEAST_SHARE = 0.1  # of a step, for a delay to be worth a warning
 _NOTE = "waits"
 
 
-class Lateness(state.Attachment):
+class Lateness(Attachment):
     """Puts a summary of this rank's waits into its status, and compares it with its neighbours'."""
 
-    def __init__(self, job: state.Job) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._steps = job.attachment(Steps)
         self._summarized: Interval | None = None

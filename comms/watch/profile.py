@@ -13,7 +13,7 @@ from typing import Any
 
 from comms import compat
 from comms.agreement.plan import digest
-from comms.job import state
+from comms.job.job import Attachment, Job
 from comms.job.run_name import RunName, write_whole
 from comms.process import host_identity
 from comms.text import optional, warn_once
@@ -33,8 +33,8 @@ def is_wanted() -> bool:
     return bool(os.environ.get(VARIABLE))
 
 
-class Profile(state.Attachment):
-    def __init__(self, job: state.Job) -> None:
+class Profile(Attachment):
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._steps, self.errors = job.attachment(Steps), CodecErrors()
         run, number = job.attachment(RunName).name, next(_jobs)

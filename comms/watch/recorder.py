@@ -15,7 +15,7 @@ from torch import Tensor
 
 from comms.codecs import clock
 from comms.compat import autograd
-from comms.job import state
+from comms.job.job import Attachment, Job
 from comms.text import optional
 from comms.transport.backend import thread_traffic
 from comms.transport.base import Outcome, Transfer
@@ -32,7 +32,7 @@ class Recorder:
     """Records the collectives that the ranks of one group run in one order, on one device."""
 
     def __init__(
-        self, job: state.Job, group: dist.ProcessGroup, name: str, device: str, on_stream: bool
+        self, job: Job, group: dist.ProcessGroup, name: str, device: str, on_stream: bool
     ) -> None:
         """`on_stream` says that a wait holds up the device's stream, and not the host."""
         self.steps, self.numbers = job.attachment(Steps), itertools.count()
@@ -210,10 +210,10 @@ class StreamTimer(Timer):
         self._clock.when_passed(marks, read)
 
 
-class _EndOfBackward(state.Attachment):
+class _EndOfBackward(Attachment):
     """Gives the time of the callbacks that end a backward pass to the last future of that pass."""
 
-    def __init__(self, job: state.Job) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._latest: dict[int, tuple[Timer, Any]] = {}  # by backward pass
 

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from comms import compat
 from comms.compat import autograd
 from comms.job import state
+from comms.job.job import Attachment, Job
 
 LEAST_DELAY = 0.01  # seconds that are worth a warning
 _REMEMBERED_INTERVALS = 4096
@@ -53,14 +54,14 @@ class _Cycle:
         return True
 
 
-class Steps(state.Attachment):
+class Steps(Attachment):
     """A step ends when an optimizer steps. Without one, it ends when the collectives repeat.
 
     Identical layers repeat their collectives too, and so look like very short steps. Waits are
     therefore added up by `Interval`. Ranks count the same steps, but not quite the same intervals.
     """
 
-    def __init__(self, job: state.Job) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.number = 0
         self.interval = Interval(monotonic())

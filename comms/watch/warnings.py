@@ -10,15 +10,16 @@ import torch.distributed as dist
 from comms import text
 from comms.agreement.plan import digest
 from comms.job import state
+from comms.job.job import Attachment, Job
 
 # Many jobs show only rank 0's log. So other ranks leave it this long to give the same warning.
 _HEAD_START = 2.0
 
 
-class OncePerJob(state.Attachment, text.Warnings):
+class OncePerJob(Attachment, text.Warnings):
     """The first rank to claim a text in the store prints it."""
 
-    def __init__(self, job: state.Job) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._held: dict[str, float] = {}  # with the time at which each was given
         self._lock = threading.Lock()

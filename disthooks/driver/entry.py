@@ -13,6 +13,7 @@ from comms.agreement.plan import Pipeline
 from comms.agreement.proposal import PROGRAM
 from comms.dispatch.communicator import Communicator, communicator_for
 from comms.job import state
+from comms.job.job import Attachment
 from comms.text import warn
 from comms.training.replicas.in_graph import Averaging, CompiledGraph, Slot
 from comms.training.shards import Blocks
@@ -134,7 +135,7 @@ def _averaging(call: CompiledGraph, description: dict[str, Any]) -> CompiledGrap
     return Averaging(call, unrecorded, slots, description["gradient_forms"])
 
 
-class _FallBacks(state.Attachment):
+class _FallBacks(Attachment):
     _reported = False
 
     def report(self, where: str) -> None:

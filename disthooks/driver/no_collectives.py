@@ -2,7 +2,7 @@
 
 import time
 
-from comms.job.state import Attachment, Job
+from comms.job.job import Attachment, Job
 from comms.text import warn_once
 from comms.training.replicas.gradient import by_parameter
 from disthooks.compat import inductor, settings, wrappers

@@ -17,6 +17,7 @@ import torch
 from torch.fx import Graph, Node
 
 from comms.job import state
+from comms.job.job import Attachment, Job
 from comms.job.run_name import RunName, proposal, write_whole
 from comms.text import warn_once
 from disthooks import pipeline
@@ -218,10 +219,10 @@ def _run_folder(root: Path) -> Path:
     return job.attachment(_Run).folder(root) if job else root / "rank0" / proposal()
 
 
-class _Run(state.Attachment):
+class _Run(Attachment):
     """This rank's folders for the job, in which it keeps the count of its bytes up to date."""
 
-    def __init__(self, job: state.Job) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._written: dict[Path, str] = {}  # by folder
 

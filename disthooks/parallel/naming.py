@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from comms.job import state
+from comms.job.job import Attachment, Job
 
 
 class Listing(NamedTuple):
@@ -27,8 +28,8 @@ class Reached(NamedTuple):
     source: str  # Dynamo's expression for it, like `L['self']._parameters['weight']`
 
 
-class _ModelNumbers(state.Attachment):
-    def __init__(self, job: state.Job) -> None:
+class _ModelNumbers(Attachment):
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.counts: Counter[str] = Counter()  # by group
         self.numbers = weakref.WeakKeyDictionary[nn.Module, dict[str, int]]()

@@ -19,7 +19,9 @@ import comms
 import disthooks
 from comms import compat
 from comms.agreement import monitor, store
+from comms.job import job as job_module
 from comms.job import state
+from comms.job.job import Attachment
 from comms.polling import wait_briefly
 from comms.watch.lateness import Lateness
 from tests.helpers import all_reduce, cpu_only, free_port, messages_logged, on_ranks, outcomes
@@ -42,7 +44,7 @@ def sum_is_right(group=None, numel=4, dtype=torch.float32):
 
 
 def change_timeouts():
-    monitor.TICK, state._DIAGNOSIS_SECONDS = 0.1, 0.5
+    monitor.TICK, job_module._DIAGNOSIS_SECONDS = 0.1, 0.5
     groups = [None, dist.new_group(timeout=timedelta(minutes=30))]
     compat.set_timeout(dist.group.WORLD, 60)
     assert all(map(sum_is_right, groups))
@@ -240,7 +242,7 @@ def test_a_file_store_does_not_grow_and_still_gives_a_diagnosis(tmp_path):
 
 
 def attach_from_threads():
-    class Slow(state.Attachment):
+    class Slow(Attachment):
         def __init__(self, job):
             time.sleep(0.1)
 

@@ -31,6 +31,7 @@ from comms.dispatch.plain.work import CarriedWork, FutureQueue, StockWork
 from comms.dispatch.quick_path import MOST_KEPT, QuickPath, quick_path
 from comms.dispatch.worker import this_thread
 from comms.job import state
+from comms.job.job import GroupTable, Job
 from comms.watch.recorder import Timer
 from comms.watch.source import Source, caller
 from comms.watch.steps import Steps
@@ -42,10 +43,10 @@ _BETWEEN_TWO = ("send", "recv")
 _UNCHECKED = (*_BETWEEN_TWO, "monitored_barrier")
 
 
-class Kernel(state.GroupTable[tuple[str, bool], "GroupWatcher"]):
+class Kernel(GroupTable[tuple[str, bool], "GroupWatcher"]):
     """Has a watcher for each group's name and type of device. It lasts as long as the job."""
 
-    def __init__(self, job: state.Job) -> None:
+    def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.route: str | None = None  # of unnamed collectives. `run` sets it, on all ranks.
         self.has_seen_any, self._group_count = False, 0
@@ -82,7 +83,7 @@ class Kernel(state.GroupTable[tuple[str, bool], "GroupWatcher"]):
 class GroupWatcher:
     """Runs the plain calls of one group on one type of device."""
 
-    def __init__(self, job: state.Job, group: dist.ProcessGroup, example: torch.Tensor) -> None:
+    def __init__(self, job: Job, group: dist.ProcessGroup, example: torch.Tensor) -> None:
         device = example.device.type
         self.group, self.can_check = weakref.ref(group), job.can_check(group)
         self._rank, self._size = group.rank(), group.size()
