@@ -11,7 +11,7 @@ from comms.errors import PeerError, RankMismatchError
 from comms.job.world import World, init_comms
 from comms.training import shards  # noqa: F401
 from comms.training.ddp import ddp_hook
-from comms.watch import warnings  # noqa: F401
+from comms.watch import hangs, warnings  # noqa: F401
 
 __all__ = [
     "PeerError",

@@ -42,8 +42,8 @@ def optional(part: str) -> Iterator[None]:
         warn_of_failure(part, error)
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-2, 5`."""
+def name_ranks(ranks: Iterable[int], most_runs: int | None = None) -> str:
+    """`rank 3`, or `ranks 0-2, 5`. Those beyond `most_runs` of neighbours are only counted."""
     ordered = sorted(ranks)
     runs: list[list[int]] = []
     for rank in ordered:
@@ -51,7 +51,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs[-1][1] = rank
         else:
             runs.append([rank, rank])
-    spans = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
+    shown = runs[:most_runs]
+    spans = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in shown)
+    if more := len(ordered) - sum(high + 1 - low for low, high in shown):
+        spans += f" and {more:,} more"
     return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"
 
 
@@ -60,6 +63,9 @@ def by_rank(lines: dict[int, str]) -> str:
     alike: dict[str, list[int]] = {}
     for rank, line in sorted(lines.items()):
         alike.setdefault(line, []).append(rank)
-    rows = [(name_ranks(ranks), line) for line, ranks in alike.items()]
+    return rank_table([(name_ranks(ranks), line) for line, ranks in alike.items()])
+
+
+def rank_table(rows: list[tuple[str, str]]) -> str:
     width = max((len(who) for who, _ in rows), default=0)
     return "\n".join(f"  {who:<{width}}  {line}" for who, line in rows)

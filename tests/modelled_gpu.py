@@ -39,6 +39,7 @@ def install(backend):
 def _replace_streams(gpu):
     for name in ("Stream", "Event", "stream", "current_stream", "synchronize"):
         setattr(torch.cpu, name, getattr(gpu, name))
+    torch.cpu.default_stream = lambda: gpu.default_stream
     torch.Tensor.record_stream = lambda tensor, stream: gpu.record_stream(tensor, stream)
     resize = torch.UntypedStorage.resize_
 

@@ -1,12 +1,12 @@
 """Decides from all ranks' statuses whether a wait can still end, and who is at fault."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from comms.agreement.ledger import members_of
 from comms.agreement.mismatch import DUMP_HINT, SKIP_ADVICE
-from comms.agreement.status import Blocked, Status
+from comms.agreement.readings import Readings
+from comms.agreement.status import Blocked
+from comms.agreement.wait_text import show_stacks, show_waits
 from comms.errors import PeerError, RankMismatchError
 from comms.process import is_dead
 from comms.text import by_rank, name_ranks
@@ -21,6 +21,8 @@ class Verdict:
     ranks: list[int]  # the group that disagrees, or the peers at fault
     text: str
     only_for: str = ""  # the ledger that it ends, where the job's other groups may go on
+    stuck: list[int] = field(default_factory=list)  # the ranks whose waits can never end
+    shown: list[int] = field(default_factory=list)  # the ranks whose stacks belong in the text
 
     def error(self, rank: int) -> RuntimeError:
         if not self.mismatch:
@@ -44,30 +46,22 @@ def scope_of(ledger: str) -> str:
     return ledger if ledger.endswith("/plain/cpu") else ""
 
 
-def stuck_proposals(now: dict[int, Status], before: dict[int, Status]) -> set[str]:
+def stuck_proposals(readings: Readings) -> set[str]:
     """Proposals that cannot be answered, because the ranks that wait on them hold up the others."""
-    readings = _Readings(now, before)
-    return {readings.waits[rank].get("proposal", "") for rank in readings.cycle()} - {""}
+    return {readings.waits[rank].get("proposal", "") for rank in readings.deadlocked()} - {""}
 
 
-def diagnose(now: dict[int, Status], before: dict[int, Status]) -> Verdict | None:
-    """Compares two readings taken a second apart, since either alone may be out of date."""
-    readings = _Readings(now, before)
+def diagnose(readings: Readings) -> Verdict | None:
+    causes = _Causes(readings)
     waits = {(w["ledger"], w["position"], "broken" in w): r for r, w in readings.waits.items()}
-    for find in (
-        readings.dead,
-        readings.failed,
-        readings.skipped,
-        readings.uncompiled,
-        readings.gone,
-    ):
+    for find in (causes.dead, causes.failed, causes.skipped, causes.uncompiled, causes.gone):
         for rank in waits.values():
             if verdict := find(rank, readings.waits[rank]):
                 return verdict
-    if verdict := readings.deadlock():
+    if verdict := causes.deadlock():
         return verdict
     late = [wait for wait in readings.waits.values() if "overdue" in wait]
-    return readings.stalled(late[0]) if late else None
+    return causes.stalled(late[0]) if late else None
 
 
 def _ends_by_itself(circle: list[Blocked]) -> bool:
@@ -80,34 +74,27 @@ def _ends_by_itself(circle: list[Blocked]) -> bool:
     )
 
 
-class _Readings:
-    def __init__(self, now: dict[int, Status], before: dict[int, Status]) -> None:
-        self.now, self.before = now, before
-        self._found_behind: dict[object, list[int]] = {}
-        self.beating = {r for r in now if r in before and now[r]["beat"] != before[r]["beat"]}
-        self.seen_dead = {rank for status in now.values() for rank in status.get("dead", [])}
-        self.waits = {
-            rank: now[rank]["blocked"]
-            for rank in sorted(self.beating)
-            if "blocked" in now[rank]
-            and "blocked" in before[rank]
-            and now[rank]["reached"] == before[rank]["reached"]
-            and now[rank]["blocked"].get("proposal") == before[rank]["blocked"].get("proposal")
-        }
+class _Causes:
+    """Each method looks for one cause, and gives its verdict."""
+
+    def __init__(self, readings: Readings) -> None:
+        self._readings, self._now, self._waits = readings, readings.now, readings.waits
+        self._seen_dead = {rank for status in self._now.values() for rank in status.get("dead", [])}
+        self._is_any_broken = any("broken" in wait for wait in self._waits.values())
 
     def dead(self, waiter: int, wait: Blocked) -> Verdict | None:
-        silent = [r for r in self._members(wait) if r not in self.beating and not self._left(r)]
-        dead = [r for r in silent if r in self.seen_dead or is_dead(self.now[r]["process"])]
-        lost = any("broken" in other for other in self.waits.values())
-        if not dead and lost and not any(map(self._left, self._members(wait))):
+        readings, members = self._readings, self._members(wait)
+        silent = [r for r in members if r not in readings.beating and not readings.has_left(r)]
+        dead = [r for r in silent if r in self._seen_dead or is_dead(self._now[r]["process"])]
+        if not dead and self._is_any_broken and not any(map(readings.has_left, members)):
             dead = silent
         return self._blame(dead, "died", wait) if dead else None
 
     def failed(self, waiter: int, wait: Blocked) -> Verdict | None:
         # Ranks that all survive the same failure, as under suppress_errors, are still in step.
-        own = self.now[waiter].get("failed_passes", 0)
-        for rank in self._behind(wait):
-            status = self.now[rank]
+        own = self._now[waiter].get("failed_passes", 0)
+        for rank in self._behind(wait) if "stock" not in wait else ():
+            status = self._now[rank]
             if "failure" in status and status.get("failed_passes", 0) > own:
                 return self._blame([rank], f"failed: {status['failure']}", wait)
         return None
@@ -116,20 +103,24 @@ class _Readings:
         """A peer has started a collective that an exception made the waiter skip."""
         if "skipped" not in wait:
             return None
-        reached = {rank: self._reached(rank, wait["ledger"]) for rank in self._behind(wait)}
+        reached = {
+            r: self._now[r]["reached"].get(wait["ledger"], (0, "")) for r in self._behind(wait)
+        }
         rows = {rank: last for rank, (count, last) in reached.items() if count > wait["skipped"]}
         return self._disagreement(wait, rows, SKIP_ADVICE) if rows else None
 
     def uncompiled(self, waiter: int, wait: Blocked) -> Verdict | None:
         """A peer is inside a plain collective on this group, and the waiter never issued it."""
-        issued, unfinished = self.now[waiter].get("plain", {}).get(wait["group"], (0, None))
+        issued, unfinished = self._now[waiter].get("plain", {}).get(wait["group"], (0, None))
+        if unfinished or wait["position"] is None or "stock" in wait:
+            return None
         rows = {}
-        for rank in set(self._behind(wait)) & self.beating:
-            plain = self.now[rank].get("plain", {})
+        for rank in set(self._behind(wait)) & self._readings.beating:
+            plain = self._now[rank].get("plain", {})
             count, what = plain.get(wait["group"], (0, None))
-            if what and count > issued and plain == self.before[rank].get("plain"):
+            if what and count > issued and plain == self._readings.before[rank].get("plain"):
                 rows[rank] = what
-        if not rows or unfinished or wait["position"] is None:
+        if not rows:
             return None
         advice = (
             "Only one side runs hooked code here. Either that side has skipped a plain collective, "
@@ -139,13 +130,16 @@ class _Readings:
         return self._disagreement(wait, rows, advice)
 
     def gone(self, waiter: int, wait: Blocked) -> Verdict | None:
+        # A rank that has closed its job may go on with plain PyTorch. Gloo tells when it exits.
+        if wait.get("stock") == "host":
+            return None
         ranks = self._members(wait) if "broken" in wait else self._behind(wait)
         # One that failed may have started this collective, and not taken its later steps.
-        failed = [rank for rank in self._members(wait) if self.now[rank].get("left")]
-        gone = [rank for rank in ranks if self._left(rank)] or failed
+        failed = [rank for rank in self._members(wait) if self._now[rank].get("left")]
+        gone = [rank for rank in ranks if self._readings.has_left(rank)] or failed
         if not gone:
             return None
-        if reason := self.now[gone[0]]["left"]:
+        if reason := self._now[gone[0]]["left"]:
             return self._blame(gone, f"failed: {reason}", wait)
         if wait["may_be_skipped"]:
             rows = dict.fromkeys(gone, "finished without it")
@@ -154,82 +148,50 @@ class _Readings:
             verdict = self._blame(gone, "exited", wait)
         return replace(verdict, only_for=scope_of(wait["ledger"]))
 
-    def cycle(self) -> list[int]:
-        """Ranks that each wait for another of them."""
-        stuck = {
-            rank: set(self._behind(wait))
-            for rank, wait in self.waits.items()
-            if wait["position"] is not None and "other_threads" not in wait
-        }
-        while True:
-            awaited = set().union(*stuck.values())
-            cycle = {r: on for r, on in stuck.items() if r in awaited and on & stuck.keys()}
-            if cycle == stuck:
-                return list(stuck)
-            stuck = cycle
-
     def deadlock(self) -> Verdict | None:
-        stuck = self.cycle()
-        if not stuck or _ends_by_itself([self.waits[rank] for rank in stuck]):
+        readings = self._readings
+        stuck = readings.deadlocked()
+        if not stuck or _ends_by_itself(circle := [self._waits[rank] for rank in stuck]):
             return None
-        rows = {
-            r: f"{self.waits[r]['what']}, with {name_ranks(members_of(self.waits[r]['ledger']))}"
-            for r in stuck
-        }
         title = "ranks disagree on the order of their groups' collectives, and wait for each other"
+        lines = [title, show_waits(readings, stuck), *show_stacks(readings, stuck)]
+        if any("/plain/" not in wait["ledger"] for wait in circle):
+            lines.append(DUMP_HINT)
         # Whole groups, so that a rank's error does not depend on whether it is waiting yet.
-        members = {rank for r in stuck for rank in members_of(self.waits[r]["ledger"])}
-        return Verdict(True, sorted(members), f"{title}\n{by_rank(rows)}\n{DUMP_HINT}")
+        members = sorted({rank for wait in circle for rank in readings.members(wait)})
+        return Verdict(True, members, "\n".join(lines), stuck=stuck, shown=stuck)
 
     def stalled(self, wait: Blocked) -> Verdict:
-        members = members_of(wait["ledger"])
-        culprits = {r for r in members if r not in self.beating} | set(self._behind(wait))
-        for _ in members:  # A rank that is itself waiting passes the blame on.
-            further = {r for c in culprits & self.waits.keys() for r in self._behind(self.waits[c])}
-            if further <= culprits:
-                break
-            culprits |= further
-        idle = [rank for rank in members if rank not in self.waits]
-        ranks = sorted(culprits - self.waits.keys()) or self._behind(wait) or idle or members
+        readings = self._readings
+        members = readings.members(wait)
+        silent = [rank for rank in members if rank not in readings.beating]
+        _, absent = readings.follow(readings.behind(wait))
+        idle = [rank for rank in members if rank not in self._waits]
+        ranks = sorted({*silent, *absent}) or self._behind(wait) or idle or members
         what = f"stalled: no answer in {wait['timeout']:g} s"
-        if unheard := [rank for rank in ranks if rank not in self.now]:
+        if unheard := [rank for rank in ranks if rank not in self._now]:
             what += f". Hooks have never run on {name_ranks(unheard)}"
-        return replace(self._blame(ranks, what, wait), only_for=scope_of(wait["ledger"]))
+        verdict = self._blame(ranks, what, wait)
+        text = "\n".join([verdict.text, *show_stacks(readings, ranks)])
+        shown = [rank for rank in ranks if rank in readings.beating]
+        return Verdict(False, ranks, text, scope_of(wait["ledger"]), shown=shown)
 
     def _members(self, wait: Blocked) -> list[int]:
-        return [rank for rank in members_of(wait["ledger"]) if rank in self.now]
+        return [rank for rank in self._readings.members(wait) if rank in self._now]
 
     def _behind(self, wait: Blocked) -> list[int]:
-        """The ranks that have not reached the awaited collective. Most ranks await the same."""
-        key = (wait["ledger"], wait["position"], wait.get("proposal"))
-        if key not in self._found_behind:
-            self._found_behind[key] = self._find_behind(wait)
-        return self._found_behind[key]
+        return [rank for rank in self._readings.behind(wait) if rank in self._now]
 
-    def _find_behind(self, wait: Blocked) -> list[int]:
-        if (position := wait["position"]) is None:
-            return [rank for rank in self._members(wait) if rank not in self.waits]
-        behind = [r for r in self._members(wait) if self._reached(r, wait["ledger"])[0] <= position]
-        if proposal := wait.get("proposal"):
-            with_it = {r for r, other in self.waits.items() if other.get("proposal") == proposal}
-            return [rank for rank in behind if rank not in with_it]
-        return behind
+    def _waiting_on(self, wait: Blocked) -> list[int]:
+        return [rank for rank, each in self._waits.items() if each["ledger"] == wait["ledger"]]
 
-    def _reached(self, rank: int, ledger: str) -> tuple[int, str]:
-        return self.now[rank]["reached"].get(ledger, (0, "")) if rank in self.now else (0, "")
-
-    def _left(self, rank: int) -> bool:
-        return "left" in self.now[rank]
-
-    def _blame(self, ranks: Iterable[int], what: str, wait: Blocked) -> Verdict:
-        rows = {}
-        for rank in members_of(wait["ledger"]):
-            count, last = self._reached(rank, wait["ledger"])
-            rows[rank] = f"{last}" if count else "none"
-        text = f"{name_ranks(ranks)} {what}\nThe last collective that each rank reported:\n"
-        return Verdict(False, sorted(ranks), text + by_rank(rows))
+    def _blame(self, ranks: list[int], what: str, wait: Blocked) -> Verdict:
+        stuck = self._waiting_on(wait)
+        waiters, _ = self._readings.follow(stuck)
+        rows = show_waits(self._readings, waiters, [r for r in ranks if r not in waiters])
+        return Verdict(False, ranks, f"{name_ranks(ranks)} {what}\n{rows}", stuck=stuck)
 
     def _disagreement(self, wait: Blocked, rows: dict[int, str], advice: str) -> Verdict:
-        waiting = {r: w["what"] for r, w in self.waits.items() if w["ledger"] == wait["ledger"]}
+        waiting = {rank: self._waits[rank]["what"] for rank in self._waiting_on(wait)}
         text = f"ranks disagree on what comes next\n{by_rank(waiting | rows)}\n{advice}"
-        return Verdict(True, members_of(wait["ledger"]), text)
+        return Verdict(True, self._readings.members(wait), text)

@@ -44,7 +44,7 @@ class Ledger:
     The thread that runs the model appends; the monitor's thread reads.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, history: int = HISTORY) -> None:
         # The group's ranks, a slash, and its name. Each device's plain collectives have a ledger
         # apart, whose name goes on. They can come in the middle of a graph's plan.
         self.name, self.is_plain = name, "/plain/" in name
@@ -58,7 +58,7 @@ class Ledger:
         self.interrupted = False  # An exception ended a graph or a backward pass half-way.
         self.replayed = False  # A CUDA graph may start collectives without moving the cursor.
         self.forms = Forms()
-        self._history: deque[tuple[tuple[int, int], Plan, Sequence[int]]] = deque(maxlen=HISTORY)
+        self._history: deque[tuple[tuple[int, int], Plan, Sequence[int]]] = deque(maxlen=history)
         self._latest = (0, 0, [(1, 0)])  # the last plan's position, first hash and `folds`
 
     def announce(self, plan: Plan, sizes: Sequence[int]) -> bool:
@@ -128,6 +128,13 @@ class Ledger:
         self._history.append((head, single, ()))
         self.cursor = position + 1
         self.head = (position + 1, (hashed * BASE + single.first_value) % MODULUS)
+        return position
+
+    def count(self, single: Plan, numel: int) -> int:
+        """Numbers one call that is not checked, and so needs no hash. Returns its position."""
+        position = self.cursor
+        self._history.append(((position, 0), single, (numel,)))
+        self.cursor = position + 1
         return position
 
     def lines(self, first: int, stop: int) -> Iterator[Line]:

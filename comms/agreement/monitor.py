@@ -4,16 +4,19 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 
 from comms.agreement import mismatch
+from comms.agreement import status as statuses
+from comms.agreement.announcer import Announcer
 from comms.agreement.diagnosis import Verdict, diagnose, stuck_proposals
 from comms.agreement.forms import Negotiator, refuse
 from comms.agreement.ledger import Ledger, members_of
 from comms.agreement.neighbours import Audit, LocalProcesses
+from comms.agreement.readings import Readings
 from comms.agreement.reporter import Reporter
 from comms.agreement.status import Status
 from comms.agreement.store import JobStore
@@ -23,17 +26,19 @@ from comms.text import log, name_ranks, warn_once
 
 TICK = 0.5  # seconds between statuses
 _READINGS_APART = 2.2  # ticks, so that every live rank's status has changed
+_MOST_READINGS = 5  # of one inquiry, after its first
 _STORE_CLOSES = "rank 0 hosted it, and has finished"
 _WITHOUT_MONITORS = (
     "The job goes on. Ranks are still checked on Gloo with CPU tensors, but no longer on other "
-    "backends, and late ranks and drift are no longer looked for"
+    "backends. Late ranks and drift are no longer looked for, and a hang names no absent rank"
 )
 
 
 @dataclass
 class _Inquiry:
-    started: float
-    statuses: dict[int, Status] = field(default_factory=dict)
+    first: dict[int, Status]
+    read_at: float
+    readings_left: int = _MOST_READINGS
 
 
 class Monitor:
@@ -53,8 +58,13 @@ class Monitor:
         self.on_verdict: Callable[[Verdict], None] = lambda verdict: None
         self.on_tick: Callable[[], None] = lambda: None
         self.on_notified: Callable[[], None] = lambda: None
-        self.on_neighbours: Callable[[dict[int, Status]], None] = lambda statuses: None
-        self._notices = 0  # that this rank has read
+        self.on_neighbours: Callable[[dict[int, Status]], None] = lambda neighbours: None
+        # Gets readings that gave no verdict, and whether they are the inquiry's last. It returns
+        # True if it wants another, with stacks.
+        self.on_readings: Callable[[Readings, bool], bool] = lambda readings, is_last: False
+        self.announcer = Announcer(self.store, reporter.rank)
+        self.ticked = time.monotonic()  # It stands still while a request to the store hangs.
+        self._notices = 0  # verdicts for single groups that this rank has read
         self.has_stopped = False  # No vote, answer or diagnosis will come any more.
         self.on_rank_zero = on_rank_zero  # The store seems to live in that rank's process.
         self._reporter = reporter
@@ -66,6 +76,7 @@ class Monitor:
         self._stop_reason = ""  # why a peer has told all monitors to stop
         self._store_closes_by = 0.0
         self._asked = self._next_look = self._next_audit = self._last_inquiry = 0.0
+        self._stacks_wanted = 0.0
         self._suspected: tuple[str, str] | None = None
         self._inquiry: _Inquiry | None = None
         self._wake = threading.Event()
@@ -105,14 +116,6 @@ class Monitor:
         self._suspected = (name, evidence)
         self._wake.set()
 
-    def warn_on_rank_zero(self, text: str) -> None:
-        """Has rank 0 log the warning, since many jobs show no other rank's log."""
-        self._post({"warning": text})
-
-    def _post(self, notice: dict[str, Any]) -> None:
-        self.store.write(f"notice/{self.store.add('notices', 1)}", notice)
-        self.store.notify()
-
     def lose_store(self, cause: object) -> None:
         self.store.is_lost = self.has_stopped = True
         # A rank 0 that has finished takes its store along. That matters only if the job goes on.
@@ -134,6 +137,7 @@ class Monitor:
                 if time.monotonic() >= next_tick:
                     self.tick()
                     self.on_tick()
+                    self.announcer.tick(4 * TICK)
                     next_tick = time.monotonic() + TICK
                 self._wake.wait(max(next_tick - time.monotonic(), 0))
                 self._wake.clear()
@@ -150,6 +154,7 @@ class Monitor:
                 self._stop_all("a monitor has failed")
         finally:
             self.has_stopped = True
+            self.announcer.close()
 
     def _stop_all(self, reason: str) -> None:
         self.store.pin("stop", reason)
@@ -157,10 +162,13 @@ class Monitor:
 
     def poll(self) -> None:
         """Casts and counts votes, and looks for an alarm. A waiting rank needs these promptly."""
-        inquiries, notified, now = self.store.inquiries, self.store.was_notified(), time.monotonic()
+        inquiries, stack_requests = self.store.inquiries, self.store.stack_requests
+        notified, now = self.store.was_notified(), time.monotonic()
         self._next_look = now + min(spacing(self._size), (now - self._asked) / 2)
         if self.store.inquiries != inquiries:
             self._last_inquiry = now
+        if self.store.stack_requests != stack_requests:
+            self._stacks_wanted = now
         if notified:
             self._read_changes()
         if self.verdict:
@@ -190,16 +198,14 @@ class Monitor:
             self._store_closes_by = time.monotonic() + 1.2 * TICK
         while notice := self.store.read(f"notice/{self._notices + 1}"):
             self._notices += 1
-            if "verdict" in notice:
-                self.on_verdict(Verdict(**notice["verdict"]))
-            elif self._rank == 0:
-                log.warning("disthooks: %s", notice["warning"])
+            self.on_verdict(Verdict(**notice))
         self.on_notified()
 
     def tick(self) -> None:
-        now = time.monotonic()
-        in_question = now - self._last_inquiry < 2 * _READINGS_APART * TICK
-        status = self._reporter.status(in_question)
+        now = self.ticked = time.monotonic()
+        lately = now - 2 * _READINGS_APART * TICK
+        in_question = self._last_inquiry > lately
+        status = self._reporter.status(in_question, with_stack=self._stacks_wanted > lately)
         if "blocked" in status or in_question:
             status["dead"] = self.same_host.dead()
         self.store.publish(self._rank, status)
@@ -214,25 +220,42 @@ class Monitor:
         self._investigate(status)
 
     def _investigate(self, status: Status) -> None:
-        """Diagnoses a wait, from two readings of all statuses. One rank a second may begin that."""
-        now = time.monotonic()
+        """Diagnoses a wait, from readings of all statuses. One rank a second may begin that."""
+        now, inquiry = time.monotonic(), self._inquiry
         if "blocked" not in status:
             self._inquiry = None
-        elif self._inquiry is None:
-            if now - self._last_inquiry >= 2 * TICK and self.store.begin_inquiry():
-                self._inquiry, self._last_inquiry = _Inquiry(now, self._all_statuses()), now
-        elif now - self._inquiry.started >= _READINGS_APART * TICK:
-            before, self._inquiry = self._inquiry.statuses, None
-            statuses = self._all_statuses()
-            if stuck := stuck_proposals(statuses, before):
-                for proposal in stuck:
-                    refuse(self.store, proposal)
-            elif (verdict := diagnose(statuses, before)) and verdict.only_for:
-                self._post({"verdict": verdict.to_json()})
-            elif verdict:
-                self.store.swap("alarm", None, {"verdict": verdict.to_json()})
-                self.store.notify()
-                self._handle_alarm()
+        elif inquiry is None:
+            # Only a rank that has waited for long reports that, so it goes first.
+            is_long = any(wait["seconds"] >= statuses.LONG_WAIT for wait in status["blocked"])
+            if now - self._last_inquiry >= (2 - is_long) * TICK and self.store.begin_inquiry():
+                self._inquiry, self._last_inquiry = _Inquiry(self._all_statuses(), now), now
+        elif now - inquiry.read_at >= _READINGS_APART * TICK:
+            inquiry.read_at, inquiry.readings_left = now, inquiry.readings_left - 1
+            readings = Readings(self._all_statuses(), inquiry.first)
+            if self._judge(readings, inquiry) and inquiry.readings_left:
+                self.store.ask_for_stacks()
+            else:
+                self._inquiry = None
+
+    def _judge(self, readings: Readings, inquiry: _Inquiry) -> bool:
+        """Acts on what the readings show. True if that must wait for a reading with stacks."""
+        if stuck := stuck_proposals(readings):
+            for proposal in stuck:
+                refuse(self.store, proposal)
+            return False
+        if not (verdict := diagnose(readings)):
+            return self.on_readings(readings, not inquiry.readings_left)
+        has_asked = inquiry.readings_left < _MOST_READINGS - 1
+        if not (has_asked or all("stack" in readings.now[rank] for rank in verdict.shown)):
+            return True
+        if verdict.only_for:
+            self.store.write(f"notice/{self.store.add('notices', 1)}", verdict.to_json())
+            self.store.notify()
+        else:
+            self.store.swap("alarm", None, {"verdict": verdict.to_json()})
+            self.store.notify()
+            self._handle_alarm()
+        return False
 
     def _all_statuses(self) -> dict[int, Status]:
         return self.store.statuses(range(self._size))
@@ -277,6 +300,7 @@ class Monitor:
         self.poll()
         self.tick()
         self.poll()
+        self.announcer.tick(0)
         self.store.add("closed", 1)
         # PyTorch prints a stack trace on each rank that asks a store which has gone.
         if self.on_rank_zero and self._rank == 0:

@@ -3,35 +3,22 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from comms import compat
+from comms.agreement.device_waits import DeviceWaits, Standstill
 from comms.agreement.ledger import Ledger
 from comms.agreement.mismatch import title_of
 from comms.agreement.plan import ABANDONED, Entry
+from comms.agreement.stacks import Stacks
 from comms.agreement.status import Blocked, Status
+from comms.agreement.wait import StockWait, Wait
 from comms.compat import c10d
 from comms.process import process_identity
 
 _WORTH_REPORTING = 0.25  # seconds; shorter waits are ordinary skew between ranks
-
-
-@dataclass
-class Wait:
-    """A wait for other ranks that is in progress."""
-
-    ledger: Ledger
-    group: str
-    position: int | None
-    timeout: float
-    proposal: str = ""
-    since: float = field(default_factory=time.monotonic)
-    overdue: bool = False
-    broken: str = ""
-    # Set on a thread of our own, in place of a deadline and a report. It raises to end the wait.
-    in_background: Callable[[], None] | None = None
+_STOCK_WORTH_REPORTING = 1.0  # seconds. A pipeline's ranks wait for each other all the time.
 
 
 @dataclass(slots=True)
@@ -54,8 +41,8 @@ def _may_be_skipped(entry: Entry, ledger: Ledger) -> bool:
     return not entry.origins or (ledger.is_plain and not entry.notes)
 
 
-def _age(item: tuple[threading.Thread, Wait]) -> float:
-    return item[1].since
+def _is_beside_the_steps(thread: threading.Thread) -> bool:
+    return thread is not threading.main_thread() and not compat.is_native(thread)
 
 
 class Reporter:
@@ -64,8 +51,14 @@ class Reporter:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.ledgers: dict[str, Ledger] = {}
+        self.unchecked: dict[str, Ledger] = {}  # These only count calls, and are not compared.
         self.group_names: dict[str, str] = {}  # from the mesh's names to PyTorch's
         self.waits: dict[threading.Thread, Wait] = {}
+        # A wait is in here for as long as the code that waits keeps it.
+        self.stock_waits = weakref.WeakValueDictionary[threading.Thread, StockWait]()
+        self.device_waits: dict[str, DeviceWaits] = {}  # by type of device
+        self.stacks = Stacks()
+        self._counts, self._moved = 0, time.monotonic()  # calls started, and when that last grew
         self._have_waited: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.left: str | None = None
         self.notes: dict[str, Any] = {}
@@ -86,6 +79,13 @@ class Reporter:
     def end(self) -> None:
         self.waits.pop(threading.current_thread(), None)
 
+    def begin_stock(self, wait: StockWait) -> None:
+        self.stock_waits[thread := threading.current_thread()] = wait
+        self._have_waited.add(thread)
+
+    def end_stock(self) -> None:
+        self.stock_waits.pop(threading.current_thread(), None)
+
     def pass_failed(self, message: str) -> None:
         self._failed_passes += 1
         self._failure = (message, self.heads())
@@ -93,7 +93,7 @@ class Reporter:
     def compiling_again(self) -> None:
         self._failure = None
 
-    def status(self, in_question: bool = False) -> Status:
+    def status(self, in_question: bool = False, with_stack: bool = False) -> Status:
         """`in_question` says that another rank is blocked, and is looking for the cause."""
         self.ticks += 1
         status: Status = {
@@ -103,11 +103,22 @@ class Reporter:
             "reached": {n: self._reached(ledger) for n, ledger in list(self.ledgers.items())},
             "failed_passes": self._failed_passes,
         }
-        if blocked := self._blocked():
+        unchecked = {name: ledger.cursor for name, ledger in self.unchecked.copy().items()}
+        counts = sum(unchecked.values()) + sum(count for count, _ in status["reached"].values())
+        if counts != self._counts:
+            self._counts, self._moved = counts, time.monotonic()
+        standstills = self.standstills()
+        if blocked := self.blocked(standstills):
             status["blocked"] = blocked
         if in_question or blocked:
             plain = self.plain.copy().items()
             status["plain"] = {name: (each.issued, each.describe()) for name, each in plain}
+            status["unchecked"] = unchecked
+            status["arrived"] = {n: at for each in standstills for n, at in each.arrived.items()}
+            self.stacks.sample()
+            status["compiling"] = self.stacks.has_compiled()
+            if with_stack:
+                status["stack"] = self.stacks.latest()
         if self.notes:
             status["notes"] = self.notes.copy()
         if self.left is not None:
@@ -129,35 +140,80 @@ class Reporter:
             return "an unchecked collective" if position is None else f"collective {position}"
         entry = line.entry
         group = title_of(entry.group, self.titles())
-        words = [f"collective {position} of group {group}: {entry.describe()}"]
+        noun = "message" if entry.kind in ("send", "recv") else "collective"
+        words = [f"{noun} {position} of group {group}: {entry.describe()}"]
         words += [f"of {', '.join(entry.names[:6])}"] if entry.names else []
         words += [entry.source] if entry.source else []
         words += [f"changed by pass {name!r}" for name in entry.changed_by[:1]]
         return "  ".join(words)
 
-    def _blocked(self) -> Blocked | None:
-        thread, wait = min(self.waits.copy().items(), key=_age, default=(None, None))
-        if not (thread and wait) or time.monotonic() - wait.since < _WORTH_REPORTING:
-            return None
+    def standstills(self) -> list[Standstill]:
+        return [each.standstill() for each in self.device_waits.copy().values()]
+
+    def blocked(self, standstills: list[Standstill]) -> list[Blocked]:
+        """All of this rank's waits that have lasted, the likeliest to hold up its steps first."""
+        now, waits = time.monotonic(), self.waits.copy().items()
+        found = [
+            self._own_wait(thread, wait)
+            for thread, wait in sorted(waits, key=lambda item: item[1].since)
+            if now - wait.since >= _WORTH_REPORTING
+        ]
+        found.sort(
+            key=lambda each: ("overdue" not in each and "broken" not in each, -each["seconds"])
+        )
+        main = threading.main_thread()
+        found += [self._stock_wait(main, w, "device") for s in standstills for w in s.awaited]
+        for wait in (wait for each in standstills for wait in each.started):
+            found.append(self._stock_wait(main, wait, "device"))
+            found[-1]["only_started"] = True
+        for thread, wait in self.stock_waits.copy().items():
+            if now - wait.since >= _STOCK_WORTH_REPORTING:
+                found.append(self._stock_wait(thread, wait, "host"))
+        return found
+
+    def _any_wait(
+        self, thread: threading.Thread, wait: Wait | StockWait, timeout: float
+    ) -> Blocked:
+        # A thread that waits while the steps go on, as to save a checkpoint, holds nothing up.
+        since = max(wait.since, self._moved) if _is_beside_the_steps(thread) else wait.since
         line = None if wait.position is None else wait.ledger.line(wait.position)
+        is_checked = wait.ledger.name in self.ledgers
         blocked: Blocked = {
             "ledger": wait.ledger.name,
             "group": wait.group,
             "position": wait.position,
             "what": self.describe(wait.ledger, wait.position),
-            "timeout": wait.timeout,
-            "may_be_skipped": bool(line and _may_be_skipped(line.entry, wait.ledger)),
+            "timeout": timeout,
+            "since": wait.since,
+            "seconds": round(time.monotonic() - since, 2),
+            "may_be_skipped": bool(
+                is_checked and line and _may_be_skipped(line.entry, wait.ledger)
+            ),
         }
-        if wait.proposal:
-            blocked["proposal"] = wait.proposal
         if line and line.entry.kind == ABANDONED:
             blocked["skipped"] = line.entry.numel or 0
         if self._has_other_threads(thread):
             blocked["other_threads"] = True
+        return blocked
+
+    def _own_wait(self, thread: threading.Thread, wait: Wait) -> Blocked:
+        blocked = self._any_wait(thread, wait, wait.timeout)
+        if wait.proposal:
+            blocked["proposal"] = wait.proposal
         if wait.overdue:
             blocked["overdue"] = True
         if wait.broken:
             blocked["broken"] = wait.broken
+        return blocked
+
+    def _stock_wait(self, thread: threading.Thread, wait: StockWait, on: str) -> Blocked:
+        groups = [group for group, name in compat.groups().copy().items() if name == wait.group]
+        blocked = self._any_wait(thread, wait, next(map(compat.timeout_of, groups), None) or 600.0)
+        blocked["stock"] = on
+        if not wait.is_certain:
+            blocked["uncertain"] = True
+        if wait.ledger.replayed or not wait.counts_match:
+            blocked["position"] = None
         return blocked
 
     def _has_other_threads(self, waiting: threading.Thread) -> bool:

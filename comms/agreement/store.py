@@ -16,7 +16,9 @@ from comms.agreement.question import Question, ask, parse, peek
 
 PATIENCE = 30.0  # seconds for which a store that fails is tried again
 _METHODS = ("add", "append", "check", "compare_set", "delete_key", "multi_get", "set")
-_INQUIRY = 1 << 32  # One counter has the inquiries in its high bits, and the notifications below.
+# From its high bits down, one counter has the inquiries, the requests for stacks and the
+# notifications. Readers only look for a change, so a carry into the next part does no harm.
+_INQUIRY, _STACKS = 1 << 32, 1 << 24
 
 
 class JobStore:
@@ -48,6 +50,7 @@ class JobStore:
         self.shared = SimpleNamespace(**{m: functools.partial(self._call, m) for m in _METHODS})
         self.epoch = self.root.add("epoch", 1)
         self.inquiries = 0  # readings of all statuses, as of the last `was_notified`
+        self.stack_requests = 0  # likewise
         self._notifications = -1
         self._pinned: dict[str, Any] = {}
         self._published: set[int] = set()  # ranks that are known to have a status
@@ -69,12 +72,17 @@ class JobStore:
     def was_notified(self) -> bool:
         """Whether any rank has called `notify` since the last call of this method."""
         before = self._notifications
-        self.inquiries, self._notifications = divmod(self.shared.add("notifications", 0), _INQUIRY)
+        self.inquiries, rest = divmod(self.shared.add("notifications", 0), _INQUIRY)
+        self.stack_requests, self._notifications = divmod(rest, _STACKS)
         return self._notifications != before
 
     def begin_inquiry(self) -> bool:
         """Claims the next reading of all statuses. False if another rank has claimed it."""
         return bool(self.shared.add("notifications", _INQUIRY) // _INQUIRY == self.inquiries + 1)
+
+    def ask_for_stacks(self) -> None:
+        """Has all ranks put their stacks into their next statuses. That costs them no request."""
+        self.shared.add("notifications", _INQUIRY + _STACKS)
 
     def follow(self) -> bool:
         """Moves to the latest epoch. True if that is a new one, where all counters start at 0."""

@@ -1,5 +1,6 @@
 """The uses that `comms` makes of PyTorch's private interfaces. Two topics have files apart."""
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -20,6 +21,8 @@ OWN_GROUP = "disthooks:"  # begins the name of each backend from `backend_beside
 # from 2.15. In 2.16 the first is only another name for the second.
 _NCCL_NAMES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
 _NCCL = tuple(getattr(_native, name) for name in _NCCL_NAMES if hasattr(_native, name))
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_UNUSED_TAG = 2**31 - 7
 
 profiler: Any = _profiler  # its `_is_profiler_enabled` is read on the hot path
 profiled: Any = torch._C._profiler._RecordFunctionFast  # shows as an op, with its inputs' shapes
@@ -204,13 +207,23 @@ def _is_overridden(backend: Any) -> bool:
     return isinstance(backend, dist.ProcessGroup) and backend.__class__ is not dist.ProcessGroup
 
 
-def gloo_counters() -> dict[str, int]:
-    """How many collectives each of PyTorch's Gloo groups has issued."""
+def collectives_issued() -> dict[tuple[dist.ProcessGroup, str], int]:
+    """How many collectives PyTorch's Gloo and NCCL groups have issued, by type of device."""
     return {
-        name: backend._get_sequence_number_for_group()
-        for group, name in groups().copy().items()
-        if type(backend := backend_of(group, "cpu")) is _native.ProcessGroupGloo
+        (group, device): backend._get_sequence_number_for_group()
+        for group in groups().copy()
+        for device in ("cpu", "cuda")
+        if type(backend := backend_of(group, device)) is _native.ProcessGroupGloo
+        or type(backend).__name__ == _NCCL_NAMES[0]
     }
+
+
+def break_gloo(group: dist.ProcessGroup) -> None:
+    """Makes all waits on the group fail. Gloo has no abort, but a timeout closes all its links."""
+    if type(backend := backend_of(group, "cpu")) is _native.ProcessGroupGloo:
+        peer, nothing = (group.rank() + 1) % group.size(), torch.empty(1, device="cpu")
+        with contextlib.suppress(RuntimeError):
+            backend.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def is_native(thread: threading.Thread) -> bool:
@@ -227,6 +240,20 @@ def seconds_compiling() -> float:
 def is_recording(device_type: str) -> bool:
     """Whether the current stream's work goes into a CUDA graph."""
     return device_type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def allow_event_queries(device_type: str, stream: Any) -> None:
+    """Lets this thread query the stream's events, as PyTorch does for NCCL's watchdog.
+
+    Otherwise a query would make a context on GPU 0, and spoil another thread's CUDA graph.
+    """
+    if device_type == "cuda":
+        torch.cuda.set_device(stream.device)
+        if torch.version.hip:
+            exchange = ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode
+        else:
+            exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+        exchange(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
 
 
 def may_replay_cuda_graphs() -> bool:
@@ -259,6 +286,10 @@ def copy_each(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -
     pairs = [(t, v) for t, v in zip(targets, values, strict=True) if t.data_ptr() != v.data_ptr()]
     if pairs:
         torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])
+
+
+def norm_each(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
+    return list(torch._foreach_norm(list(tensors), 2, dtype=dtype))
 
 
 def version_of(tensor: torch.Tensor | None) -> object:

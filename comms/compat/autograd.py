@@ -1,6 +1,8 @@
 """The private interfaces of autograd: the running backward pass, and the hooks of parameters."""
 
+import functools
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -144,3 +146,27 @@ def is_transformed() -> bool:
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Stops the device's stream at this point if `condition` is false. The host does not wait."""
     torch._assert_async(condition, message)
+
+
+_grad_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def has_grad_scaler() -> bool:
+    """Whether a `GradScaler` that still exists has scaled a loss."""
+    return bool(_grad_scalers)
+
+
+def _note_grad_scalers() -> None:
+    """An enabled scaler calls this method of its own once, at its first loss."""
+    kind: Any = torch.amp.GradScaler
+    initialize = kind._lazy_init_scale_growth_tracker
+
+    @functools.wraps(initialize)
+    def note_and_initialize(scaler: Any, *args: Any, **named: Any) -> None:
+        _grad_scalers.add(scaler)
+        initialize(scaler, *args, **named)
+
+    kind._lazy_init_scale_growth_tracker = note_and_initialize
+
+
+_note_grad_scalers()

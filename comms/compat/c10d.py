@@ -108,6 +108,13 @@ def reduce_op_name(boxed: Any) -> str:
     return _REDUCE_OPS[boxed._get_method("op")()]
 
 
+def sender_of(work: dist.Work) -> int | None:
+    """Of a finished receive from any rank, as a rank of the group. None if the work has failed."""
+    with contextlib.suppress(RuntimeError):
+        return sender if (sender := work._source_rank()) >= 0 else None
+    return None
+
+
 # C++ passes only `wait` and `get_future` on to a `Work` that is written in Python.
 _PYTHON_METHODS = (
     *("is_completed", "is_success", "exception", "result", "get_future_result", "synchronize"),

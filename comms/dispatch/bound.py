@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -61,6 +61,7 @@ class BoundSpec:
         recorder, site, nbytes = communicator.recorder, None, 0
         if recorder.profile:
             site, nbytes = self.site or self._site(inputs[0].dtype), sum(x.nbytes for x in inputs)
+            recorder.check_gradients(site, inputs)
         if not asynchronous and type(self.transports.get(inputs[0].dtype)) is SharedMemory:
             began = monotonic()  # It ends within its start, and so needs no timer.
             outcome = self._start(inputs, splits, donated, False, into, site)
@@ -117,12 +118,27 @@ class BoundSpec:
         donated = donated or spec.donated
         if spec.kind != "all_reduce":
             _require_fit(spec, inputs, splits)
+        if self.communicator.stock_waits:
+            return self._watched(lambda: self._send(inputs, splits, donated, tag, into, site))
         may_wait = not asynchronous and not self.communicator.last_deferred
         if may_wait or not self._must_defer(inputs, asynchronous):
             return self._send(inputs, splits, donated, tag, into, site)
         own = [x if donated >> index & 1 else x.clone() for index, x in enumerate(inputs)]
         send = functools.partial(self._send, own, splits, (1 << len(own)) - 1, tag, into, site)
         return Transfer(UNSTARTED, send, inputs[0].device)
+
+    def _watched(self, send: Callable[[], Outcome]) -> Outcome:
+        """On a backend like NCCL, whose waits are not ours."""
+        communicator = self.communicator
+        waits, communicator.call = communicator.stock_waits, None
+        if not (waits and communicator.recorder.steps.runs_on_this_thread()):
+            return send()
+        call = waits.call(communicator.ledger, communicator.position, self.spec.kind)
+        if isinstance(outcome := waits.start(call, send), list):
+            waits.has_waited(call)
+        else:
+            communicator.call = call
+        return outcome
 
     def _must_defer(self, inputs: list[Tensor], asynchronous: bool) -> bool:
         """Whether a collective has to start on another thread, since it would block this one.

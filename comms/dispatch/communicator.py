@@ -10,11 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from comms import compat
-from comms.agreement.reporter import Wait
+from comms.agreement.wait import StockWait, Wait
 from comms.background import BackgroundCall
 from comms.dispatch import streams
 from comms.dispatch.links import Links
 from comms.dispatch.step_guard import StepGuard
+from comms.dispatch.stock_waits import StockWaits, waits_on_stream
 from comms.dispatch.waiter import Waiter
 from comms.dispatch.worker import Worker, is_done
 from comms.job import state
@@ -31,13 +32,14 @@ _making = threading.RLock()
 class Pending:
     """A started collective."""
 
-    __slots__ = ("communicator", "outcome", "position", "stream", "timer")
+    __slots__ = ("call", "communicator", "outcome", "position", "stream", "timer")
 
     def __init__(
         self, communicator: "Communicator", outcome: Outcome, position: int | None
     ) -> None:
         self.communicator, self.outcome, self.position = communicator, outcome, position
         self.timer: Timer | None = None
+        self.call: StockWait | None = None  # where its waits are PyTorch's
         self.stream: Any = None  # on a GPU, the stream that started it
 
     def result(self) -> list[Tensor]:
@@ -88,6 +90,10 @@ class Communicator(Waiter):
         self.device_module: Any = torch.get_device_module(device) if on_gpu else None
         self.recorder = recorder_for(job, group, device, plain)
         self.timer: Timer | None = None  # of the collective being started
+        self.call: StockWait | None = None  # likewise
+        self.stock_waits: StockWaits | None = None
+        if self.checked and device and not self.links.gloo:
+            self.stock_waits = StockWaits(job, group, device)
 
     def finish_orphans(self) -> None:
         while self.orphans:
@@ -101,6 +107,7 @@ class Communicator(Waiter):
             is_deferred = outcome.work is UNSTARTED
             pending.outcome = self._defer(outcome) if is_deferred else self._go_on(outcome)
             pending.timer, self.timer = self.timer, None
+            pending.call, self.call = self.call, None
         if self.device_module:
             pending.stream = self.device_module.current_stream()
         return pending
@@ -161,10 +168,10 @@ class Communicator(Waiter):
             self.confirm(pending.position + 1)
         if self.links.gloo:
             self.await_work(transfer.work, pending.position)
-        elif isinstance(pending.timer, StreamTimer):
-            pending.timer.wait_for_link(transfer.work)
+        elif self.stock_waits and pending.call:
+            self.stock_waits.wait(pending.call, lambda: _wait_for_link(pending, transfer.work))
         else:
-            transfer.work.wait()
+            _wait_for_link(pending, transfer.work)
         try:
             pending.outcome = transfer.finish()
         except HeadersDiffer as error:
@@ -231,6 +238,13 @@ class Communicator(Waiter):
         self.links.close(in_flight=bool(self._in_flight))
 
 
+def _wait_for_link(pending: Pending, work: dist.Work) -> None:
+    if isinstance(pending.timer, StreamTimer):
+        pending.timer.wait_for_link(work)
+    else:
+        work.wait()
+
+
 def _has_ended(outcome: Outcome) -> bool:
     """For a collective whose steps are all on our threads, so that `finish` only reads."""
     while isinstance(outcome, Transfer) and outcome.work.is_completed():
@@ -245,9 +259,7 @@ class _Recorders(Table[str, Recorder]):
 def recorder_for(job: Job, group: dist.ProcessGroup, device: str, plain: bool) -> Recorder:
     ledger, known = job.ledger(group, device * plain), job.attachment(_Recorders).items
     if (name := ledger.name if plain else f"{ledger.name}/{device}") not in known:
-        on_stream = streams.has_streams(device) and not compat.is_gloo(group, device)
-        on_stream &= dist.get_backend(group) != "fake"
-        known[name] = Recorder(job, group, name, device, on_stream)
+        known[name] = Recorder(job, group, name, device, waits_on_stream(group, device))
     return known[name]
 
 

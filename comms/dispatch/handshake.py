@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from comms.agreement.plan import digest
 from comms.agreement.question import ask
-from comms.agreement.reporter import Wait
+from comms.agreement.wait import Wait
 from comms.dispatch.connecting import GatheringStore, PollingStore
 from comms.job.job import Job
 from comms.polling import spacing

@@ -13,7 +13,7 @@ from torch import Tensor
 from comms import compat
 from comms.agreement.mismatch import title_of
 from comms.agreement.plan import digest
-from comms.agreement.reporter import Wait
+from comms.agreement.wait import Wait
 from comms.compat.c10d import Unintercepted
 from comms.dispatch import handshake
 from comms.job.job import Job
@@ -279,6 +279,7 @@ class Links:
         else:  # NCCL's own threads use its store, so that is not one written in Python.
             store = dist.PrefixStore(f"disthooks/{name}", compat.default_store())
             made = make(store, self._owner.timeout)
+            self._owner.job.teardown.open_backends.append(made)
         if self.compares_tags:
             backend: Backend = Gloo(made, is_far, later)
         else:

@@ -113,7 +113,13 @@ class NamedBuffer:
         notes = (routing.model(),) if routing.model else ()
         source = caller()._replace(library=self._library)
         options = CallOptions(self.kind, route, routing.checked, source, notes, plain=True)
-        return call_for(value, op, group, share.codec, share.names, options)
+        call = call_for(value, op, group, share.codec, share.names, options)
+        if (site := call.bound.site) and self._has_whole_rows(value):
+            site.sizes = [self._sizes[place] for place in share.places]
+        return call
+
+    def _has_whole_rows(self, value: Tensor) -> bool:
+        return any(self._sizes) and value.numel() % sum(self._sizes) == 0
 
     def parts(
         self, op: str, output: Tensor, value: Tensor, group: dist.ProcessGroup | None

@@ -14,12 +14,16 @@ from comms import compat
 from comms.agreement.confirmation import Confirmation
 from comms.agreement.diagnosis import Verdict
 from comms.agreement.proposal import Proposal
-from comms.agreement.reporter import Wait
+from comms.agreement.wait import Wait
 from comms.dispatch.worker import this_thread
 from comms.job.job import Job
 from comms.transport.base import HeadersDiffer
 
 _LOST_PEER = re.compile("connect|closed|reset|broken pipe|read error|timed out", re.IGNORECASE)
+
+
+def has_lost_a_peer(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
 
 
 class Waiter:
@@ -126,9 +130,9 @@ class Waiter:
             self.job.await_verdict(wait)
             where = self.job.reporter.describe(self.ledger, wait.position)
             text = f"ranks disagree: {evidence}\nThis rank had come to {where}"
-            self.job.verdict = Verdict(True, self.ledger.members, text)
+            self.job.keep(Verdict(True, self.ledger.members, text))
             self.job.raise_verdict(self.ledger)
-        elif isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+        elif has_lost_a_peer(error):
             wait.broken = str(error)[:200]
             self.job.await_verdict(wait)
             self.job.lose_peer(wait, f"dropped the connection: {wait.broken}")

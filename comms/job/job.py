@@ -17,11 +17,13 @@ from comms import compat
 from comms.agreement.diagnosis import Verdict, scope_of
 from comms.agreement.ledger import Ledger, rank_set_of
 from comms.agreement.monitor import Monitor
-from comms.agreement.reporter import Reporter, Wait
+from comms.agreement.reporter import Reporter
 from comms.agreement.status import Status
+from comms.agreement.wait import Wait
 from comms.codecs import buffers
 from comms.errors import PeerError, RankMismatchError
 from comms.job import monitoring
+from comms.job.release import Release
 from comms.job.teardown import Teardown
 from comms.polling import pause
 from comms.process import is_dead
@@ -72,6 +74,9 @@ class Attachment:
 
     def hear(self) -> None:
         """Called on that thread after any rank has notified the others."""
+
+    def fail(self, verdict: Verdict) -> None:
+        """Called on any thread, once it is known why the job or one of its groups cannot go on."""
 
     def forget_destroyed_groups(self) -> None:
         """Called when the links of such a group are to be freed."""
@@ -131,12 +136,13 @@ class Job:
         self._silenced: set[Attachment] = set()  # Each has failed on the monitor's thread.
         self._unchecked: dict[str, Ledger] = {}  # which the monitor does not see
         self._raised = False
+        self._release: Release | None = None
         self._retired = Traffic(0, 0)
         self.monitor: Monitor | None = None
         if self.size > 1 and dist.get_backend(group) != "fake":
             self.monitor = monitoring.make_monitor(group, self.reporter)
         if self.monitor:
-            self.monitor.on_verdict = self._accept
+            self.monitor.on_verdict = self.accept
             self.monitor.on_tick = functools.partial(self._tell, "tick")
             self.monitor.on_notified = functools.partial(self._tell, "hear")
             self.monitor.on_neighbours = functools.partial(self._tell, "compare")
@@ -243,7 +249,7 @@ class Job:
         where = self.reporter.describe(wait.ledger, wait.position)
         text = f"{who} {what}\nThis rank was waiting for {where}"
         scope = scope_of(wait.ledger.name) if wait.overdue else ""
-        self._keep(verdict := Verdict(False, peers, text, scope))
+        self.keep(verdict := Verdict(False, peers, text, scope))
         raise verdict.error(self.rank)
 
     def lose_peer(self, wait: Wait, what: str, ranks: list[int] | None = None) -> NoReturn:
@@ -265,18 +271,22 @@ class Job:
                 self._silenced.add(attachment)
                 warn_of_failure("a part of watching the job", error)
 
-    def _accept(self, verdict: Verdict) -> None:
+    def accept(self, verdict: Verdict) -> None:
+        """Takes a verdict from another thread than the one that is to raise it."""
         is_unawaited = not (self.reporter.waits or verdict.only_for)
-        self._keep(verdict)
+        self.keep(verdict)
         if verdict.mismatch or is_unawaited:  # No step may come to raise it.
             log.error("disthooks: %s", verdict.text)
 
-    def _keep(self, verdict: Verdict) -> None:
+    def keep(self, verdict: Verdict) -> None:
+        self._tell("fail", verdict)
         if verdict.only_for:
             self.group_verdicts[verdict.only_for] = verdict
             self.reporter.ledgers.pop(verdict.only_for, None)  # Its ranks may differ from here on.
-        else:
-            self.verdict = verdict
+            return
+        self.verdict = verdict
+        if not self._release:
+            self._release = Release(verdict, self.reporter, self.teardown, lambda: self._raised)
 
     def close(
         self, cause: BaseException | None, ending: Sequence[dist.ProcessGroup] = ()
@@ -294,6 +304,8 @@ class Job:
         failed = bool(self.verdict) or is_failure(cause or sys.exception())
         if self.monitor:
             self.monitor.stop()
+        if self._release:
+            self._release.close()
         if sent := self.traffic().sent:
             log.info("this rank has sent %s bytes to other hosts", f"{sent:,}")
         for attachment in reversed(list(self._attachments.values())):

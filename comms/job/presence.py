@@ -36,7 +36,7 @@ class _RollCall(Attachment):
         absent = sorted({*missing} & {*wait.ledger.members})
         # A rank that was not launched with hooks may have installed them by itself.
         if absent := sorted(set(absent) - store.statuses(absent).keys()):
-            job.verdict = Verdict(
+            verdict = Verdict(
                 False,
                 absent,
                 f"{name_ranks(absent)} joined the job without hooks, while rank {job.rank} has "
@@ -44,6 +44,7 @@ class _RollCall(Attachment):
                 "hooked if it uses the same Python, and keeps PYTHONPATH and DISTHOOKS_RUN\n"
                 f"This rank was waiting for {job.reporter.describe(wait.ledger, wait.position)}",
             )
+            job.keep(verdict)
 
 
 def sign_in() -> None:

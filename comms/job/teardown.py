@@ -25,11 +25,13 @@ class Teardown:
 
     def __init__(self) -> None:
         self.is_stuck = False  # An abort has not returned, and another would not either.
+        self.open_backends: list[Any] = []  # of NCCL, that we made and are still using
         self._backends: list[Any] = []
         self._in_flight = False
 
     def add(self, backend: Any, in_flight: bool) -> None:
         """Takes over a backend from `compat.backend_beside`. Gloo's closes when it is dropped."""
+        self.open_backends = [each for each in self.open_backends if each is not backend]
         if compat.is_nccl_backend(backend):
             self._backends.append(backend)
             self._in_flight |= in_flight
@@ -56,6 +58,11 @@ class Teardown:
         else:
             for backend in ours:
                 backend.shutdown()
+
+    def abort_all(self, groups: Iterable[dist.ProcessGroup]) -> None:
+        """Frees a GPU that is stuck, while the job is still open. It does not wait."""
+        for backend in (*self.open_backends, *_nccl_backends(groups)):
+            _start_abort(backend)
 
     def _abort(self, first: list[Any], others: list[Any]) -> None:
         began, aborts = time.monotonic(), [*map(_start_abort, first)]

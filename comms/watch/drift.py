@@ -4,13 +4,14 @@ Every few backward passes, each rank adds up the bits of one part of its weights
 those sums through the store, so the job runs no collective for it and never waits.
 """
 
-import itertools
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from comms import compat
 from comms.agreement.ledger import members_of
@@ -20,16 +21,18 @@ from comms.agreement.status import Status
 from comms.job import state
 from comms.job.job import Attachment, Job
 from comms.shapes import memory_order
-from comms.text import name_ranks, warn_of_failure
+from comms.text import name_ranks, optional, warn_of_failure
+from comms.watch import profile
 from comms.watch.readback import Readback
 
 _PASSES_APART, _FEWEST_PARTS = 8, 8  # So a step reads a 64th of the weights at most.
 _PART_BYTES = 64 << 20
 _PUBLISHED, _REMEMBERED = 16, 2048  # parts
 _PATIENCE = 10  # ticks for all ranks to answer
+_MOST_REQUESTS = 16
+_LOCAL_PASSES = 16  # that are not compared, after a step on a rank's own gradients
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _NOTE = "weights"
-_models: dict[str, Iterator[int]] = defaultdict(itertools.count)  # by group
 
 Stretch = tuple[str, int, int]  # a parameter's name, and a range of its values
 
@@ -37,25 +40,49 @@ Stretch = tuple[str, int, int]  # a parameter's name, and a range of its values
 class WeightWatch:
     """Takes checksums of one model's weights on this rank."""
 
-    def __init__(self, group_name: str, parameters: Callable[[], Mapping[str, Tensor]]) -> None:
-        self._group_name, self._parameters = group_name, parameters
-        self._model, self._passes = next(_models[group_name]), 0
+    def __init__(
+        self,
+        group_name: str,
+        parameters: Callable[[], Mapping[str, Tensor]],
+        label: Callable[[], str],
+    ) -> None:
+        """`label` tells the model from others like it, alike on all ranks."""
+        self._group_name, self.parameters, self._label = group_name, parameters, label
+        self._passes = self._compares_from = 0
+        # By optimizer: the pass that its last step followed, or None if it has other parameters.
+        self._stepped = weakref.WeakKeyDictionary[torch.optim.Optimizer, int | None]()
         self._has_failed = False
         self._parts: list[list[Stretch]] = []  # still to come in this round of the model
         self._unread: deque[tuple[str, str, list[str], Readback]] = deque(maxlen=_PUBLISHED)
 
-    def backward_passed(self, compares: bool) -> None:
-        """Counts a backward pass that averages. Every few passes it takes sums, if `compares`."""
+    def backward_passed(self, compares: Callable[[], bool], calls: int = 0) -> None:
+        """Counts a backward pass that averages. Every few passes it takes sums, if it `compares`.
+
+        They are compared only between ranks that give the same number of `calls`.
+        """
         self._passes += 1
-        if self._passes % _PASSES_APART or self._has_failed:
+        if self._has_failed or (self._passes % _PASSES_APART and self._passes > 1):
             return
         try:
-            self._add_up_a_part(compares)
+            state.current().attachment(_Optimizers).watches.add(self)
+            if self._passes > 1:
+                self._add_up_a_part(self._passes >= self._compares_from and compares(), calls)
         except Exception as error:
             self._has_failed = True
             warn_of_failure("comparing a model's weights between ranks", error)
 
-    def _add_up_a_part(self, compares: bool) -> None:
+    def has_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        """A step that follows no averaging is meant to part the replicas, as in local SGD."""
+        if optimizer not in self._stepped:
+            theirs = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            is_ours = not theirs.isdisjoint(map(id, self.parameters().values()))
+            self._stepped[optimizer] = -1 if is_ours else None
+        if (last := self._stepped[optimizer]) is not None:
+            self._stepped[optimizer] = self._passes
+            if last == self._passes:
+                self._compares_from = self._passes + _LOCAL_PASSES
+
+    def _add_up_a_part(self, compares: bool, calls: int) -> None:
         job, group, weights = state.current(), compat.group_named(self._group_name), self._weights()
         if not (job.can_check(group) and weights):
             return
@@ -67,7 +94,7 @@ class WeightWatch:
         sums = torch.stack([_sum_of_bits(weights[name], *span) for name, *span in part])
         # Sums are compared only where ranks have run the same passes and collectives.
         ledger, names = job.ledger(group), [name for name, _, _ in part]
-        moment = f"{self._passes} {self._model} {ledger.cursor} {digest(part):x}"
+        moment = f"{self._passes} {digest(self._label(), ledger.cursor, calls, part):x}"
         self._unread.append((ledger.name, moment, names, Readback(sums)))
         while self._unread and (values := self._unread[0][3].tensor()) is not None:
             name, moment, names, _ = self._unread.popleft()
@@ -75,7 +102,7 @@ class WeightWatch:
             job.attachment(_Comparison).add(f"{name} {moment}", by_name)
 
     def _weights(self) -> dict[str, Tensor]:
-        local = {name: compat.local_part(each) for name, each in self._parameters().items()}
+        local = {name: compat.local_part(each) for name, each in self.parameters().items()}
         plain = {n: x for n, x in local.items() if type(x) in (Tensor, torch.nn.Parameter)}
         device = next((each.device for each in plain.values() if not each.is_meta), None)
         return {n: x for n, x in plain.items() if x.device == device and x.layout == torch.strided}
@@ -104,6 +131,22 @@ def _sum_of_bits(weight: Tensor, start: int, stop: int) -> Tensor:
     return flat.resolve_conj().resolve_neg().contiguous().view(integers).sum(dtype=integers)
 
 
+class _Optimizers(Attachment):
+    """Tells the models' watches of each optimizer's step."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.watches = weakref.WeakSet[WeightWatch]()
+        self.close = register_optimizer_step_post_hook(_after_step).remove  # type: ignore[method-assign]
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    if not torch.compiler.is_compiling() and (job := state.latest):
+        with optional("comparing a model's weights between ranks"):
+            for watch in list(job.attachment(_Optimizers).watches):
+                watch.has_stepped(optimizer)
+
+
 class _Comparison(Attachment):
     """Compares sums with the neighbours'. On a difference, it asks the whole group for theirs."""
 
@@ -111,7 +154,8 @@ class _Comparison(Attachment):
         super().__init__(job)
         self._sums: dict[str, dict[str, int]] = {}  # by moment, oldest first
         self._latest: deque[tuple[str, int]] = deque(maxlen=_PUBLISHED)
-        self._request: Any = None  # the moment whose sums are wanted, and the rank that asks
+        # The number of the latest request for all sums, their moment, and the rank that asks.
+        self._request: Any = None
         self._question: Question | None = None  # once this rank has answered
         self._ticks = 0
 
@@ -123,32 +167,38 @@ class _Comparison(Attachment):
         self.job.reporter.notes[_NOTE] = dict(self._latest)
 
     def compare(self, neighbours: Mapping[int, Status]) -> None:
+        """After a request that has settled nothing, a later difference makes another."""
         assert self.job.monitor
-        store = self.job.monitor.store
-        for status in neighbours.values():
-            for moment, theirs in status.get("notes", {}).get(_NOTE, {}).items():
-                mine = self._sums.get(moment)
-                if mine and not self._request and digest(mine) != theirs:
-                    self._request = store.swap("drift", None, [moment, self.job.rank])
-                    store.notify()
+        store, last = self.job.monitor.store, self._request
+        if last and (self._ticks <= 2 * _PATIENCE or last[0] >= _MOST_REQUESTS):
+            return
+        theirs = (each.get("notes", {}).get(_NOTE, {}).items() for each in neighbours.values())
+        for moment, checksum in (pair for pairs in theirs for pair in pairs):
+            if (mine := self._sums.get(moment)) and digest(mine) != checksum:
+                store.swap("drift", last, [last[0] + 1 if last else 1, moment, self.job.rank])
+                return store.notify()
 
     def hear(self) -> None:
         assert self.job.monitor
-        self._request = self._request or self.job.monitor.store.read("drift")
+        if (request := self.job.monitor.store.read("drift")) not in (None, self._request):
+            self._request, self._question, self._ticks = request, None, 0
 
     def tick(self) -> None:
-        if not self._request or self._ticks > _PATIENCE:
+        self._ticks += 1
+        if not self._request or self._ticks > _PATIENCE or not self._request[1]:
             return
         assert self.job.monitor
-        (moment, asker), monitor, rank = self._request, self.job.monitor, self.job.rank
-        self._ticks += 1
+        (number, moment, asker), monitor, rank = self._request, self.job.monitor, self.job.rank
         if not self._question and (mine := self._sums.get(moment)):
-            self._question = monitor.store.ask("drift", members_of(moment), rank, mine)
+            self._question = monitor.store.ask(f"drift/{number}", members_of(moment), rank, mine)
         question = self._question if asker == rank else None
-        if question and (self._ticks > _PATIENCE or question.is_answered()):
-            self._ticks = _PATIENCE + 1
-            if text := _explain(question.answers(), moment.split()[-4]):
-                monitor.warn_on_rank_zero(text)
+        if question and (self._ticks == _PATIENCE or question.is_answered()):
+            self._ticks = _PATIENCE
+            if text := _explain(question.answers(), moment.split()[-2]):
+                monitor.store.pin("drift", [_MOST_REQUESTS, "", rank])
+                monitor.store.notify()
+                profile.keep_finding(self.job, "drift", "drift", text)
+                monitor.announcer.say(text)
 
 
 def _explain(sums: Mapping[int, Mapping[str, int]], passes: str) -> str | None:

@@ -62,7 +62,7 @@ class Lateness(Attachment):
         late = _worth_a_warning(waits) if len(waits) > len(members) // 2 else {}
         if new := [rank for rank in late if store.add(f"late/{rank}", 1) == 1]:
             delay, step = max(late[rank].usual for rank in new), waits[new[0]].step
-            job.monitor.warn_on_rank_zero(
+            job.monitor.announcer.say(
                 f"{name_ranks(new)} {'are' if new[1:] else 'is'} steadily late: other ranks wait "
                 f"about {delay * 1e3:,.0f} ms in each step of {step * 1e3:,.0f} ms. Look "
                 "there for slow data loading, a larger batch, or a busy or throttled processor"

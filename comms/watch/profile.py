@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any
 
 from comms import compat
+from comms.agreement.diagnosis import Verdict
 from comms.agreement.plan import digest
 from comms.job.job import Attachment, Job
 from comms.job.run_name import RunName, write_whole
@@ -26,11 +27,18 @@ VARIABLE = "DISTHOOKS_PROFILE"
 _MOST_SITES = 2048
 _BATCH = 512  # Adding up many at a time keeps that code out of the model's way.
 _LONGEST_PERIOD = 32  # seconds between writes
+_MOST_FINDINGS, _LONGEST_FINDING = 32, 20_000  # characters
 _jobs = itertools.count(1)
 
 
 def is_wanted() -> bool:
     return bool(os.environ.get(VARIABLE))
+
+
+def keep_finding(job: Job, key: str, kind: str, text: str) -> None:
+    """Puts a message into the profile, if there is one, in place of any other with that key."""
+    if job.has_attachment(Profile):
+        job.attachment(Profile).keep(key, kind, text)
 
 
 class Profile(Attachment):
@@ -44,7 +52,8 @@ class Profile(Attachment):
         self._totals = Totals(monotonic(), compat.seconds_compiling())
         self._unadded: deque[Any] = deque()  # records, and the ends of steps
         self._lock = threading.RLock()
-        self._changed, self._closed = True, threading.Event()
+        self._findings: dict[str, dict[str, Any]] = {}
+        self._changed, self._is_closed, self._wake = True, False, threading.Event()
         self._steps.on_step = self._end_step
         self._writer = threading.Thread(
             target=self._keep_writing, name="disthooks-profile", daemon=True
@@ -59,6 +68,26 @@ class Profile(Attachment):
             if tuple(about.values()) not in self._sites and len(self._sites) >= _MOST_SITES:
                 about |= {"source": "other places", "names": ()}
             return self._sites.setdefault(tuple(about.values()), Site(len(self._sites), about))
+
+    def keep(self, key: str, kind: str, text: str) -> None:
+        """The writer's thread does the writing, since the file system may be what hangs."""
+        finding = {"key": key, "kind": kind, "time": time.time(), "text": text[:_LONGEST_FINDING]}
+        with self._lock:
+            self._findings.pop(key, None)
+            self._findings[key], self._changed = finding, True
+            if (
+                len(self._findings) > _MOST_FINDINGS
+            ):  # The oldest pause makes room, if there is one.
+                del self._findings[min(self._findings, key=self._is_no_pause)]
+        self._wake.set()
+        if self._is_closed:
+            self._write(finished=True)
+
+    def _is_no_pause(self, key: str) -> bool:
+        return bool(self._findings[key]["kind"] != "pause")
+
+    def fail(self, verdict: Verdict) -> None:
+        self.keep(f"failure {verdict.only_for}", "failure", verdict.text)
 
     def add(self, item: Record | tuple[int, int, float, float]) -> None:
         self._unadded.append(item)
@@ -81,14 +110,19 @@ class Profile(Attachment):
     def _keep_writing(self) -> None:
         """Where clocks agree, ranks write at one moment, and so hold each other up only once."""
         began, period = monotonic(), 1
-        while not self._closed.wait(period - time.time() % period):
+        while True:
+            self._wake.wait(period - time.time() % period)
+            self._wake.clear()
+            if self._is_closed:
+                return
             with optional("writing the profile"):
                 self._write(finished=False)
             if period < min((monotonic() - began) / 8, _LONGEST_PERIOD):
                 period *= 2
 
     def close(self) -> None:
-        self._closed.set()
+        self._is_closed = True
+        self._wake.set()
         self._writer.join(timeout=10)
         self._steps.on_step, self._changed = None, True
         self._write(finished=True)
@@ -107,6 +141,7 @@ class Profile(Attachment):
                 "finished": finished,
                 "sites": [site.to_json() for site in self._sites.values()],
                 "unseen": self._steps.unseen(),
+                "findings": list(self._findings.values()),
                 "errors": self.errors.to_json(),
                 **self._totals.to_json(),
             }

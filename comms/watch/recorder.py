@@ -15,17 +15,23 @@ from torch import Tensor
 
 from comms.codecs import clock
 from comms.compat import autograd
-from comms.job.job import Attachment, Job
+from comms.job.job import Attachment, Job, Table
 from comms.text import optional
 from comms.transport.backend import thread_traffic
 from comms.transport.base import Outcome, Transfer
 from comms.watch import codec_error, profile
 from comms.watch.device import DeviceClock
+from comms.watch.gradients import Gradients
 from comms.watch.lateness import Lateness
 from comms.watch.steps import Steps
 from comms.watch.totals import Record, Site
 
 T = TypeVar("T")
+_SUMS = ("sum", "avg", "premul_sum")
+
+
+class _DeviceClocks(Table[str, DeviceClock]):
+    """By type of device. All groups share one, so that their times are on one clock."""
 
 
 class Recorder:
@@ -36,10 +42,12 @@ class Recorder:
     ) -> None:
         """`on_stream` says that a wait holds up the device's stream, and not the host."""
         self.steps, self.numbers = job.attachment(Steps), itertools.count()
-        self.device_clock = DeviceClock(device) if on_stream else None
+        clocks = job.attachment(_DeviceClocks).items
+        self.device_clock = clocks.setdefault(device, DeviceClock(device)) if on_stream else None
         self.profile: profile.Profile | None = None
         if device and group.size() > 1 and profile.is_wanted():
             self.profile = job.attachment(profile.Profile)
+            self._gradients = job.attachment(Gradients)
         self._name, self._group_name = name, group.group_name
         self.ranks = name.partition("/")[0]  # Groups of the same ranks are judged together.
         job.attachment(Lateness)
@@ -69,9 +77,7 @@ class Recorder:
                 Record(site, number, step, nbytes, began, started, awaited, ended, codec, sent)
             )
 
-    def begin(
-        self, site: Site | None, nbytes: int, number: int | None = None, on_host: bool = False
-    ) -> "Timer | None":
+    def begin(self, site: Site | None, nbytes: int, number: int | None = None) -> "Timer | None":
         """For a call that is about to start. None if it is not to be timed.
 
         A send or a receive brings its own `number`, as only two ranks take part in it.
@@ -81,12 +87,17 @@ class Recorder:
         if not steps.runs_on_this_thread():
             return None
         steps.interval.calls[self.ranks] += is_collective
-        if on_host or not self.device_clock:
+        if not self.device_clock:
             return Timer(self, site, nbytes, number)
         if site or steps.may_time_devices:
             return StreamTimer(self, site, nbytes, number)
         steps.interval.has_untimed_waits = True
         return None
+
+    def check_gradients(self, site: Site | None, inputs: Sequence[Tensor]) -> None:
+        """For a call that is about to start. Any sum may hold gradients."""
+        if site and site.about["op"] in _SUMS:
+            self._gradients.check(site, self._group_name, inputs)
 
     def sample_codec_error(self, site: Site, inputs: Sequence[Tensor]) -> None:
         site.calls += 1
@@ -197,11 +208,11 @@ class StreamTimer(Timer):
         self._link_marks += before, self._clock.mark()
 
     def end(self) -> None:
-        def read(seconds: list[float]) -> None:
-            self.started, self.awaited, self.ended = (self.began + each for each in seconds[1:4])
+        def read(times: list[float]) -> None:
+            self.began, self.started, self.awaited, self.ended = times[:4]
             if self._site and self._site.codec:
-                on_link = sum(seconds[5::2]) - sum(seconds[4::2])
-                self.codec = max(seconds[1] + seconds[3] - seconds[2] - on_link, 0.0)
+                on_link = sum(times[5::2]) - sum(times[4::2])
+                self.codec = max(times[1] - times[0] + times[3] - times[2] - on_link, 0.0)
             Timer.end(self)
 
         marks = [*self._marks, *self._marks[-1:] * 2][:4] + self._link_marks

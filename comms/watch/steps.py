@@ -73,7 +73,7 @@ class Steps(Attachment):
         self._repeats, self._patience, self._has_communicated = 0, 1, False
         self._optimizers, self._collectives = _Cycle(), _Cycle()
         self._threads = {threading.main_thread().ident}
-        self._has_optimizer, self._last_seen = False, -math.inf
+        self.has_optimizer, self._last_seen = False, -math.inf
         self._lock = threading.RLock()  # Each group's collectives may have a thread of their own.
         self._hook = register_optimizer_step_post_hook(_after_optimizer_step)
 
@@ -86,7 +86,7 @@ class Steps(Attachment):
         now = monotonic()
         if threading.get_ident() in self._threads or autograd.is_in_backward():
             self._last_seen = now
-        elif self._has_optimizer or now < self._last_seen + _QUIET_SECONDS:
+        elif self.has_optimizer or now < self._last_seen + _QUIET_SECONDS:
             self.interval.has_other_threads = True
             return False
         return True
@@ -112,8 +112,10 @@ class Steps(Attachment):
         """An optimizer that follows no collective trains something of this rank's own."""
         with self._lock:
             self._threads.add(threading.get_ident())
-            self._has_optimizer = True
+            self.has_optimizer = True
             if self._has_communicated and self._optimizers.begins_with(id(optimizer)):
+                if not autograd.is_in_backward():
+                    self.job.reporter.stacks.thread = threading.get_ident()
                 self._repeats, self._patience = 0, _LEAST_PATIENCE + 4 * self._repeats
                 # The next multiple of 2**32. Ranks agree on it, whatever repeats they counted.
                 self._begin((self.number | 0xFFFFFFFF) + 1, 0.0)

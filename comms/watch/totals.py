@@ -3,7 +3,7 @@
 import heapq
 import operator
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,7 @@ class Site:
     transport: str = "PyTorch"  # unless we choose one
     codec: Codec | None = None
     has_untimed_waits: bool = False
+    sizes: Sequence[int] = ()  # of each named parameter in a row, where one flat buffer holds them
 
     def to_json(self) -> dict[str, Any]:
         how = {"transport": self.transport, "codec": self.codec and self.codec.name}

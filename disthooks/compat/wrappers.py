@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
@@ -16,6 +17,7 @@ from disthooks.compat import events
 from disthooks.compat.private import fsdp_collectives
 
 register_comm_hook = dist._register_comm_hook  # unlike DDP's method, it leaves nothing in a pickle
+PREFIXES = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")  # of wrapped modules' names
 CommHook = Callable[[dist.GradBucket], Any]
 Context = contextlib.AbstractContextManager[None]
 
@@ -90,6 +92,14 @@ class ShardSet:
         for info in (each._module_info for each in self.parameters):
             shared = zip(info.shared_modules, info.shared_param_names, strict=True)
             yield [(info.module, info.param_name), *shared]
+
+    def averages_replicas(self) -> bool:
+        """Whether the running backward pass gives all replicas the same gradients."""
+        group = self.stock
+        return bool(group.reduce_grads and group.all_reduce_grads and not group._all_reduce_hook)
+
+    def shards(self) -> list[Tensor]:
+        return [each.sharded_param for each in self.parameters]
 
     def shard_shapes(self) -> list[tuple[int, ...]]:
         return [tuple(each.padded_sharded_param_size) for each in self.parameters]

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -16,16 +15,14 @@ from torch.futures import Future
 from comms import compat
 from comms.compat import autograd
 from comms.dispatch.named import Encoding, NamedBuffer, Piece, Routing, naming
-from comms.text import warn_once
+from comms.text import optional, warn_once
 from comms.training.attach_vote import AttachVote
 from comms.training.ddp import Averager
-from comms.watch.drift import WeightWatch
 from disthooks.compat import wrappers
 from disthooks.compat.wrappers import ShardSet
-from disthooks.parallel import model_numbers
+from disthooks.parallel import model_numbers, replicas
 
 RoutingFor = Callable[[dist.ProcessGroup], Routing]
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 def attach(model: nn.Module, routing_for: RoutingFor, again: bool) -> list[str] | None:
@@ -88,7 +85,7 @@ def _parameter_names(module: nn.Module) -> dict[int, tuple[str, ...]]:
         named += [(f"{path}.{n}".lstrip("."), p) for n, p in owner.named_parameters(recurse=False)]
     names: dict[int, dict[str, None]] = defaultdict(dict)
     for name, parameter in named:
-        names[id(parameter)][_WRAPPERS.sub("", name)] = None
+        names[id(parameter)][wrappers.PREFIXES.sub("", name)] = None
     return {key: tuple(each) for key, each in names.items()}
 
 
@@ -96,18 +93,13 @@ class _Hook:
     """Our communication hook on one DDP model."""
 
     def __init__(self, ddp: Any, module: nn.Module, routing: Routing, vote: AttachVote) -> None:
-        self._vote, self._module = vote, weakref.ref(module)
+        self._vote = vote
         self._ddp, self._names = weakref.ref(ddp), _parameter_names(module)
-        self._watch = WeightWatch(ddp.process_group.group_name, self._replicated)
+        self._watch = replicas.watch_of_ddp(ddp, module)
         self.theirs: wrappers.CommHook | None = None
         self.reroute(routing)
         wrappers.on_comm_hook(_hand_over)
         wrappers.register_comm_hook(ddp.reducer, self, _Hook.average)  # last, as it can fail
-
-    def _replicated(self) -> dict[str, Tensor]:
-        ddp: Any = self._ddp()
-        named = (self._module() or ddp.module).named_parameters()
-        return {_WRAPPERS.sub("", n): p for n, p in named if n not in ddp.parameters_to_ignore}
 
     def reroute(self, routing: Routing) -> None:
         ddp = self._ddp
@@ -130,7 +122,9 @@ class _Hook:
         averager.group = group
         averager.counts_joined = wrappers.counts_joined_ranks(ddp)
         if bucket.index() == 0:  # Outside a backward pass, this rank has run out of data.
-            self._watch.backward_passed(averager.routing.checked and autograd.is_in_backward())
+            self._watch.backward_passed(
+                lambda: averager.routing.checked and autograd.is_in_backward()
+            )
         return averager.average(bucket)
 
 
@@ -167,6 +161,8 @@ def _attach_ddp(ddp: Any, module: nn.Module, routing_for: RoutingFor, again: boo
     except Exception as error:
         _warn_of_failure(title, error)
     attached = _hooks[ddp.reducer] is not None
+    with optional("watching a DDP model"):
+        replicas.follow_unhooked(ddp, module, routing.checked, not (attached or is_copy))
     if not (was_attached or (is_copy and attached)):  # Ranks cannot pair up their copies yet.
         vote.cast(group, label, attached)
     return said
@@ -213,7 +209,9 @@ class _Names:
         pieces: tuple[Piece, ...],
         routings: dict[dist.ProcessGroup, Routing],
         votes: Sequence[AttachVote],
+        watch: replicas.ShardWatch | None,
     ) -> None:
+        self._watch = watch
         self._shards, self._pieces, self._routings, self._votes = shards, pieces, routings, votes
         self._buffer = functools.lru_cache(16)(self._new_buffer)
 
@@ -222,6 +220,8 @@ class _Names:
 
     def reducing(self, have_gradients: Iterable[bool]) -> wrappers.Context:
         shards, pieces = self._shards, tuple(itertools.compress(self._pieces, have_gradients))
+        if self._watch:
+            self._watch.reducing(shards)
         calls = [("reduce_scatter", shards.shard_group), ("all_reduce", shards.replica_group)]
         return self._naming(calls, pieces)
 
@@ -291,9 +291,15 @@ def _name_shards(
     try:
         label, named = model_numbers.label_of_shard_set(sets[0].stock), model.named_modules()
         labelled = {group: replace(each, model=lambda: label) for group, each in routings.items()}
-        paths = {module: _WRAPPERS.sub("", f"{name}.").lstrip(".") for name, module in named}
+        paths = {
+            module: wrappers.PREFIXES.sub("", f"{name}.").lstrip(".") for name, module in named
+        }
+        pieces = {shards: _pieces_of(shards, paths) for shards in sets}
+        watch = None
+        if (between := routings.get(group := sets[0].replica_group)) and between.checked:
+            watch = replicas.ShardWatch(group.group_name, pieces, label)
         for shards in sets:
-            names = _Names(shards, _pieces_of(shards, paths), labelled, votes)
+            names = _Names(shards, pieces[shards], labelled, votes, watch)
             shards.surround(names.gathering, names.reducing)
     except Exception as error:
         _warn_of_failure(title, error)

@@ -8,6 +8,7 @@ from comms.agreement import mismatch
 from comms.agreement.diagnosis import diagnose, stuck_proposals
 from comms.agreement.ledger import Ledger
 from comms.agreement.plan import Entry, Pipeline, Plan
+from comms.agreement.readings import Readings
 
 ALL, PAIR, OTHERS = "0:3:1/0", "0:2:1/1", "1:3:1/2"
 SIDE = f"{PAIR}/plain/cpu"
@@ -26,14 +27,16 @@ def waits(ledger=ALL, position=0, reached=None, **more):
         "position": position,
         "what": what,
         "timeout": 600,
+        "since": 1.0,
+        "seconds": 40.0,
     }
     started = {} if "proposal" in more else {ledger: position + 1}
-    return status(started | (reached or {}), blocked={**wait, "may_be_skipped": False, **more})
+    return status(started | (reached or {}), blocked=[{**wait, "may_be_skipped": False, **more}])
 
 
 def readings(*statuses, silent=()):
     now = {rank: {**each, "beat": int(rank not in silent)} for rank, each in enumerate(statuses)}
-    return now, {rank: {**each, "beat": 0} for rank, each in enumerate(statuses)}
+    return Readings(now, {rank: {**each, "beat": 0} for rank, each in enumerate(statuses)})
 
 
 @pytest.mark.parametrize(
@@ -73,6 +76,12 @@ def readings(*statuses, silent=()):
         ([waits(SIDE, timeout=300), waits(ALL), waits(ALL)], [], "ranks disagree on the order"),
         ([waits(SIDE, timeout=5), *[waits(timeout=5)] * 2], [], "ranks disagree on the order"),
         ([waits(PAIR, other_threads=True), waits(ALL), waits(ALL)], [], None),
+        ([waits(PAIR, stock="host"), waits(ALL), waits(ALL)], [], "ranks disagree on the order"),
+        ([waits(PAIR, stock="host", seconds=3), waits(ALL), waits(ALL)], [], None),
+        ([waits(PAIR, stock="device", uncertain=True), waits(ALL), waits(ALL)], [], None),
+        # PyTorch's broadcast may need only rank 2, which is free to come.
+        ([waits(PAIR), waits(ALL, stock="host"), status()], [], None),
+        ([waits(PAIR), waits(ALL), status()], [], "ranks disagree on the order"),
         (
             [*[waits() | {"plain": {}}] * 2, status(plain={"0": (1, "all_reduce")})],
             [],
@@ -82,21 +91,21 @@ def readings(*statuses, silent=()):
     ],
 )
 def test_the_verdict(statuses, silent, expected):
-    verdict = diagnose(*readings(*statuses, silent=silent))
+    verdict = diagnose(readings(*statuses, silent=silent))
     assert verdict is None if expected is None else verdict.text.startswith(expected)
     assert verdict is None or verdict.mismatch == expected.startswith("ranks disagree")
 
 
 def test_a_rank_that_has_moved_between_the_readings_is_not_stuck():
-    now, before = readings(waits(PAIR), waits(ALL), waits(ALL))
-    before[0] = {**before[0], "reached": {}}
-    assert diagnose(now, before) is None
+    stuck = readings(waits(PAIR), waits(ALL), waits(ALL))
+    before = {**stuck.before, 0: {**stuck.before[0], "reached": {}}}
+    assert diagnose(stuck) and diagnose(Readings(stuck.now, before)) is None
 
 
 def test_a_proposal_is_stuck_only_in_a_circle_of_waits():
     asks = waits(ALL, proposal="form")
-    assert stuck_proposals(*readings(asks, waits(PAIR), asks)) == {"form"}
-    assert stuck_proposals(*readings(asks, status(), asks)) == set()
+    assert stuck_proposals(readings(asks, waits(PAIR), asks)) == {"form"}
+    assert stuck_proposals(readings(asks, status(), asks)) == set()
 
 
 PIPELINE = Pipeline("p", ("join", "pack"), ("shrink",))

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from comms.codecs import CODECS, kernels_for
-from comms.watch import drift
+from comms.watch import device, drift
 from comms.watch.codec_error import CodecErrors
-from comms.watch.device import DeviceClock
 from comms.watch.late_ranks import RankWaits, Waits, late_ranks
 from comms.watch.totals import Record, Site, Totals
 from tests.codec_cases import adam_error_and_bias, lopsided, round_trip
@@ -121,13 +120,19 @@ def test_a_device_is_read_in_order_and_never_waited_for(monkeypatch):
             return later.time - self.time
 
     monkeypatch.setattr(torch, "get_device_module", lambda _: types.SimpleNamespace(Event=Event))
-    clock, read = DeviceClock("xpu"), []
+    monkeypatch.setattr(device, "monotonic", lambda: host)
+    # The host queues all marks at one moment, and the GPU passes one in each second.
+    clock, read, host = device.DeviceClock("xpu"), [], 100
     clock.when_passed([clock.mark(), clock.mark()], read.append)
     clock.when_passed([clock.mark(), clock.mark(), clock.mark()], read.append)
     assert not read
-    Event.passed = Event.now
+    Event.passed, host = Event.now, 110
     clock.when_passed([clock.mark(), clock.mark()], read.append)
-    assert read == [[0, 1], [0, 1, 2]]
+    assert read == [[100, 101], [102, 103, 104]]
+    # These were recorded at 110, which shows that the GPU had begun 5 s later than it seemed.
+    Event.passed, host = Event.now, 120
+    clock.when_passed([clock.mark()], read.append)
+    assert read[2:] == [[110, 111]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.complex64])

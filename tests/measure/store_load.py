@@ -15,7 +15,8 @@ import torch.distributed as dist
 from comms.agreement.ledger import Ledger
 from comms.agreement.monitor import Monitor
 from comms.agreement.plan import Entry, Plan
-from comms.agreement.reporter import Reporter, Wait
+from comms.agreement.reporter import Reporter
+from comms.agreement.wait import Wait
 
 RANKS_A_HOST = 8
 SECONDS = 15

@@ -48,6 +48,7 @@ class PlainCall:
     peer: int | None  # a root, or the other end of a send or a receive
     received: Sequence[int] | None  # the rows from each rank, where one tensor holds them all
     sent: Sequence[int] | None
+    tag: Any  # of a send or a receive
 
     @property
     def example(self) -> Tensor:
@@ -70,16 +71,15 @@ def reader(op: str, defaults: dict[str, Any]) -> Callable[[tuple[Any, ...]], Pla
 
     group, reduce_op = names.index("process_group"), place("reduce_op")
     asynchronous, timeout = place("async_op", otherwise=-3), place("timeout", otherwise=-2)
-    peer = place("root_rank", "dst", "src")
+    peer, tag = place("root_rank", "dst", "src"), place("tag")
     received, sent = place("output_split_sizes"), place("input_split_sizes")
 
     def read(given: tuple[Any, ...]) -> PlainCall:
         args, outputs = given + tail[len(given) :], _tensors_in(given[0])
         inputs = outputs if group == 1 else _tensors_in(given[1])
         options = args[asynchronous], args[timeout], args[reduce_op], args[peer]
-        return PlainCall(
-            kind, lists, args[group], inputs, outputs, *options, args[received], args[sent]
-        )
+        rest = args[received], args[sent], args[tag]
+        return PlainCall(kind, lists, args[group], inputs, outputs, *options, *rest)
 
     return read
 

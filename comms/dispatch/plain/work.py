@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from comms.agreement.wait import StockWait
 from comms.compat import c10d
+from comms.dispatch.stock_waits import StockWaits
 from comms.watch.recorder import Timer
 
 _NO_TIMEOUT = timedelta(0)
@@ -69,10 +71,12 @@ class StockWork(_TimedWork):
         timer: Timer | None,
         checked_wait: Callable[[dist.Work], None] | None,
         on_end: Callable[..., None] | None,
+        watched: tuple[StockWaits, StockWait] | None,
     ) -> None:
         """`checked_wait` has our deadline, and raises what the ranks' monitors find."""
         super().__init__(timer)
         self._stock, self._checked_wait, self._on_end = stock, checked_wait, on_end
+        self._watched = watched
 
     def forwarded(self, name: str) -> Any:
         return self.is_completed() if name == "is_completed" else getattr(self._stock, name)()
@@ -81,7 +85,10 @@ class StockWork(_TimedWork):
         try:
             if self._checked_wait and not timeout:
                 self._checked_wait(self._stock)
-            return self._stock.wait(timeout)
+            if not self._watched:
+                return self._stock.wait(timeout)
+            waits, call = self._watched
+            return waits.wait(call, lambda: self._stock.wait(timeout), bool(timeout))
         finally:
             if self._on_end:
                 self._on_end()
@@ -90,6 +97,9 @@ class StockWork(_TimedWork):
         future = self._stock.get_future()
         if self._on_end:
             self._on_end(future)
+        if self._watched:
+            waits, call = self._watched
+            waits.wait_after_backward(call)
         return future
 
     def _is_completed(self) -> bool:

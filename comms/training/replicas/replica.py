@@ -45,7 +45,7 @@ class Replica:
         self._forward_is_used = False  # A backward pass, perhaps a nested one, has followed them.
         self._buffers_missed = False  # A backward pass had no call of the model itself before it.
         self._kept_local = False  # The latest backward pass ran to its end under `no_sync`.
-        self._watch = WeightWatch(group_name, self._parameters)
+        self._watch = WeightWatch(group_name, self._parameters, lambda: suffix)
         # By id. Reentrant checkpointing nests them, and autograd drops one that fails.
         self._running = weakref.WeakValueDictionary[int, BackwardPass]()
 
@@ -115,7 +115,7 @@ class Replica:
                 self._forward_syncs = None
         if not self._running:
             if syncing:
-                self._watch.backward_passed(self.checked)
+                self._watch.backward_passed(lambda: self.checked)
             self.reducer.warn_of_missed_passes(states)
 
     def before_step(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from disthooks.dump.layout import size_text, table
 from disthooks.dump.profile.codec_errors import ERROR_HEADINGS, codec_errors
 from disthooks.dump.profile.costs import Cost, by_place, costs_of, early_ranks, late_ranks, total
+from disthooks.dump.profile.findings import findings_of
 from disthooks.dump.profile.reader import Place, Profile
 from disthooks.dump.shared import name_ranks
 
@@ -27,6 +28,7 @@ def time_text(microseconds: float) -> str:
 class Answer:
     def __init__(self, profile: Profile) -> None:
         self.profile, self.costs = profile, costs_of(profile)
+        self.findings = findings_of(profile)
         self.places, self.late = by_place(self.costs), late_ranks(self.costs)
         self.unseen = sorted({each for rank in self.costs.values() for each in rank.unseen})
         self.early = {} if self.late or self.unseen else early_ranks(self.costs)
@@ -38,7 +40,7 @@ class Answer:
         }
 
     def text(self) -> str:
-        parts = ["\n".join(self.opening())]
+        parts = [*(text for _, text in self.findings), "\n".join(self.opening())]
         if rows := self.rows():
             of = f" {_SHOWN} of {len(rows)}" if rows[_SHOWN:] else ""
             parts.append(f"The costliest{of} collectives, for a rank's step:")

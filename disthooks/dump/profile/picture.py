@@ -15,7 +15,10 @@ _CAUSES = ("late", "wire", "codec")
 
 
 def render(answer: Answer) -> str:
-    parts = ["<h2>Where the time went</h2>", *(f"<p>{escape(line)}" for line in answer.opening())]
+    parts = ["<h2>What the job reported</h2>"] * bool(answer.findings)
+    for is_fault, text in answer.findings:
+        parts.append(f"<pre class='finding{' part' * is_fault}'>{escape(text)}</pre>")
+    parts += ["<h2>Where the time went</h2>", *(f"<p>{escape(line)}" for line in answer.opening())]
     if advice := [f"<li>{escape(each)}" for each in answer.advice()]:
         parts.append(f"<h3>To try</h3><ul>{''.join(advice)}</ul>")
     if answer.places:

@@ -28,6 +28,7 @@ _RECORD = {
         | {"adam_error?": float, "bias?": float}
     ],
     "unseen?": [str],
+    "findings?": [{"key": str, "kind": str, "time": float | int, "text": str}],
     "steady": _STEPS,
     "apart": [{"number": int, **_STEPS}],
     "warm_up": {"compile_us": int, "numbers": [int]},

@@ -8,7 +8,7 @@ from typing import Any
 
 from disthooks.dump.profile.reader import Place, Profile
 
-_STEPS, _BLOCKED = range(2)  # tracks. Collectives in flight take as many more as they need.
+_STEPS = 0  # a track. Spans that overlap take as many more as they need, or Perfetto drops them.
 # Perfetto wants no number twice, and shows a process's beside its name, where it is not a rank's.
 _FIRST_NUMBER = 10**6
 
@@ -32,17 +32,21 @@ def _events(rank: int, record: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     calls = record["recent_calls"]
     for began, ended, compiles in record["recent_steps"]:
         yield _span("step with compile time" if compiles else "step", _STEPS, began, ended)
-    tracks = {_STEPS: "steps", _BLOCKED: "blocked"}
-    busy: list[tuple[int, int]] = []  # until when, and which track
-    for site, number, began, started, awaited, ended in sorted(calls, key=lambda call: call[2]):
+    blocked, in_flight = [], []
+    for site, number, began, started, awaited, ended in calls:
         what, details = labels[site][0], {"where": labels[site][1], "number": number}
-        yield _span(what, _BLOCKED, began, started, args=details)
+        blocked.append((began, started, what, details))
         if ended > started:
-            yield _span(f"wait for {what}", _BLOCKED, awaited, ended, args=details)
-            track = heapq.heappop(busy)[1] if busy and busy[0][0] <= started else len(tracks)
+            blocked.append((awaited, ended, f"wait for {what}", details))
+            in_flight.append((started, ended, what, details))
+    tracks = {_STEPS: "steps"}
+    for name, spans in (("blocked", blocked), ("in flight", in_flight)):
+        busy: list[tuple[int, int]] = []  # until when, and which track
+        for began, ended, what, details in sorted(spans, key=lambda span: span[:2]):
+            track = heapq.heappop(busy)[1] if busy and busy[0][0] <= began else len(tracks)
             heapq.heappush(busy, (ended, track))
-            tracks[track] = "in flight"
-            yield _span(what, track, started, ended, args=details)
+            tracks[track] = name
+            yield _span(what, track, began, ended, args=details)
     yield {"ph": "M", "name": "process_name", "args": {"name": f"rank {rank}"}}
     for track, name in tracks.items():
         yield {"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}}

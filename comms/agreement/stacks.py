@@ -1,0 +1,82 @@
+"""Samples the Python stack of the thread that runs this rank's steps."""
+
+import math
+import re
+import sys
+import threading
+import traceback
+from collections import deque
+from time import monotonic
+from types import FrameType
+
+from comms import compat
+from comms.agreement import status
+from comms.agreement.status import Frame
+
+_MOST_FRAMES = 64
+_KEPT_SHARE = 0.8  # of a long wait. Samples of that age were surely taken during it.
+_LAUNCHERS = re.compile(r"(runpy|comms|disthooks|threading)\b")
+_PASSING_ON = re.compile(r"torch\.(nn\.modules\.module|utils\._contextlib|_dynamo\.eval_frame)$")
+_COMPILERS = re.compile(
+    r"torch\._dynamo\.convert_frame|torch\._inductor\.(compile_fx|async_compile|codecache)"
+    r"|torch\._functorch\.aot_autograd:(?!forward)|torch\._inductor\.runtime\.\S*:\w*(tun|compile)"
+    r"|torch\.utils\.cpp_extension|triton\.(compiler|runtime\.autotuner:_bench)|comms\.native"
+)
+
+_Line = tuple[str, int, str]  # a path, a line number and a function
+
+
+class Stacks:
+    """For the monitor's thread, which takes a sample at each tick while any rank is blocked."""
+
+    def __init__(self) -> None:
+        self.thread = threading.main_thread().ident  # or that of the latest optimizer's step
+        self._samples: deque[tuple[float, list[_Line]]] = deque()
+        self._compiled = -math.inf
+
+    def sample(self) -> None:
+        now, frames = monotonic(), self._frames()
+        names = [(str(frame.f_globals.get("__name__")), frame.f_code) for frame, _ in frames]
+        if any(_COMPILERS.match(f"{module}:{code.co_name}") for module, code in names):
+            self._compiled = now
+        lines = [
+            (_short_path(code.co_filename), line or 0, code.co_name)
+            for (module, code), (_, line) in zip(names, frames, strict=True)
+            if not (_LAUNCHERS.match(module) or _PASSING_ON.match(module))
+        ]
+        del lines[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2]
+        self._samples.append((now, lines))
+        while self._samples[0][0] < now - _KEPT_SHARE * status.LONG_WAIT:
+            self._samples.popleft()
+
+    def has_compiled(self) -> bool:
+        """Whether a sample within the time of a long wait has found a compiler at work."""
+        return monotonic() - self._compiled < status.LONG_WAIT
+
+    def latest(self) -> list[Frame]:
+        """Outermost first. No source is read, since a file system may be what hangs."""
+        stack, alike = [], [lines for _, lines in self._samples]
+        for depth, (path, line, function) in enumerate(alike[-1]):
+            alike = [
+                each for each in alike if each[depth:] and each[depth][::2] == (path, function)
+            ]
+            stack.append((path, line, function, sorted({each[depth][1] for each in alike})))
+            alike = [each for each in alike if each[depth][1] == line]
+        return stack
+
+    def _frames(self) -> list[tuple[FrameType, int]]:
+        """On a GPU, a backward pass goes on in a thread of autograd's, whose frames follow."""
+        running = sys._current_frames()
+        innermost = [
+            running.get(self.thread or 0) or running.get(threading.main_thread().ident or 0)
+        ]
+        if innermost[0] and innermost[0].f_code.co_name == "_engine_run_backward":
+            started = {t.ident for t in threading.enumerate() if not compat.is_native(t)}
+            innermost += [frame for ident, frame in running.items() if ident not in started][:1]
+        return [each for top in innermost if top for each in [*traceback.walk_stack(top)][::-1]]
+
+
+def _short_path(path: str) -> str:
+    """From the package on, or else the last two names, so that it is the same on all hosts."""
+    _, is_installed, inner = path.rpartition("-packages/")
+    return inner if is_installed else "/".join(path.split("/")[-2:])

@@ -1,0 +1,111 @@
+"""Tells the monitor of the waits that PyTorch does: on the host, or in a GPU's stream."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from time import monotonic
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from comms import compat
+from comms.agreement.device_waits import DeviceWaits
+from comms.agreement.ledger import Ledger
+from comms.agreement.wait import StockWait, Wait
+from comms.compat import autograd
+from comms.dispatch import streams
+from comms.dispatch.waiter import has_lost_a_peer
+from comms.job.job import Job
+
+T = TypeVar("T")
+# On NCCL, a rank can finish these although some peer has not started them.
+_MAY_END_EARLY = ("send", "broadcast", "reduce", "gather", "scatter")
+_TIMED_OUT = re.compile("timed out|timeout|monitoredBarrier", re.IGNORECASE)
+
+
+def waits_on_stream(group: dist.ProcessGroup, device: str) -> bool:
+    """Whether a wait holds up the device's stream, and not the host."""
+    is_real = dist.get_backend(group) != "fake"
+    return streams.has_streams(device) and is_real and not compat.is_gloo(group, device)
+
+
+class StockWaits:
+    """Those of one group, on one type of device."""
+
+    def __init__(
+        self, job: Job, group: dist.ProcessGroup, device: str, under_run: bool = False
+    ) -> None:
+        """`under_run`, the error of a lost connection gives way to the one that names the rank."""
+        self._under_run = under_run
+        self._job, self._group_name, self._device = job, group.group_name, None
+        if waits_on_stream(group, device):
+            self._device = job.reporter.device_waits.setdefault(device, DeviceWaits(device))
+        self._ending: tuple[int, list[StockWait]] | None = None  # see `wait_after_backward`
+
+    def call(self, ledger: Ledger, position: int | None, kind: str) -> StockWait:
+        is_certain = not (self._device and kind in _MAY_END_EARLY)
+        return StockWait(ledger, self._group_name, position, is_certain)
+
+    def start(self, call: StockWait, start: Callable[[], T], blocks: bool = False) -> T:
+        """A start that `blocks` waits for its peers. Any other may, as to connect to them."""
+        if self._device:
+            self._device.started(call)
+        elif not blocks:
+            return start()
+        return self._on_host(call, start, call.is_certain and blocks)
+
+    def wait(self, call: StockWait, wait: Callable[[], T], has_timeout: bool = False) -> T:
+        if not self._device or has_timeout:
+            return self._on_host(call, wait, call.is_certain and not has_timeout)
+        result = wait()
+        self._device.waited(call)
+        return result
+
+    def has_waited(self, call: StockWait) -> None:
+        """For a call that has waited within its start."""
+        if self._device:
+            self._device.waited(call)
+
+    def _on_host(self, call: StockWait, wait: Callable[[], T], is_certain: bool) -> T:
+        reporter = self._job.reporter
+        reporter.begin_stock(
+            kept := StockWait(call.ledger, call.group, call.position, is_certain, call.counts_match)
+        )
+        try:
+            return wait()
+        except RuntimeError as error:
+            reporter.end_stock()
+            self._explain(error, kept)
+            raise
+        finally:
+            reporter.end_stock()
+
+    def _explain(self, error: RuntimeError, call: StockWait) -> None:
+        """Raises the cause of a wait's failure, if the monitors know it. Not for a timeout."""
+        job = self._job
+        if job.verdict and job.rank in job.verdict.stuck:
+            job.raise_verdict(call.ledger)
+        if self._under_run and has_lost_a_peer(error) and not _TIMED_OUT.search(str(error)):
+            position = call.position if call.counts_match else None
+            job.await_verdict(Wait(call.ledger, call.group, position, 600, broken=str(error)[:200]))
+
+    def wait_after_backward(self, call: StockWait) -> None:
+        """For a call whose future was asked for. DDP waits for those in C++, as the pass ends.
+
+        So one callback goes ahead of DDP's, and one behind it. They stand for the latest such call.
+        """
+        if not autograd.is_in_backward_node():
+            return
+        if self._ending and self._ending[0] == autograd.backward_id():
+            self._ending[1].append(call)
+            return
+        calls = [call]
+        self._ending = autograd.backward_id(), calls
+
+        def begin() -> None:
+            wait = replace(calls[-1], is_certain=False, since=monotonic())
+            if not self._device:  # It lasts until autograd drops the next callback.
+                self._job.reporter.begin_stock(wait)
+            autograd.after_backward(lambda: self.has_waited(wait))
+
+        autograd.after_backward(begin)
