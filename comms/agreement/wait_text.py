@@ -1,10 +1,10 @@
 """The text that shows who waits for whom, and where the absent ranks are. It stays short."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from comms.agreement.readings import Readings
-from comms.agreement.status import Frame
+from comms.agreement.status import Blocked, Frame
 from comms.text import name_ranks, rank_table
 
 _MOST_ROWS, _MOST_STACKS = 8, 3
@@ -19,37 +19,47 @@ def verb(ranks: Sequence[int], singular: str, plural: str) -> str:
     return singular if len(ranks) == 1 else plural
 
 
+def place_of(wait: Blocked) -> str:
+    """Its kind and source line, without its number and group."""
+    return wait["what"].partition(": ")[2] or wait["what"]
+
+
 def show_waits(readings: Readings, waiters: Iterable[int], absent: Iterable[int] = ()) -> str:
     """A row for each awaited collective, and one for the last that each `absent` rank started.
 
-    Groups that run the same collective side by side share a row.
+    Where that makes too many, groups that run the same collective side by side share a row.
     """
-    alike: dict[tuple[str, bool], list[int]] = defaultdict(list)
-    ledgers = {}
-    for rank in waiters:
-        wait = readings.waits[rank]
-        behind = readings.behind(wait)
-        alike[wait["what"].partition(": ")[2] or wait["what"], bool(behind)].append(rank)
-        ledgers[id(behind)] = behind, wait["ledger"]
-    awaited = {rank: ledger for behind, ledger in ledgers.values() for rank in behind}
-    rows = [(ranks, _waiting(readings, ranks, awaited.keys())) for ranks in alike.values()]
-    last: dict[str, list[int]] = defaultdict(list)
-    for rank in absent:
-        if text := _last_started(readings, rank, awaited.get(rank, "")):
-            last[text].append(rank)
-    rows += [(ranks, text) for text, ranks in last.items()]
+    waits = {rank: readings.waits[rank] for rank in waiters}
+    absences = {id(readings.behind(each)): each for each in waits.values()}.values()
+    awaited = {peer: each["ledger"] for each in absences for peer in readings.behind(each)}
+    alike = _grouped({rank: (each["ledger"], each["what"]) for rank, each in waits.items()})
+    if len(alike) > _MOST_ROWS // 2:
+        alike = _grouped({rank: (place_of(each), rank in awaited) for rank, each in waits.items()})
+    rows = [(ranks, _waiting(readings, ranks, awaited.keys())) for ranks in alike]
+    last = {rank: _last_started(readings, rank, awaited.get(rank, "")) for rank in absent}
+    rows += [(ranks, last[ranks[0]]) for ranks in _grouped(last) if last[ranks[0]]]
     if hidden := [rank for ranks, _ in rows[_MOST_ROWS:] for rank in ranks]:
         rows[_MOST_ROWS:] = [(hidden, "not shown")]
     return rank_table([(some_ranks(ranks), text) for ranks, text in rows])
 
 
+def _grouped(keys: Mapping[int, object]) -> list[list[int]]:
+    """The ranks that have equal keys."""
+    alike = defaultdict(list)
+    for rank, key in keys.items():
+        alike[key].append(rank)
+    return list(alike.values())
+
+
 def _waiting(readings: Readings, ranks: list[int], awaited: Iterable[int]) -> str:
-    waits = {readings.waits[rank]["what"]: readings.waits[rank] for rank in ranks}
-    absent = {peer for wait in waits.values() for peer in readings.behind(wait)}
+    waits = [
+        *{(w["ledger"], w["what"]): w for w in map(readings.waits.__getitem__, ranks)}.values()
+    ]
+    absent = {peer for wait in waits for peer in readings.behind(wait)}
     words = verb(ranks, "waits", "wait") + (f" for {some_ranks(absent)}" if absent else "")
-    where = "another collective, " if not set(ranks).isdisjoint(awaited) else ""
+    is_elsewhere = waits[0]["what"].startswith("collective") and not set(ranks).isdisjoint(awaited)
     others = f", and in {len(waits) - 1} more like it" * (len(waits) > 1)
-    return f"{words} in {where}{next(iter(waits))}{others}"
+    return f"{words} in {'another collective, ' * is_elsewhere}{waits[0]['what']}{others}"
 
 
 def _last_started(readings: Readings, rank: int, ledger: str) -> str:
@@ -60,11 +70,9 @@ def _last_started(readings: Readings, rank: int, ledger: str) -> str:
 
 def show_stacks(readings: Readings, ranks: Iterable[int]) -> list[str]:
     """Ranks with equal stacks share one. Where there are many, the rarest are shown."""
-    alike: dict[str, list[int]] = defaultdict(list)
-    for rank in ranks:
-        if rank in readings.beating and (stack := readings.now[rank].get("stack")):
-            alike[_stack_text(stack)].append(rank)
-    stacks = sorted(alike.items(), key=lambda item: len(item[1]))
+    given = ((r, readings.now[r].get("stack")) for r in ranks if r in readings.beating)
+    texts = {rank: _stack_text(stack) for rank, stack in given if stack}
+    stacks = [(texts[own[0]], own) for own in sorted(_grouped(texts), key=len)]
     lines = [
         f"The stack of {some_ranks(own)}, innermost last:\n{text}"
         for text, own in stacks[:_MOST_STACKS]

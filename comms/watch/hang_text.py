@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from comms.agreement import status
 from comms.agreement.readings import Readings
 from comms.agreement.status import Frame
-from comms.agreement.wait_text import show_stacks, show_waits, some_ranks, verb
+from comms.agreement.wait_text import place_of, show_stacks, show_waits, some_ranks, verb
 
 BUSY, COMPILING, FROZEN, LEFT, UNHEARD = "busy", "compiling", "frozen", "left", "unheard"
 CIRCLE, PRESENT = "circle", "present"
@@ -64,7 +64,7 @@ def explain(readings: Readings, long: list[int]) -> LongWait:
     title = f"{some_ranks(who)} {verb(who, 'has', 'have')} waited {seconds:.0f} s {why}"
     lines = [title, show_waits(readings, shown), *show_stacks(readings, about)]
     lines += [_ADVICE[each] for each in (by_state or [cause]) if each in _ADVICE]
-    places = {f"{cause} {waits[first]['what'].partition(': ')[2]}"}
+    places = {f"{cause} {place_of(waits[first])}"}
     if cause == BUSY:
         waiting = readings.now[first].get("stack", [])
         stacks = (readings.now[rank].get("stack", []) for rank in by_state[BUSY])

@@ -9,6 +9,7 @@ from comms.agreement.diagnosis import Verdict
 from comms.agreement.ledger import members_of
 from comms.agreement.readings import Readings
 from comms.agreement.status import Blocked
+from comms.agreement.wait_text import place_of
 from comms.job import state
 from comms.job.job import Attachment, Job
 from comms.text import log, name_ranks, optional
@@ -109,7 +110,7 @@ class Hangs(Attachment):
         if dead and wait.get("stock") == "device":
             text = f"{name_ranks(dead)} died or exited\n  {waited}"
             job.accept(Verdict(False, dead, text, stuck=[job.rank]))
-        elif (place := wait["what"].partition(": ")[2]) not in self._told_alone:
+        elif (place := place_of(wait)) not in self._told_alone:
             self._told_alone.add(place)
             why = "The other ranks cannot be asked, since the job's store does not answer."
             if job.monitor.on_rank_zero:

@@ -344,9 +344,9 @@ def the_abort_fails():
     die("nccl", "plain")
 
 
-def test_a_rank_exits_if_nothing_can_free_it(capfd):
-    for outcome in outcomes(the_abort_fails, 3)[:2]:
-        assert "code 1" in str(outcome), outcome
+def test_a_rank_exits_if_nothing_can_free_it():
+    for rank, outcome in enumerate(outcomes(the_abort_fails, 3)[:2]):
+        assert str(outcome.error) == f"rank {rank} exited with 1"
 
 
 SCRIPT = """

@@ -50,7 +50,8 @@ class Kernel(GroupTable[tuple[str, bool], "GroupWatcher"]):
         self.has_seen_any, self._group_count = False, 0
         self._unhooked = job.attachment(UnhookedModels)
         for (group, device), count in compat.collectives_issued().items():
-            counting.begin_at(job, group, device, count)
+            if count:  # Otherwise it may be so new that PyTorch has not listed its ranks.
+                counting.begin_at(job, group, device, count)
             if device == "cpu":
                 job.reporter.plain[group.group_name] = PlainProgress(count)
         self.close = c10d.intercept(OPS, reader, self._handle).close  # type: ignore[method-assign]
