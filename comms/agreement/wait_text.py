@@ -8,7 +8,7 @@ from comms.agreement.status import Blocked, Frame
 from comms.text import name_ranks, rank_table
 
 _MOST_ROWS, _MOST_STACKS = 8, 3
-_OUTER_FRAMES, _INNER_FRAMES = 5, 7
+_OUTER_FRAMES, _INNER_FRAMES, _LAST_FRAMES = 6, 10, 3
 
 
 def some_ranks(ranks: Iterable[int]) -> str:
@@ -83,7 +83,13 @@ def show_stacks(readings: Readings, ranks: Iterable[int]) -> list[str]:
 
 
 def _stack_text(stack: list[Frame]) -> str:
-    lines = [f"  {path}:{line} in {function}" for path, line, function, _ in stack]
+    """Of a run of PyTorch's own frames it has the first, and those that end the stack."""
+    in_torch = [False, *(frame[0].startswith("torch/") for frame in stack)]
+    lines = [
+        f"  {path}:{line} in {function}"
+        for depth, (path, line, function, _) in enumerate(stack)
+        if not (in_torch[depth] and in_torch[depth + 1]) or depth >= len(stack) - _LAST_FRAMES
+    ]
     if (skipped := len(lines) - _OUTER_FRAMES - _INNER_FRAMES) > 1:
         lines[_OUTER_FRAMES:-_INNER_FRAMES] = [f"  ... {skipped} more calls"]
     return "\n".join(lines)

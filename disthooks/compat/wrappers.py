@@ -51,6 +51,11 @@ def comm_hook_of(ddp: Any) -> str:
     return str(ddp._get_ddp_logging_data().get("comm_hook", ""))
 
 
+def python_hooks_of(ddp: Any) -> list[str]:
+    """Unlike `comm_hook_of`, it takes no lock of the reducer's, and so works in a backward pass."""
+    return [getattr(hook, "__qualname__", "") for hook, _ in ddp._comm_hooks]
+
+
 def steps_in_backward(ddp: Any) -> bool:
     """Whether DDP's first forward pass registers a hook that runs the optimizer."""
     return any(hasattr(each, "_in_backward_optimizers") for each in ddp._module_parameters)

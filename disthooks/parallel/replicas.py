@@ -16,7 +16,7 @@ from disthooks.compat.wrappers import ShardSet
 from disthooks.parallel import model_numbers
 
 # DDP's hooks that give all ranks the same gradients. Any other may mean the replicas to differ.
-_AVERAGING_HOOKS = ("", "allreduce_hook", "fp16_compress_hook", "bf16_compress_hook")
+_AVERAGING_HOOKS = {"allreduce_hook", "fp16_compress_hook", "bf16_compress_hook"}
 _unhooked: weakref.WeakKeyDictionary[Any, UnhookedModel] = weakref.WeakKeyDictionary()  # by reducer
 
 
@@ -44,7 +44,11 @@ def follow_unhooked(ddp: Any, module: nn.Module, is_checked: bool, is_wanted: bo
 
         def compares() -> bool:
             ddp = weak_ddp()
-            return is_checked and ddp is not None and wrappers.comm_hook_of(ddp) in _AVERAGING_HOOKS
+            return bool(
+                is_checked
+                and ddp is not None
+                and {*wrappers.python_hooks_of(ddp)} <= _AVERAGING_HOOKS
+            )
 
         model = _unhooked[ddp.reducer] = UnhookedModel(watch_of_ddp(ddp, module), compares)
         state.current().attachment(UnhookedModels).add(ddp.process_group.group_name, model)

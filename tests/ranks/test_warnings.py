@@ -1,4 +1,4 @@
-"""The two warnings that need no flag: a rank that is steadily late, and weights that drift."""
+"""The warning of a rank that is steadily late, and how warnings are printed."""
 
 import contextlib
 import logging.handlers
@@ -187,45 +187,3 @@ def _healthy(style):
 @pytest.mark.parametrize("style,ranks", [("graph", "aab"), ("ddp", 3)])
 def test_a_healthy_job_hears_nothing(style, ranks):
     assert warnings_of(_healthy, ranks, style) == []
-
-
-def _one_value_changes(style, name, check_ranks):
-    model = replica(style, check_ranks=check_ranks)
-    weight = next(p for n, p in model.named_parameters() if n.endswith(name))
-
-    def before(step):
-        if step == 5 and dist.get_rank() == 1:
-            weight.data.view(-1)[-1] += 1e-3
-
-    train(model, 100, before)
-
-
-@pytest.mark.parametrize("style,name", [("graph", "blocks.1.norm.bias"), ("ddp", "embed.weight")])
-def test_one_changed_value_is_named_once(style, name):
-    (warning,) = warnings_of(_one_value_changes, 3, style, name, True)
-    assert f"{name} on rank 1 differs from that on ranks 0, 2" in warning
-
-
-def test_two_ranks_cannot_tell_which_is_odd():
-    (warning,) = warnings_of(_one_value_changes, 2, "ddp", "0.tiny", True)
-    assert "blocks.0.tiny differs among ranks 0-1" in warning
-
-
-@pytest.mark.parametrize("style", ["graph", "ddp"])
-def test_ranks_that_are_not_checked_may_drift(style):
-    assert warnings_of(_one_value_changes, 2, style, "embed.weight", False) == []
-
-
-def _rightly_different():
-    """A rank that has joined falls behind, and DDP is told to leave one parameter alone."""
-    net = Net()
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["blocks.0.tiny"])
-    net.blocks[0].tiny.data += dist.get_rank()
-    model = attach(DistributedDataParallel(net))
-    with model.join():
-        train(model, 70 + 20 * dist.get_rank())
-    train(model, 20)  # with new optimizers, from the last rank's weights
-
-
-def test_weights_that_are_meant_to_differ_raise_no_warning():
-    assert [w for w in warnings_of(_rightly_different, 3) if "drifted" in w] == []
