@@ -179,6 +179,6 @@ def explain(notes: Mapping[int, Any], has_optimizer: bool) -> str:
     when = f"step {optimizer_step(step)}"
     if not has_optimizer:
         when += f" (sum {bad.number} of its group; no optimizer has stepped)"
-    more = f" and in {bad.others} more" * bool(bad.others)
+    more = f" and {bad.others} more" * bool(bad.others)
     text = f"the first {bad.value} came in {when}, in {bad.what}{more}, before averaging, {who}"
     return text if bad is first else f"{text}. Earlier in that step, it was in {first.what}"

@@ -109,6 +109,34 @@ def test_a_name_stays_text(folder, report, tmp_path):
     assert "<img" not in (tmp_path / "page.html").read_text()
 
 
+def finding(key, kind, time, text):
+    return {"key": key, "kind": kind, "time": time, "text": text}
+
+
+def test_it_opens_with_what_the_job_reported(folder, report, tmp_path):
+    first = [finding("eval", "hang", 1, "old"), finding("failure", "failure", 9, "a later echo")]
+    second = [finding("eval", "pause", 2, "<b>\x1b[2J"), finding("failure", "failure", 8, "cause")]
+    edit(folder, 0, lambda record: record.update(findings=first))
+    edit(
+        folder, 1, lambda record: record.update(findings=[*second, finding("", "new kind", 0, "")])
+    )
+    assert report(folder).split("\n\n")[1:3] == ["The job failed: cause", "A pause: <b>?[2J"]
+    assert "A pause: &lt;b&gt;" in (tmp_path / "page.html").read_text()
+
+
+def test_no_two_spans_of_a_track_overlap(folder, report, tmp_path):
+    """On a GPU, several streams can be blocked at once."""
+    calls = [[0, n, 100 * n, 100 * n + 150, 100 * n + 160, 100 * n + 400] for n in range(9)]
+    edit(folder, 0, lambda record: record.update(recent_calls=calls))
+    report(folder)
+    ends, events = {}, json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    spans = [each for each in events if "number" in each.get("args", ()) and each["pid"] % 10 == 0]
+    for span in sorted(spans, key=lambda each: each["ts"]):
+        assert span["ts"] >= ends.get(span["tid"], 0)
+        ends[span["tid"]] = span["ts"] + span["dur"]
+    assert len(spans) == 27
+
+
 def test_a_terminal_without_accents_gets_the_report(folder):
     edit(folder, 0, lambda r: [s.update(source="modèle.py:3") for s in r["sites"]])
     out = python("-m", "disthooks", "report", str(folder), PYTHONIOENCODING="ascii").stdout
@@ -125,6 +153,7 @@ def test_a_profile_that_is_too_large_or_no_plain_file_is_left_out(folder, report
 
 
 def test_no_damage_gives_a_traceback(folder, report):
+    edit(folder, 0, lambda record: record.update(findings=[finding("a", "hang", 1.5, "text")]))
     chance, whole = random.Random(0), file_of(folder, 0).read_text()
     for _ in range(200):
         holder = record = json.loads(whole)

@@ -8,18 +8,21 @@ import os
 import resource
 import sys
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
 
+from comms.agreement import status
 from comms.agreement.ledger import Ledger
 from comms.agreement.monitor import Monitor
 from comms.agreement.plan import Entry, Plan
 from comms.agreement.reporter import Reporter
 from comms.agreement.wait import Wait
+from comms.watch.hangs import Hangs
 
 RANKS_A_HOST = 8
-SECONDS = 15
+SETTLING, SECONDS = 5, 15
 
 
 class Counting:
@@ -48,6 +51,10 @@ class Rank:
         self.monitor = Monitor(store, self.reporter, size, on_rank_zero=False)
         self.monitor.store.root = self.counted = Counting(self.monitor.store.root)
 
+    def watch_for_hangs(self):
+        job = {"monitor": self.monitor, "reporter": self.reporter, "rank": self.reporter.rank}
+        Hangs(types.SimpleNamespace(**job, verdict=None, has_attachment=lambda kind: False))
+
     def reach_a_new_collective(self):
         position = self.ledger.head[0]
         self.ledger.announce(Plan([Entry("all_reduce", "0")], "0"), ())
@@ -70,6 +77,7 @@ def serve(numbers, size, port, pipe):
     ranks = [Rank(number, size, store) for number, store in zip(numbers, stores, strict=True)]
     for rank in ranks:
         rank.monitor.start(lambda: True)
+        rank.watch_for_hangs()
     answers = {
         "requests": lambda: sum(rank.counted.requests for rank in ranks),
         "reach": lambda: [rank.reach_a_new_collective() for rank in ranks],
@@ -92,7 +100,7 @@ def ask(pipes, question):
 
 
 def requests_a_second(pipes):
-    time.sleep(5)  # for the votes that went before
+    time.sleep(SETTLING)  # for the votes that went before
     before, started = sum(ask(pipes, "requests")), time.monotonic()
     time.sleep(SECONDS)
     return (sum(ask(pipes, "requests")) - before) / (time.monotonic() - started)
@@ -128,6 +136,8 @@ def main(size=1024):
     print(f"a vote of all: {seconds_until(pipes, 'voted'):.1f} s")
     ask(pipes[:-1], "reach")
     print(f"while one is late: {requests_a_second(pipes):.0f} requests a second")
+    time.sleep(status.LONG_WAIT - 2 * SETTLING - SECONDS - 2)
+    print(f"around the message of a hang: {requests_a_second(pipes):.0f} requests a second")
     processes[-1].kill()
     print(f"its death is named on all ranks in {seconds_until(pipes[:-1], 'named'):.1f} s")
     for process in processes:  # ahead of the store

@@ -58,7 +58,7 @@ def make(style):
     return attach(fully_shard(net, mesh=mesh)), None
 
 
-def _train(folder, style, factors, inputs, scales):
+def train_on_rank(folder, style, factors, inputs, scales):
     """`factors` and `inputs` scale `gain`'s gradient and the batch, by step (from 1) and rank."""
     os.environ["DISTHOOKS_PROFILE"], monitor.TICK = str(folder), 0.1
     with messages_logged() as messages:
@@ -83,7 +83,7 @@ def _train(folder, style, factors, inputs, scales):
 
 def train(folder, ranks, style, factors=None, inputs=None, scales=False):
     """Gives what was logged, and the report."""
-    by_rank = on_ranks(_train, ranks, folder, style, factors or {}, inputs or {}, scales)
+    by_rank = on_ranks(train_on_rank, ranks, folder, style, factors or {}, inputs or {}, scales)
     return [each for own in by_rank for each in own], next(report_on(folder, None, None, None))
 
 

@@ -16,10 +16,12 @@ import disthooks
 from comms import compat, fbgemm
 from comms.dispatch.bound import bind
 from comms.dispatch.communicator import communicator_for
+from comms.job import state
 from comms.spec import KINDS, Spec
 from comms.training import ddp
 from comms.transport import custom_all_reduce
 from comms.transport.base import Transfer, then
+from comms.watch.gradients import Gradients
 from tests import modelled_gpu
 from tests.attached import announced, calls_made
 from tests.helpers import as_under_run, cpu_only, needs_fbgemm, on_ranks, relative_error, started
@@ -448,9 +450,28 @@ def with_a_profile(gpu):
     assert communicator_for("0", "cpu").recorder.profile
 
 
+def with_gradients_measured(model_case, gpu):
+    """The model has no event pass. So all norms stay unread, unless something synchronizes."""
+    unread = state.current().attachment(Gradients)._unread
+    before = len(unread)
+    with mock.patch.object(Event, "synchronize", side_effect=AssertionError("it synchronizes")):
+        model_case(gpu)
+    assert sum(bool(norms.names) for norms, _ in list(unread)[before:]) >= 2
+
+
+def unhooked_ddp(gpu):
+    model = DistributedDataParallel(layers(), bucket_cap_mb=0.01)
+    train(disthooks.HookRegistry().attach(model), "", steps=3)
+
+
 def test_a_profile_keeps_the_order(monkeypatch, tmp_path):
     monkeypatch.setenv("DISTHOOKS_PROFILE", str(tmp_path))
-    assert_clean("nccl", "aba", with_a_profile)
+    models = (
+        *(attached_ddp, unhooked_ddp, functools.partial(fsdp, "default")),
+        functools.partial(data_parallel, False, "default"),
+    )
+    cases = (functools.partial(with_gradients_measured, each) for each in models)
+    assert_clean("nccl", "aba", with_a_profile, *cases)
 
 
 def buckets_overlap(gpu):
