@@ -10,7 +10,6 @@ from typing import Any
 import torch.distributed as dist
 
 from comms.agreement import mismatch
-from comms.agreement import status as statuses
 from comms.agreement.announcer import Announcer
 from comms.agreement.diagnosis import Verdict, diagnose, stuck_proposals
 from comms.agreement.forms import Negotiator, refuse
@@ -18,7 +17,7 @@ from comms.agreement.ledger import Ledger, members_of
 from comms.agreement.neighbours import Audit, LocalProcesses
 from comms.agreement.readings import Readings
 from comms.agreement.reporter import Reporter
-from comms.agreement.status import Status
+from comms.agreement.status import Status, is_long
 from comms.agreement.store import JobStore
 from comms.agreement.votes import Ballots
 from comms.polling import spacing, wait_briefly
@@ -226,8 +225,8 @@ class Monitor:
             self._inquiry = None
         elif inquiry is None:
             # Only a rank that has waited for long reports that, so it goes first.
-            is_long = any(wait["seconds"] >= statuses.LONG_WAIT for wait in status["blocked"])
-            if now - self._last_inquiry >= (2 - is_long) * TICK and self.store.begin_inquiry():
+            ticks = 1 if any(map(is_long, status["blocked"])) else 2
+            if now - self._last_inquiry >= ticks * TICK and self.store.begin_inquiry():
                 self._inquiry, self._last_inquiry = _Inquiry(self._all_statuses(), now), now
         elif now - inquiry.read_at >= _READINGS_APART * TICK:
             inquiry.read_at, inquiry.readings_left = now, inquiry.readings_left - 1

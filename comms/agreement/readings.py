@@ -60,7 +60,9 @@ class Readings:
     def _find_behind(self, wait: Blocked) -> list[int]:
         members, ledger = self.members(wait), wait["ledger"]
         if (position := wait["position"]) is None:
-            return [rank for rank in members if rank not in self.all_waits]
+            waits = ((r, each) for r in members for each in self.all_waits.get(r, ()))
+            present = {rank for rank, each in waits if each["ledger"] == ledger}
+            return [rank for rank in members if rank not in present]
         count = self.arrived if wait.get("stock") == "device" else self.started
         behind = [rank for rank in members if count(rank, ledger) <= position]
         if proposal := wait.get("proposal"):

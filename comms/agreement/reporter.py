@@ -103,7 +103,7 @@ class Reporter:
             "reached": {n: self._reached(ledger) for n, ledger in list(self.ledgers.items())},
             "failed_passes": self._failed_passes,
         }
-        unchecked = {name: ledger.cursor for name, ledger in self.unchecked.copy().items()}
+        unchecked = {n: each.cursor for n, each in self.unchecked.copy().items() if each.cursor}
         counts = sum(unchecked.values()) + sum(count for count, _ in status["reached"].values())
         if counts != self._counts:
             self._counts, self._moved = counts, time.monotonic()

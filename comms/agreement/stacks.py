@@ -15,11 +15,15 @@ from comms.agreement.status import Frame
 
 _MOST_FRAMES = 64
 _KEPT_SHARE = 0.8  # of a long wait. Samples of that age were surely taken during it.
-_LAUNCHERS = re.compile(r"(runpy|comms|disthooks|threading)\b")
-_PASSING_ON = re.compile(r"torch\.(nn\.modules\.module|utils\._contextlib|_dynamo\.eval_frame)$")
+# Modules whose frames only start the script, or pass a call on.
+_HIDDEN = re.compile(
+    r"(runpy|comms|disthooks|threading|multiprocessing\.(forkserver|spawn|process|popen_fork))\b"
+    r"|torch\.(nn\.modules\.module|utils\._contextlib|_dynamo\.eval_frame|_functorch|_inductor)\b"
+)
+# As `module:function`. Some of these modules also have wrappers that run compiled code.
 _COMPILERS = re.compile(
-    r"torch\._dynamo\.convert_frame|torch\._inductor\.(compile_fx|async_compile|codecache)"
-    r"|torch\._functorch\.aot_autograd:(?!forward)|torch\._inductor\.runtime\.\S*:\w*(tun|compile)"
+    r"torch\._dynamo\.convert_frame|torch\._inductor\.(async_compile|codecache)"
+    r"|torch\._inductor\.\S*:\w*(compile|autotun)|torch\._functorch\.aot_autograd:(?!forward)"
     r"|torch\.utils\.cpp_extension|triton\.(compiler|runtime\.autotuner:_bench)|comms\.native"
 )
 
@@ -42,7 +46,7 @@ class Stacks:
         lines = [
             (_short_path(code.co_filename), line or 0, code.co_name)
             for (module, code), (_, line) in zip(names, frames, strict=True)
-            if not (_LAUNCHERS.match(module) or _PASSING_ON.match(module))
+            if not _HIDDEN.match(module)
         ]
         del lines[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2]
         self._samples.append((now, lines))

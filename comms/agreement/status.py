@@ -45,3 +45,7 @@ class Status(TypedDict):
     dead: NotRequired[list[int]]  # ranks of its host that are gone
     compiling: NotRequired[bool]  # now or of late
     stack: NotRequired[list[Frame]]  # if an inquiry has asked for it
+
+
+def is_long(wait: Blocked) -> bool:
+    return wait["seconds"] >= LONG_WAIT

@@ -55,10 +55,9 @@ class StockWaits:
         return self._on_host(call, start, call.is_certain and blocks)
 
     def wait(self, call: StockWait, wait: Callable[[], T], has_timeout: bool = False) -> T:
-        if not self._device or has_timeout:
-            return self._on_host(call, wait, call.is_certain and not has_timeout)
-        result = wait()
-        self._device.waited(call)
+        """On a GPU, some waits block the host too: those with a timeout, and a barrier's."""
+        result = self._on_host(call, wait, call.is_certain and not (has_timeout or self._device))
+        self.has_waited(call)
         return result
 
     def has_waited(self, call: StockWait) -> None:

@@ -69,10 +69,11 @@ class Gradients(Attachment):
 
     def _read(self) -> None:
         while self._unread and (values := self._unread[0][1].tensor()) is not None:
-            norms = self._unread.popleft()[0]
+            norms = self._unread[0][0]
             norms.values = values.tolist()
             self._non_finite.add(norms)
             self._outliers.add(norms)
+            self._unread.popleft()  # Only now may a tick take its step for ended.
 
     def tick(self) -> None:
         unread = self._unread.copy()

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from comms.agreement import status
 from comms.agreement.readings import Readings
-from comms.agreement.status import Frame
+from comms.agreement.status import Frame, is_long
 from comms.agreement.wait_text import place_of, show_stacks, show_waits, some_ranks, verb
 
 BUSY, COMPILING, FROZEN, LEFT, UNHEARD = "busy", "compiling", "frozen", "left", "unheard"
@@ -35,7 +34,7 @@ class LongWait:
 
 
 def long_waiters(readings: Readings) -> list[int]:
-    return [rank for rank, wait in readings.waits.items() if wait["seconds"] >= status.LONG_WAIT]
+    return [rank for rank, wait in readings.waits.items() if is_long(wait)]
 
 
 def explain(readings: Readings, long: list[int]) -> LongWait:

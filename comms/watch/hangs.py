@@ -4,11 +4,11 @@ import threading
 from time import monotonic
 from typing import Any
 
-from comms.agreement import monitor, status
+from comms.agreement import monitor
 from comms.agreement.diagnosis import Verdict
 from comms.agreement.ledger import members_of
 from comms.agreement.readings import Readings
-from comms.agreement.status import Blocked
+from comms.agreement.status import Blocked, is_long
 from comms.agreement.wait_text import place_of
 from comms.job import state
 from comms.job.job import Attachment, Job
@@ -102,7 +102,7 @@ class Hangs(Attachment):
         job, reporter = self.job, self.job.reporter
         assert job.monitor
         waits = reporter.blocked(reporter.standstills())
-        wait = next((each for each in waits if each["seconds"] >= status.LONG_WAIT), None)
+        wait = next(filter(is_long, waits), None)
         if wait is None or "only_started" in wait:
             return
         waited = f"rank {job.rank} has waited {wait['seconds']:.0f} s in {wait['what']}"

@@ -42,14 +42,16 @@ class Outliers(Attachment):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._steps, self._open = job.attachment(Steps), deque[_Step]()
+        self._steps, self._open = job.attachment(Steps), deque[_Step](maxlen=8 * _PUBLISHED)
+        self._latest = _Step(-1)
         self._ended: dict[str, deque[tuple[int, float, str]]] = {}  # by ranks: step, norm, what
         self._judged: dict[str, int] = {}  # by ranks: the last step
 
     def add(self, norms: Norms) -> None:
-        if not self._open or self._open[-1].number != norms.step:
-            self._open.append(_Step(norms.step))
-        step, ranks = self._open[-1], norms.group.partition("/")[0]
+        if self._latest.number != norms.step:
+            self._latest = _Step(norms.step)
+            self._open.append(self._latest)
+        step, ranks = self._latest, norms.group.partition("/")[0]
         # HSDP's second sum has the first one's result, which is no longer one rank's own.
         if norms.names and step.averaged_by.setdefault(norms.names[0], ranks) != ranks:
             return

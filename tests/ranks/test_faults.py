@@ -1,6 +1,7 @@
 """Peers that die, stall or fail, and what a job leaves behind."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -50,7 +51,9 @@ def test_a_killed_peer_is_named_without_waiting_for_the_timeout(passes, steps):
     results = outcomes(lose_rank_2, 3, passes, signal.SIGKILL, steps, 600)
     assert_blamed(results, "rank 2 died")
     assert f"collective {steps} of group 'dp': all_reduce sum float32[4]" in str(results[0].error)
-    assert ("rank 2     last started collective 2" in str(results[0].error)) == bool(steps)
+    assert bool(re.search("rank 2 +last started collective 2", str(results[0].error))) == bool(
+        steps
+    )
 
 
 @pytest.mark.parametrize(("passes", "how"), [("default", signal.SIGSTOP), ("", "sleep")])

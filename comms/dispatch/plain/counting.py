@@ -29,12 +29,11 @@ class Counter:
     def count(self, call: PlainCall, source: Source) -> tuple[Ledger, int]:
         """The call's ledger and its position there."""
         kind, peer, ledger = call.kind, call.peer, self._whole
-        if kind == "send" or (kind == "recv" and peer is not None):
-            assert peer is not None
+        if kind in ("send", "recv") and peer is not None:
             ends = (self._rank, peer) if kind == "send" else (peer, self._rank)
             ledger = self._between(*ends, call.tag)
         elif kind == "recv":
-            ledger = self._ledger(self._whole.name.replace("/unchecked/", "/from any/"))
+            ledger = self._ledger(self._whole.name.replace("/unchecked/", f"/any>{self._rank}/"))
         plan = self._plan(kind, peer, call.example.dtype, source)
         return ledger, ledger.count(plan, sum(map(torch.numel, call.inputs)))
 
@@ -54,8 +53,9 @@ class Counter:
         return self._ledgers.get(name) or self._ledgers.setdefault(name, Ledger(name, _HISTORY))
 
     def _new_plan(self, kind: str, peer: int | None, dtype: torch.dtype, source: Source) -> Plan:
-        who = "any rank" if peer is None else f"rank {self._members[peer]}"
-        op = {"send": f"to {who}", "recv": f"from {who}"}.get(kind, "")
+        op = {"send": "to", "recv": "from"}.get(kind, "")
+        if op:
+            op += " any rank" if peer is None else f" rank {self._members[peer]}"
         dtype_name = str(dtype).removeprefix("torch.")
         return Plan([Entry(kind, self._name, op, dtype_name, None, source=str(source))], self._name)
 
