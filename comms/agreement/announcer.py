@@ -18,7 +18,6 @@ class Announcer:
         self._read = (0, 0)  # an epoch, and how many of its messages rank 0 has read
 
     def say(self, text: str) -> None:
-        """For the monitor's thread."""
         if not self._rank:
             return log.warning("disthooks: %s", text)
         key = f"message/{self._store.add('messages', 1)}"

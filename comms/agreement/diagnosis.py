@@ -65,10 +65,13 @@ def diagnose(readings: Readings) -> Verdict | None:
 
 
 def _ends_by_itself(circle: list[Blocked]) -> bool:
-    """Whether a wait on a side group will soon time out, and so free the ranks that wait longer."""
+    """Whether a wait on a side group will soon time out, and so free the ranks that wait longer.
+
+    A timeout inside PyTorch is the script's own to catch, whatever the other ranks wait for.
+    """
     longest = max(wait["timeout"] for wait in circle)
     return any(
-        wait["timeout"] <= _SHORT_TIMEOUT and wait["timeout"] < longest
+        wait["timeout"] <= _SHORT_TIMEOUT and (wait["timeout"] < longest or "stock" in wait)
         for wait in circle
         if scope_of(wait["ledger"]) and wait["group"] != _DEFAULT_GROUP
     )
@@ -153,7 +156,9 @@ class _Causes:
         stuck = readings.deadlocked()
         if not stuck or _ends_by_itself(circle := [self._waits[rank] for rank in stuck]):
             return None
-        title = "ranks disagree on the order of their groups' collectives, and wait for each other"
+        has_messages = any(wait["what"].startswith("message") for wait in circle)
+        calls = "sends, receives and collectives" if has_messages else "groups' collectives"
+        title = f"ranks disagree on the order of their {calls}, and wait for each other"
         lines = [title, show_waits(readings, stuck), *show_stacks(readings, stuck)]
         if any("/plain/" not in wait["ledger"] for wait in circle):
             lines.append(DUMP_HINT)

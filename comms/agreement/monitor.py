@@ -206,7 +206,7 @@ class Monitor:
         in_question = self._last_inquiry > lately
         status = self._reporter.status(in_question, with_stack=self._stacks_wanted > lately)
         if "blocked" in status or in_question:
-            status["dead"] = self.same_host.dead()
+            status["dead"], status["inquiries"] = self.same_host.dead(), self.store.inquiries
         self.store.publish(self._rank, status)
         if self.verdict:
             return

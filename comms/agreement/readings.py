@@ -105,7 +105,8 @@ class Readings:
         """Ranks in a circle that nothing else can end."""
         stuck, watched = {}, set()
         for rank, wait in self.waits.items():
-            if wait["position"] is None or "other_threads" in wait or not self._is_still(rank):
+            may_end = wait["position"] is None or "other_threads" in wait or "broken" in wait
+            if may_end or not self._is_still(rank):
                 continue
             if "stock" not in wait:
                 stuck[rank] = set(self.behind(wait))

@@ -4,19 +4,21 @@ import threading
 import time
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from comms import compat
 from comms.agreement.device_waits import DeviceWaits, Standstill
 from comms.agreement.ledger import Ledger
 from comms.agreement.mismatch import title_of
 from comms.agreement.plan import ABANDONED, Entry
-from comms.agreement.stacks import Stacks
-from comms.agreement.status import Blocked, Status
+from comms.agreement.stacks import Stacks, is_idle_worker, runs_the_scripts_code
+from comms.agreement.status import Blocked, Status, is_long_ago
 from comms.agreement.wait import StockWait, Wait
 from comms.compat import c10d
 from comms.process import process_identity
 
+K = TypeVar("K")
+V = TypeVar("V")
 _WORTH_REPORTING = 0.25  # seconds; shorter waits are ordinary skew between ranks
 _STOCK_WORTH_REPORTING = 1.0  # seconds. A pipeline's ranks wait for each other all the time.
 
@@ -41,8 +43,9 @@ def _may_be_skipped(entry: Entry, ledger: Ledger) -> bool:
     return not entry.origins or (ledger.is_plain and not entry.notes)
 
 
-def _is_beside_the_steps(thread: threading.Thread) -> bool:
-    return thread is not threading.main_thread() and not compat.is_native(thread)
+def snapshot(table: weakref.WeakValueDictionary[K, V]) -> dict[K, V]:
+    """Unlike the table's own `copy`, it is safe while another thread writes."""
+    return {ref.key: value for ref in table.valuerefs() if (value := ref()) is not None}
 
 
 class Reporter:
@@ -51,7 +54,8 @@ class Reporter:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.ledgers: dict[str, Ledger] = {}
-        self.unchecked: dict[str, Ledger] = {}  # These only count calls, and are not compared.
+        # These only count calls, and are not compared. Each goes with its group.
+        self.unchecked = weakref.WeakValueDictionary[str, Ledger]()
         self.group_names: dict[str, str] = {}  # from the mesh's names to PyTorch's
         self.waits: dict[threading.Thread, Wait] = {}
         # A wait is in here for as long as the code that waits keeps it.
@@ -86,6 +90,15 @@ class Reporter:
     def end_stock(self) -> None:
         self.stock_waits.pop(threading.current_thread(), None)
 
+    def note_helper(self) -> None:
+        """This thread communicates, and is not known to run the steps."""
+        self._have_waited.add(threading.current_thread())
+        self.stacks.helper = threading.get_ident()
+
+    def _is_beside_the_steps(self, thread: threading.Thread) -> bool:
+        is_main = thread is threading.main_thread() or thread.ident == self.stacks.thread
+        return not (is_main or compat.is_native(thread))
+
     def pass_failed(self, message: str) -> None:
         self._failed_passes += 1
         self._failure = (message, self.heads())
@@ -103,7 +116,7 @@ class Reporter:
             "reached": {n: self._reached(ledger) for n, ledger in list(self.ledgers.items())},
             "failed_passes": self._failed_passes,
         }
-        unchecked = {n: each.cursor for n, each in self.unchecked.copy().items() if each.cursor}
+        unchecked = {n: each.cursor for n, each in snapshot(self.unchecked).items() if each.cursor}
         counts = sum(unchecked.values()) + sum(count for count, _ in status["reached"].values())
         if counts != self._counts:
             self._counts, self._moved = counts, time.monotonic()
@@ -115,6 +128,7 @@ class Reporter:
             status["plain"] = {name: (each.issued, each.describe()) for name, each in plain}
             status["unchecked"] = unchecked
             status["arrived"] = {n: at for each in standstills for n, at in each.arrived.items()}
+            status["stands_still"] = is_long_ago(self._moved)
             self.stacks.sample()
             status["compiling"] = self.stacks.has_compiled()
             if with_stack:
@@ -166,8 +180,11 @@ class Reporter:
         for wait in (wait for each in standstills for wait in each.started):
             found.append(self._stock_wait(main, wait, "device"))
             found[-1]["only_started"] = True
-        for thread, wait in self.stock_waits.copy().items():
-            if now - wait.since >= _STOCK_WORTH_REPORTING:
+        for thread, wait in snapshot(self.stock_waits).items():
+            # A thread may listen for messages all through a healthy job.
+            if now - wait.since >= _STOCK_WORTH_REPORTING and (
+                not self._is_beside_the_steps(thread) or self.stacks.waits_for_a_thread()
+            ):
                 found.append(self._stock_wait(thread, wait, "host"))
         return found
 
@@ -175,7 +192,7 @@ class Reporter:
         self, thread: threading.Thread, wait: Wait | StockWait, timeout: float
     ) -> Blocked:
         # A thread that waits while the steps go on, as to save a checkpoint, holds nothing up.
-        since = max(wait.since, self._moved) if _is_beside_the_steps(thread) else wait.since
+        since = max(wait.since, self._moved) if self._is_beside_the_steps(thread) else wait.since
         line = None if wait.position is None else wait.ledger.line(wait.position)
         is_checked = wait.ledger.name in self.ledgers
         blocked: Blocked = {
@@ -210,6 +227,11 @@ class Reporter:
         groups = [group for group, name in compat.groups().copy().items() if name == wait.group]
         blocked = self._any_wait(thread, wait, next(map(compat.timeout_of, groups), None) or 600.0)
         blocked["stock"] = on
+        # A daemon of the script's own may be about to send its first message.
+        if on == "host" and blocked["what"].startswith("message"):
+            others = (each for each in threading.enumerate() if each is not thread)
+            if any(each.daemon and runs_the_scripts_code(each) for each in others):
+                blocked["other_threads"] = True
         if not wait.is_certain:
             blocked["uncertain"] = True
         if wait.ledger.replayed or not wait.counts_match:
@@ -219,6 +241,7 @@ class Reporter:
     def _has_other_threads(self, waiting: threading.Thread) -> bool:
         """Daemons count only once they have communicated, since most libraries start some."""
         threads = [each for each in threading.enumerate() if not compat.is_native(each)]
+        threads = [each for each in threads if each is waiting or not is_idle_worker(each)]
         active = [each for each in threads if not each.daemon or each in self._have_waited]
         # Autograd's own threads work for one of ours, which waits for them.
         return len(active) > 1 or (waiting in threads and active != [waiting])

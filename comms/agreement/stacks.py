@@ -26,6 +26,8 @@ _COMPILERS = re.compile(
     r"|torch\._inductor\.\S*:\w*(compile|autotun)|torch\._functorch\.aot_autograd:(?!forward)"
     r"|torch\.utils\.cpp_extension|triton\.(compiler|runtime\.autotuner:_bench)|comms\.native"
 )
+_JOINING = ("join", "_wait_for_tstate_lock")
+_NOT_THE_SCRIPT = {"comms", "disthooks", *sys.stdlib_module_names}
 
 _Line = tuple[str, int, str]  # a path, a line number and a function
 
@@ -35,18 +37,19 @@ class Stacks:
 
     def __init__(self) -> None:
         self.thread = threading.main_thread().ident  # or that of the latest optimizer's step
+        self.helper: int | None = None  # the latest other thread that has communicated
         self._samples: deque[tuple[float, list[_Line]]] = deque()
         self._compiled = -math.inf
 
     def sample(self) -> None:
         now, frames = monotonic(), self._frames()
-        names = [(str(frame.f_globals.get("__name__")), frame.f_code) for frame, _ in frames]
+        names = [(_module_of(frame), frame.f_code) for frame, _ in frames]
         if any(_COMPILERS.match(f"{module}:{code.co_name}") for module, code in names):
             self._compiled = now
         lines = [
             (_short_path(code.co_filename), line or 0, code.co_name)
             for (module, code), (_, line) in zip(names, frames, strict=True)
-            if not _HIDDEN.match(module)
+            if not (_HIDDEN.match(module) or module == "None")  # Generated code has no module.
         ]
         del lines[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2]
         self._samples.append((now, lines))
@@ -55,7 +58,7 @@ class Stacks:
 
     def has_compiled(self) -> bool:
         """Whether a sample within the time of a long wait has found a compiler at work."""
-        return monotonic() - self._compiled < status.LONG_WAIT
+        return not status.is_long_ago(self._compiled)
 
     def latest(self) -> list[Frame]:
         """Outermost first. No source is read, since a file system may be what hangs."""
@@ -68,16 +71,42 @@ class Stacks:
             alike = [each for each in alike if each[depth][1] == line]
         return stack
 
+    def waits_for_a_thread(self) -> bool:
+        """Whether the steps' thread is blocked on a lock, a queue, a future or a `join`."""
+        return _module_of(self._innermost(sys._current_frames())) == "threading"
+
+    def _innermost(self, running: dict[int, FrameType]) -> FrameType | None:
+        return running.get(self.thread or 0) or running.get(threading.main_thread().ident or 0)
+
     def _frames(self) -> list[tuple[FrameType, int]]:
-        """On a GPU, a backward pass goes on in a thread of autograd's, whose frames follow."""
+        """The frames of a thread that works for this one follow: autograd's, or one it joins."""
         running = sys._current_frames()
-        innermost = [
-            running.get(self.thread or 0) or running.get(threading.main_thread().ident or 0)
-        ]
-        if innermost[0] and innermost[0].f_code.co_name == "_engine_run_backward":
+        innermost = [first := self._innermost(running)]
+        if first and first.f_code.co_name == "_engine_run_backward":
             started = {t.ident for t in threading.enumerate() if not compat.is_native(t)}
             innermost += [frame for ident, frame in running.items() if ident not in started][:1]
+        elif first and _module_of(first) == "threading" and first.f_code.co_name in _JOINING:
+            innermost.append(running.get(self.helper or 0))
         return [each for top in innermost if top for each in [*traceback.walk_stack(top)][::-1]]
+
+
+def is_idle_worker(thread: threading.Thread) -> bool:
+    """Whether it belongs to a `ThreadPoolExecutor`, and has no task."""
+    return _module_of(sys._current_frames().get(thread.ident or 0)) == "concurrent.futures.thread"
+
+
+def runs_the_scripts_code(thread: threading.Thread) -> bool:
+    """Whether any of its frames is outside Python's library, installed packages and ours."""
+    innermost = sys._current_frames().get(thread.ident or 0)
+    return any(
+        _module_of(frame).partition(".")[0] not in _NOT_THE_SCRIPT
+        and "-packages/" not in frame.f_code.co_filename
+        for frame, _ in (traceback.walk_stack(innermost) if innermost else ())
+    )
+
+
+def _module_of(frame: FrameType | None) -> str:
+    return str(frame.f_globals.get("__name__")) if frame else ""
 
 
 def _short_path(path: str) -> str:

@@ -1,5 +1,6 @@
 """What each rank says about itself twice a second."""
 
+import time
 from typing import Any, NotRequired, TypedDict
 
 LONG_WAIT = 30.0  # seconds, after which a wait is worth a message
@@ -43,9 +44,15 @@ class Status(TypedDict):
     arrived: NotRequired[dict[str, int]]  # by ledger: those that a stuck GPU has started, if fewer
     plain: NotRequired[dict[str, tuple[int, str | None]]]  # by group: its `PlainProgress`
     dead: NotRequired[list[int]]  # ranks of its host that are gone
+    inquiries: NotRequired[int]  # of the job so far. It shows how old a silent rank's status is.
+    stands_still: NotRequired[bool]  # It has started no call for as long as a long wait takes.
     compiling: NotRequired[bool]  # now or of late
     stack: NotRequired[list[Frame]]  # if an inquiry has asked for it
 
 
 def is_long(wait: Blocked) -> bool:
     return wait["seconds"] >= LONG_WAIT
+
+
+def is_long_ago(moment: float) -> bool:
+    return time.monotonic() - moment >= LONG_WAIT

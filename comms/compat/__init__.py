@@ -21,6 +21,8 @@ OWN_GROUP = "disthooks:"  # begins the name of each backend from `backend_beside
 # from 2.15. In 2.16 the first is only another name for the second.
 _NCCL_NAMES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
 _NCCL = tuple(getattr(_native, name) for name in _NCCL_NAMES if hasattr(_native, name))
+# Code that PyTorch generates has a path in there, but belongs to no module.
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _UNUSED_TAG = 2**31 - 7
 
@@ -207,11 +209,11 @@ def _is_overridden(backend: Any) -> bool:
     return isinstance(backend, dist.ProcessGroup) and backend.__class__ is not dist.ProcessGroup
 
 
-def collectives_issued() -> dict[tuple[dist.ProcessGroup, str], int]:
-    """How many collectives PyTorch's Gloo and NCCL groups have issued, by type of device."""
+def collectives_issued() -> dict[tuple[str, str], int]:
+    """How many collectives PyTorch's Gloo and NCCL groups have issued, by name and device."""
     return {
-        (group, device): backend._get_sequence_number_for_group()
-        for group in groups().copy()
+        (name, device): backend._get_sequence_number_for_group()
+        for group, name in groups().copy().items()
         for device in ("cpu", "cuda")
         if type(backend := backend_of(group, device)) is _native.ProcessGroupGloo
         or type(backend).__name__ == _NCCL_NAMES[0]
@@ -290,6 +292,11 @@ def copy_each(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -
 
 def norm_each(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
     return list(torch._foreach_norm(list(tensors), 2, dtype=dtype))
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Those of a sparse tensor, coalesced or not."""
+    return tensor._values()
 
 
 def version_of(tensor: torch.Tensor | None) -> object:

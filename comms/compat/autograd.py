@@ -1,6 +1,5 @@
 """The private interfaces of autograd: the running backward pass, and the hooks of parameters."""
 
-import functools
 import sys
 import weakref
 from collections import Counter
@@ -148,25 +147,30 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-_grad_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+_grad_scalers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
-def has_grad_scaler() -> bool:
-    """Whether a `GradScaler` that still exists has scaled a loss."""
-    return bool(_grad_scalers)
+def grad_scaler_steps() -> int | None:
+    """How many steps a `GradScaler` has ended, skipped or not. None if none has scaled a loss."""
+    return max(_grad_scalers.values(), default=None) if _grad_scalers else None
 
 
-def _note_grad_scalers() -> None:
-    """An enabled scaler calls this method of its own once, at its first loss."""
+def _follow_grad_scalers() -> None:
+    """An enabled scaler calls one of these methods at its first loss, and the other in `update`."""
     kind: Any = torch.amp.GradScaler
-    initialize = kind._lazy_init_scale_growth_tracker
+    initialize, check = kind._lazy_init_scale_growth_tracker, kind._check_scale_growth_tracker
 
-    @functools.wraps(initialize)
-    def note_and_initialize(scaler: Any, *args: Any, **named: Any) -> None:
-        _grad_scalers.add(scaler)
-        initialize(scaler, *args, **named)
+    def note_and_initialize(scaler: Any, *args: Any) -> None:
+        _grad_scalers[scaler] = 0
+        initialize(scaler, *args)
+
+    def count_and_check(scaler: Any, funcname: str) -> Any:
+        if funcname == "update" and not torch.compiler.is_compiling():
+            _grad_scalers[scaler] = _grad_scalers.get(scaler, 0) + 1
+        return check(scaler, funcname)
 
     kind._lazy_init_scale_growth_tracker = note_and_initialize
+    kind._check_scale_growth_tracker = count_and_check
 
 
-_note_grad_scalers()
+_follow_grad_scalers()

@@ -50,8 +50,6 @@ class StockWaits:
         """A start that `blocks` waits for its peers. Any other may, as to connect to them."""
         if self._device:
             self._device.started(call)
-        elif not blocks:
-            return start()
         return self._on_host(call, start, call.is_certain and blocks)
 
     def wait(self, call: StockWait, wait: Callable[[], T], has_timeout: bool = False) -> T:

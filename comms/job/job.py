@@ -81,6 +81,9 @@ class Attachment:
     def forget_destroyed_groups(self) -> None:
         """Called when the links of such a group are to be freed."""
 
+    def finish(self) -> None:
+        """Called when the job is about to end, while the monitor still runs."""
+
     def close(self) -> None:
         """Called when the job ends."""
 
@@ -302,6 +305,9 @@ class Job:
         elif any(each.is_midway() for each in self.communicators.values()):
             self.reporter.left = "it exited in the middle of a collective"
         failed = bool(self.verdict) or is_failure(cause or sys.exception())
+        for attachment in list(self._attachments.values()):
+            with optional("a part of watching the job"):
+                attachment.finish()
         if self.monitor:
             self.monitor.stop()
         if self._release:

@@ -10,7 +10,7 @@ from time import monotonic
 
 from comms import compat
 from comms.agreement.diagnosis import Verdict
-from comms.agreement.reporter import Reporter
+from comms.agreement.reporter import Reporter, snapshot
 from comms.job.teardown import Teardown
 from comms.text import log
 
@@ -31,7 +31,7 @@ class Release:
         self._verdict, self._reporter, self._teardown = verdict, reporter, teardown
         self._is_raised, self._was_interrupted = is_raised, False
         is_stuck = reporter.rank in verdict.stuck
-        self._on_host = reporter.stock_waits.copy() if is_stuck else {}  # It holds them weakly.
+        self._on_host = snapshot(reporter.stock_waits) if is_stuck else {}
         self._closed, self._acting = threading.Event(), threading.Lock()
         if self._on_host or reporter.device_waits:
             with contextlib.suppress(RuntimeError):  # The process is exiting.

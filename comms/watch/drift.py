@@ -18,6 +18,7 @@ from comms.agreement.ledger import members_of
 from comms.agreement.plan import digest
 from comms.agreement.question import Question
 from comms.agreement.status import Status
+from comms.compat import autograd
 from comms.job import state
 from comms.job.job import Attachment, Job
 from comms.shapes import memory_order
@@ -30,7 +31,6 @@ _PART_BYTES = 64 << 20
 _PUBLISHED, _REMEMBERED = 16, 2048  # parts
 _PATIENCE = 10  # ticks for all ranks to answer
 _MOST_REQUESTS = 16
-_LOCAL_PASSES = 16  # that are not compared, after a step on a rank's own gradients
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _NOTE = "weights"
 
@@ -48,12 +48,14 @@ class WeightWatch:
     ) -> None:
         """`label` tells the model from others like it, alike on all ranks."""
         self._group_name, self.parameters, self._label = group_name, parameters, label
-        self._passes = self._compares_from = 0
+        self._passes, self._is_meant_to_differ = 0, False
         # By optimizer: the pass that its last step followed, or None if it has other parameters.
         self._stepped = weakref.WeakKeyDictionary[torch.optim.Optimizer, int | None]()
         self._has_failed = False
         self._parts: list[list[Stretch]] = []  # still to come in this round of the model
         self._unread: deque[tuple[str, str, list[str], Readback]] = deque(maxlen=_PUBLISHED)
+        if job := state.latest:
+            job.attachment(_Optimizers).watches.add(self)
 
     def backward_passed(self, compares: Callable[[], bool], calls: int = 0) -> None:
         """Counts a backward pass that averages. Every few passes it takes sums, if it `compares`.
@@ -61,12 +63,11 @@ class WeightWatch:
         They are compared only between ranks that give the same number of `calls`.
         """
         self._passes += 1
-        if self._has_failed or (self._passes % _PASSES_APART and self._passes > 1):
+        if self._passes % _PASSES_APART or self._has_failed:
             return
         try:
-            state.current().attachment(_Optimizers).watches.add(self)
-            if self._passes > 1:
-                self._add_up_a_part(self._passes >= self._compares_from and compares(), calls)
+            state.current().attachment(_Optimizers).watches.add(self)  # The job may be a new one.
+            self._add_up_a_part(not self._is_meant_to_differ and compares(), calls)
         except Exception as error:
             self._has_failed = True
             warn_of_failure("comparing a model's weights between ranks", error)
@@ -76,11 +77,11 @@ class WeightWatch:
         if optimizer not in self._stepped:
             theirs = {id(each) for group in optimizer.param_groups for each in group["params"]}
             is_ours = not theirs.isdisjoint(map(id, self.parameters().values()))
-            self._stepped[optimizer] = -1 if is_ours else None
+            self._stepped[optimizer] = 0 if is_ours else None
         if (last := self._stepped[optimizer]) is not None:
             self._stepped[optimizer] = self._passes
-            if last == self._passes:
-                self._compares_from = self._passes + _LOCAL_PASSES
+            if last == self._passes and not self._is_meant_to_differ:
+                self._is_meant_to_differ = _has_changed_weights(optimizer)
 
     def _add_up_a_part(self, compares: bool, calls: int) -> None:
         job, group, weights = state.current(), compat.group_named(self._group_name), self._weights()
@@ -106,6 +107,12 @@ class WeightWatch:
         plain = {n: x for n, x in local.items() if type(x) in (Tensor, torch.nn.Parameter)}
         device = next((each.device for each in plain.values() if not each.is_meta), None)
         return {n: x for n, x in plain.items() if x.device == device and x.layout == torch.strided}
+
+
+def _has_changed_weights(optimizer: torch.optim.Optimizer) -> bool:
+    """A checkpoint's code steps with a learning rate of 0, to make the optimizer's state."""
+    groups = (group for group in optimizer.param_groups if group.get("lr", 1) != 0)
+    return any(each.grad is not None for group in groups for each in group["params"])
 
 
 def _cut(weights: Mapping[str, Tensor]) -> list[list[Stretch]]:
@@ -141,7 +148,7 @@ class _Optimizers(Attachment):
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-    if not torch.compiler.is_compiling() and (job := state.latest):
+    if not (torch.compiler.is_compiling() or autograd.is_in_backward()) and (job := state.latest):
         with optional("comparing a model's weights between ranks"):
             for watch in list(job.attachment(_Optimizers).watches):
                 watch.has_stepped(optimizer)

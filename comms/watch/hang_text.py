@@ -8,6 +8,7 @@ from comms.agreement.wait_text import place_of, show_stacks, show_waits, some_ra
 
 BUSY, COMPILING, FROZEN, LEFT, UNHEARD = "busy", "compiling", "frozen", "left", "unheard"
 CIRCLE, PRESENT = "circle", "present"
+_SILENT_INQUIRIES = 30  # about as many seconds, for which a compiler may hold the GIL
 _ABSENT = {
     FROZEN: ("is dead or frozen", "are dead or frozen"),
     LEFT: ("has ended its job", "have ended their jobs"),
@@ -37,14 +38,17 @@ def long_waiters(readings: Readings) -> list[int]:
     return [rank for rank, wait in readings.waits.items() if is_long(wait)]
 
 
-def explain(readings: Readings, long: list[int]) -> LongWait:
-    """`long` has the ranks that have waited for long."""
+def explain(readings: Readings, long: list[int]) -> LongWait | None:
+    """`long` has the ranks that have waited for long. None if their cause has only just ended."""
     waits, (waiters, absent) = readings.waits, readings.follow(long)
     first = max(long, key=lambda rank: waits[rank]["seconds"])
     seconds, by_state = waits[first]["seconds"], _states(readings, absent)
     # Where some rank is absent, a call that all have started is only queued behind that.
     held_up = [rank for rank in waiters if readings.behind(waits[rank])]
     circle = readings.circle(held_up)
+    recent = [rank for rank in {*waiters} - {*long} if readings.now[rank].get("compiling")]
+    if recent and by_state.keys() <= {BUSY, COMPILING}:
+        return None
     if by_state:
         cause, about, shown = next(iter(by_state)), absent, held_up
         whom = ", and for ".join(
@@ -59,6 +63,12 @@ def explain(readings: Readings, long: list[int]) -> LongWait:
         ends = {waits[rank]["ledger"]: waits[rank] for rank in {*waiters} - {*held_up}}
         about = sorted({rank for wait in ends.values() for rank in readings.members(wait)})
         cause, shown, why = PRESENT, waiters, "although all ranks are present"
+    # The rank that was absent may have arrived a moment ago.
+    settled = {*long} | {
+        r for r in about if r in readings.now and readings.now[r].get("stands_still")
+    }
+    if not (by_state or settled.issuperset(about)):
+        return None
     who = sorted({*shown} & {*long}) or long
     title = f"{some_ranks(who)} {verb(who, 'has', 'have')} waited {seconds:.0f} s {why}"
     lines = [title, show_waits(readings, shown), *show_stacks(readings, about)]
@@ -77,12 +87,15 @@ def explain(readings: Readings, long: list[int]) -> LongWait:
 def _states(readings: Readings, absent: list[int]) -> dict[str, list[int]]:
     """The absent ranks by what they are doing, the gravest first."""
     found: dict[str, list[int]] = {state: [] for state in _ABSENT}
+    lately = max(each.get("inquiries", 0) for each in readings.now.values()) - _SILENT_INQUIRIES
     for rank in absent:
         if rank not in readings.now:
             state = UNHEARD
         elif readings.has_left(rank):
             state = LEFT
-        elif readings.now[rank].get("compiling"):
+        elif (
+            readings.now[rank].get("compiling") and readings.now[rank].get("inquiries", 0) > lately
+        ):
             state = COMPILING
         else:
             state = BUSY if rank in readings.beating else FROZEN

@@ -14,7 +14,7 @@ from comms.job import state
 from comms.job.job import Attachment, Job
 from comms.text import log, name_ranks, optional
 from comms.watch import profile
-from comms.watch.hang_text import COMPILING, LongWait, explain, long_waiters
+from comms.watch.hang_text import BUSY, COMPILING, LongWait, explain, long_waiters
 
 _NEAR_TIMEOUT = 0.9  # of the timeout. Any wait is reported by then, while it still can be.
 _LONGER = 2.0  # times its longest so far, for a known pause to be reported again
@@ -40,7 +40,8 @@ class Hangs(Attachment):
         with optional("explaining a long wait"):
             if self.job.rank not in (long := long_waiters(readings)):
                 return False
-            found = explain(readings, long)
+            if not (found := explain(readings, long)):
+                return False
             if found.cause == COMPILING and found.seconds < _NEAR_TIMEOUT * found.timeout:
                 return False
             # A silent rank is given all of the inquiry's readings, as it may only hold the GIL.
@@ -53,13 +54,16 @@ class Hangs(Attachment):
         """The store lists the job's pauses: where, how long at most, and the latest wait there."""
         assert self.job.monitor
         store, rank = self.job.monitor.store, self.job.rank
-        waits = {f"{found.cause} {each} {readings.waits[each]['since']}": each for each in long}
+        waits = {f"{each} {readings.waits[each]['since']}": each for each in long}
         known: list[dict[str, Any]] = (before := store.read("pauses")) or []
-        pause = next((each for each in known if each["wait"] in waits), None)
+        # Within one wait, a rank that wakes up is no news, but one that freezes is.
+        same = (each for each in known if found.cause in (each["cause"], BUSY))
+        pause = next((each for each in same if each["wait"] in waits), None)
         if is_new := pause is None:
             pause = next((each for each in known if found.places & {*each["places"]}), None)
         others = [each for each in known if each is not pause][1 - _MOST_PAUSES :]
-        pause = dict(pause or {"key": f"pause {found.cause} {min(found.places)}", "seconds": 0})
+        first = {"key": f"pause {min(found.places)}", "cause": found.cause, "seconds": 0}
+        pause = dict(pause or first)
         if is_new:
             pause["wait"] = next(key for key, each in waits.items() if each == rank)
             pause["due"] = min(_LONGER * pause["seconds"], _NEAR_TIMEOUT * found.timeout)
@@ -118,11 +122,11 @@ class Hangs(Attachment):
             self._keep(f"alone {place}", wait, f"{waited}\n{why}")
             log.warning("disthooks: %s\n%s\n%s", waited, why, _GOES_ON)
 
-    def close(self) -> None:
+    def finish(self) -> None:
         self._closed.set()
         if self._thread.is_alive():
             self._thread.join(timeout=2)
-        if not self.job.reporter.left:
+        if self._open and not self.job.reporter.left:
             self._note_ends()
 
 

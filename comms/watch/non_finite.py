@@ -4,34 +4,32 @@ Each rank puts its first bad sum on each group into its status. The first rank t
 statuses, and leaves out the ranks whose bad values came from another's.
 """
 
-import contextlib
 import math
 from collections.abc import Mapping
 from time import monotonic
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from comms.agreement.ledger import members_of
-from comms.agreement.status import Status
 from comms.agreement.wait_text import some_ranks
-from comms.compat import autograd
-from comms.job.job import Attachment, Job
+from comms.job.job import Job
 from comms.polling import wait_briefly
 from comms.text import log
 from comms.watch import profile
-from comms.watch.norms import Norms, optimizer_step
+from comms.watch.norms import GradientSites, Norms, optimizer_step
 from comms.watch.steps import Steps
+from comms.watch.totals import Site
 
 _NOTE = "non-finite"
 _PATIENCE, _LAST_PATIENCE = 10.0, 2.0  # seconds for the others to finish the step; the same at exit
-_MOST_OVERFLOWS = 64  # in a row. A loss scale has then been halved to nothing.
+_MOST_SKIPPED = 40  # steps in a row. A loss scale has then been halved to nothing.
+_MOST_PENDING = 4096
 
 
 class Bad(NamedTuple):
     """A sum to which a rank has given a NaN or an infinity."""
 
     step: int
+    logged_step: int
     counts: dict[str, int]
     group: str
     value: str  # "NaN" or "infinity"
@@ -44,86 +42,109 @@ class Bad(NamedTuple):
         return self.counts[self.group]
 
 
-class NonFinite(Attachment):
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+class NonFinite:
+    """`add` is for the model's thread, and the rest for one other thread at a time."""
+
+    def __init__(self, job: Job, sites: GradientSites) -> None:
+        self._job, self._sites = job, sites
+        self._pending: list[tuple[Bad, Site]] = []  # It is not yet known if they are gradients.
         self._found: dict[tuple[str, bool], Bad] = {}  # by group, and whether it has names
-        self._overflows: dict[object, tuple[Bad, int]] = {}  # by site: the first, and how many
+        self._skipped: list[tuple[Bad, Site]] = []  # the first of the steps skipped in a row
+        self._last_skipped = -1
+        self._overflows: dict[object, Bad] = {}  # in float16: the first of those in a row at a site
         self._counts: dict[str, int] = {}  # of the sums that have been read
         self._claimed: float | None = None  # when this rank became the one to report
+        self._notes: dict[int, Any] = {}  # of all ranks, as last read
         self._is_over = False
 
     def add(self, norms: Norms) -> None:
+        places = [place for place, value in enumerate(norms.values) if not math.isfinite(value)]
         key = (norms.site, norms.numel)
-        if math.isfinite(sum(norms.values)):
+        if not places:
             self._overflows.pop(key, None)
-        elif not self._is_over and (bad := self._unless_routine(key, norms)):
-            self._found.setdefault((bad.group, bad.is_named), bad)
+        elif not self._is_over and len(self._pending) < _MOST_PENDING:
+            value = "NaN" if math.isnan(norms.values[places[0]]) else "infinity"
+            when = norms.step, norms.logged_step, norms.counts
+            where = norms.what(places[0]), len(places) - 1, bool(norms.names)
+            bad = Bad(*when, norms.group, value, *where)
+            if norms.is_scaled:
+                self._add_skipped(bad, norms.site)
+            elif not norms.is_half:
+                self._pending.append((bad, norms.site))
+            else:  # Other libraries' scalers go unseen, but let no optimizer step on an overflow.
+                first = self._overflows.setdefault(key, bad)
+                if optimizer_step(first.step) < optimizer_step(bad.step):
+                    self._pending.append((first, norms.site))
         self._counts = norms.counts
 
-    def _unless_routine(self, key: object, norms: Norms) -> Bad | None:
-        """Under a loss scale, a step that overflows is skipped, and the next is usually finite."""
-        places = [place for place, value in enumerate(norms.values) if not math.isfinite(value)]
-        if not places:  # Only their sum has overflowed.
-            return None
-        value = "NaN" if math.isnan(norms.values[places[0]]) else "infinity"
-        what, others = norms.what(places[0]), len(places) - 1
-        bad = Bad(norms.step, norms.counts, norms.group, value, what, others, bool(norms.names))
-        has_scaler = autograd.has_grad_scaler()
-        if not (has_scaler or norms.is_half):
-            return bad
-        first, count = self._overflows.get(key, (bad, 0))
-        self._overflows[key] = first, count + 1
-        # Other libraries' scalers go unseen, but they let no optimizer step on an overflow.
-        was_applied = not has_scaler and optimizer_step(bad.step) > optimizer_step(first.step)
-        return first if was_applied or count >= _MOST_OVERFLOWS else None
+    def _add_skipped(self, bad: Bad, site: Site) -> None:
+        """A `GradScaler` skips a step that overflows and lowers its scale, until one is finite."""
+        if site not in self._sites:
+            return
+        if bad.logged_step > self._last_skipped + 1:
+            self._skipped = []
+        self._last_skipped = bad.logged_step
+        first = self._skipped[0][0] if self._skipped else bad
+        if bad.logged_step == first.logged_step:
+            self._skipped.append((bad, site))
+        elif bad.logged_step >= first.logged_step + _MOST_SKIPPED:
+            self._pending += self._skipped
 
-    def has_read_all_before(self, step: float) -> None:
-        """Called at each tick."""
-        self._publish(step)
-        if self._found and not self._is_over and self._is_reporter():
-            assert self._claimed is not None
-            notes = self._all_notes()
-            if _all_are_past(notes) or monotonic() - self._claimed > _PATIENCE:
-                assert self.job.monitor
-                self.job.monitor.announcer.say(self._conclude(notes))
+    def publish(self, step: int) -> None:
+        """All sums before `step` have been read. A bad metric counts only with a bad gradient."""
+        pending = self._pending[:]
+        is_sure = [
+            bad.is_named or (bad.step < step and site in self._sites) for bad, site in pending
+        ]
+        bad_steps = {bad.step for (bad, _), sure in zip(pending, is_sure, strict=True) if sure}
+        has_names = any(bad.is_named for bad, _ in pending)
+        for bad, site in pending:
+            if bad.step in bad_steps and (has_names or site in self._sites):
+                self._found.setdefault((bad.group, bad.is_named), bad)
+        self._pending[: len(pending)] = [each for each in pending if each[0].step >= step]
+        found = sorted(self._found.values(), key=_moment)
+        self._job.reporter.notes[_NOTE] = {"step": step, "counts": self._counts, "bad": found}
 
-    def _publish(self, step: float) -> None:
-        found = sorted(self._found.copy().values(), key=_moment)
-        self.job.reporter.notes[_NOTE] = {"step": step, "counts": self._counts, "bad": found}
+    def report_if_complete(self) -> None:
+        if self._is_reporter():
+            assert self._job.monitor and self._claimed is not None
+            if self._all_are_past() or monotonic() - self._claimed > _PATIENCE:
+                self._job.monitor.announcer.say(self._conclude())
+
+    def await_the_others(self) -> None:
+        if self._is_reporter():
+            wait_briefly(self._all_are_past, _LAST_PATIENCE)
+
+    def report_now(self) -> None:
+        if self._found and not self._is_over:
+            log.warning("disthooks: %s", self._conclude())
 
     def _is_reporter(self) -> bool:
-        assert self.job.monitor
-        if self._claimed is None:
-            self._is_over = self.job.monitor.store.add(_NOTE, 1) > 1
-            self._claimed = None if self._is_over else monotonic()
-        return not self._is_over
+        assert self._job.monitor
+        if self._found and self._claimed is None and not self._is_over:
+            self._is_over = self._job.monitor.store.add(_NOTE, 1) > 1
+            self._claimed = monotonic()
+        return self._claimed is not None and not self._is_over
+
+    def _all_are_past(self) -> bool:
+        """Whether all ranks have finished the first bad step."""
+        assert self._job.monitor
+        statuses = self._job.monitor.store.statuses(range(self._job.size)).items()
+        self._notes = {r: s["notes"][_NOTE] for r, s in statuses if _NOTE in s.get("notes", ())}
+        notes = self._all_notes()
+        firsts = [own[0] for own in _bad_by_rank(notes).values()]
+        members = {rank for group in {each.group for each in firsts} for rank in members_of(group)}
+        step = min(each.step for each in firsts)
+        return members <= notes.keys() and all(note["step"] > step for note in notes.values())
 
     def _all_notes(self) -> dict[int, Any]:
-        assert self.job.monitor
-        statuses: Mapping[int, Status] = self.job.monitor.store.statuses(range(self.job.size))
-        notes = {rank: each.get("notes", {}).get(_NOTE) for rank, each in statuses.items()}
-        notes[self.job.rank] = self.job.reporter.notes[_NOTE]
-        return {rank: note for rank, note in notes.items() if note}
+        return {**self._notes, self._job.rank: self._job.reporter.notes[_NOTE]}
 
-    def _conclude(self, notes: dict[int, Any]) -> str:
+    def _conclude(self) -> str:
         self._is_over = True
-        text = explain(notes, self.job.attachment(Steps).has_optimizer)
-        profile.keep_finding(self.job, _NOTE, _NOTE, text)
+        text = explain(self._all_notes(), self._job.attachment(Steps).has_optimizer)
+        profile.keep_finding(self._job, _NOTE, _NOTE, text)
         return text
-
-    def close(self) -> None:
-        """A script may stop at its first NaN, before any tick. The monitor has stopped by now."""
-        self._publish(2.0**62)
-        notes = {self.job.rank: self.job.reporter.notes[_NOTE]}
-        with contextlib.suppress(dist.DistError):
-            if (monitor := self.job.monitor) and monitor.store.has_server():
-                monitor.store.publish(self.job.rank, self.job.reporter.status())
-                if self._found and not self._is_over and self._is_reporter():
-                    wait_briefly(lambda: _all_are_past(self._all_notes()), _LAST_PATIENCE)
-                    notes = self._all_notes()
-        if self._found and not self._is_over:
-            log.warning("disthooks: %s", self._conclude(notes))
 
 
 def _moment(bad: Bad) -> tuple[int, int]:
@@ -134,16 +155,6 @@ def _bad_by_rank(notes: Mapping[int, Any]) -> dict[int, list[Bad]]:
     return {
         rank: [Bad(*each) for each in note["bad"]] for rank, note in notes.items() if note["bad"]
     }
-
-
-def _all_are_past(notes: Mapping[int, Any]) -> bool:
-    """Whether all ranks have finished the first bad step."""
-    found = _bad_by_rank(notes)
-    step = min(own[0].step for own in found.values())
-    members = {
-        rank for group in {own[0].group for own in found.values()} for rank in members_of(group)
-    }
-    return members <= notes.keys() and all(note["step"] > step for note in notes.values())
 
 
 def explain(notes: Mapping[int, Any], has_optimizer: bool) -> str:
@@ -176,8 +187,8 @@ def explain(notes: Mapping[int, Any], has_optimizer: bool) -> str:
         who = "on all ranks. Look at the model, the learning rate, or data that the ranks share"
     else:
         who = f"on {some_ranks(origins)}, and on no other. Look at their batches"
-    when = f"step {optimizer_step(step)}"
-    if not has_optimizer:
+    when = f"step {first.logged_step}"
+    if not has_optimizer and first.logged_step == 1:
         when += f" (sum {bad.number} of its group; no optimizer has stepped)"
     more = f" and {bad.others} more" * bool(bad.others)
     text = f"the first {bad.value} came in {when}, in {bad.what}{more}, before averaging, {who}"

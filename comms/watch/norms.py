@@ -1,8 +1,10 @@
-"""The norms of the tensors that one rank has given to one sum."""
+"""The norms of the tensors that one rank has given to one sum, and which sums hold gradients."""
 
 from dataclasses import dataclass, field
 
 from comms.watch.totals import FIRST_OPTIMIZER_STEP, Site
+
+_LEAST_SHARE = 0.1  # of the largest sum's values, for a line to count as one that sums gradients
 
 
 @dataclass(slots=True)
@@ -11,7 +13,10 @@ class Norms:
     names: tuple[str, ...]  # of each tensor's parameter, or none
     numel: int
     is_half: bool  # in float16
+    is_in_backward: bool
+    is_scaled: bool  # The job uses a `GradScaler`.
     step: int  # as `Steps` numbers it
+    logged_step: int  # as a training log would: from 1, with those that a `GradScaler` skipped
     counts: dict[str, int]  # by group: the sums that this rank had started, with this one
     values: list[float] = field(default_factory=list)
 
@@ -28,6 +33,29 @@ class Norms:
         return f"the input of {about['kind']} on {about['group_name']!r}{source}"
 
 
+class GradientSites:
+    """Tells sums of gradients from those of metrics. Ask it only once a step has ended.
+
+    A sum holds gradients if it has names, or runs in a backward pass. In a job without names, so do
+    the lines that sum the largest tensors.
+    """
+
+    def __init__(self) -> None:
+        self._certain: set[Site] = set()
+        self._sizes: dict[Site, int] = {}
+        self._has_names, self._largest = False, 0
+
+    def add(self, norms: Norms) -> None:
+        if norms.names or norms.is_in_backward:
+            self._certain.add(norms.site)
+        self._has_names |= bool(norms.names)
+        self._sizes[norms.site] = max(self._sizes.get(norms.site, 0), norms.numel)
+        self._largest = max(self._largest, norms.numel)
+
+    def __contains__(self, site: Site) -> bool:
+        is_large = self._sizes[site] >= _LEAST_SHARE * self._largest
+        return site in self._certain or (is_large and not self._has_names)
+
+
 def optimizer_step(step: int) -> int:
-    """The step as a training log counts it: from 1, by an optimizer's steps."""
     return step // FIRST_OPTIMIZER_STEP + 1

@@ -80,8 +80,6 @@ class Profile(Attachment):
             ):  # The oldest pause makes room, if there is one.
                 del self._findings[min(self._findings, key=self._is_no_pause)]
         self._wake.set()
-        if self._is_closed:
-            self._write(finished=True)
 
     def _is_no_pause(self, key: str) -> bool:
         return bool(self._findings[key]["kind"] != "pause")

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+from comms import compat
 from comms.compat import autograd
 
 _main_thread = threading.main_thread()
@@ -59,7 +60,7 @@ def _source_in(frame: FrameType | None, innermost: str) -> Source:
 
 def _library_of(module: str, path: str) -> str | None:
     package = module.partition(".")[0]
-    if package in _PLUMBING:
+    if package in _PLUMBING or path.startswith(compat.TORCH_FOLDER):
         return next(
             (name for start, name in _PARTS_OF_TORCH.items() if module.startswith(start)), ""
         )

@@ -86,7 +86,9 @@ class Steps(Attachment):
         now = monotonic()
         if threading.get_ident() in self._threads or autograd.is_in_backward():
             self._last_seen = now
-        elif self.has_optimizer or now < self._last_seen + _QUIET_SECONDS:
+            return True
+        self.job.reporter.note_helper()
+        if self.has_optimizer or now < self._last_seen + _QUIET_SECONDS:
             self.interval.has_other_threads = True
             return False
         return True

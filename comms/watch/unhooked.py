@@ -56,8 +56,6 @@ class UnhookedModels(Attachment):
         found: dict[str, Tensor] = {}
         for model in self.by_group.get(group_name, ()) if autograd.is_in_backward() else ():
             grads = ((name, parameter.grad) for name, parameter in model.ready.items())
-            found |= {
-                n: compat.local_part(g) for n, g in grads if g is not None and not g.is_sparse
-            }
+            found |= {n: compat.local_part(g) for n, g in grads if g is not None}
             model.ready.clear()
         return found

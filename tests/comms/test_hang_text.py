@@ -1,5 +1,7 @@
 """The message about a long wait, for a job of 1,024 ranks in groups of 8 and of 128."""
 
+import pytest
+
 from comms.agreement.readings import Readings
 from comms.watch.hang_text import explain, long_waiters
 
@@ -58,3 +60,13 @@ def test_equal_stacks_are_folded_and_the_odd_one_comes_first():
 def test_many_different_stacks_still_give_a_short_message():
     text = message({*range(0, SIZE, 3)}, lambda rank: stack(*[f"f{rank}"] * 60))
     assert len(text.splitlines()) < 70 and len(text) < 3000 and "Not shown: the stacks of" in text
+
+
+@pytest.mark.parametrize(("seconds", "is_named"), [(31.0, True), (1.0, False)])
+def test_the_link_is_blamed_only_if_all_ranks_have_been_present_for_long(seconds, is_named):
+    now = {rank: rank_status(rank, set(), stack("step")) for rank in range(SIZE)}
+    for rank in range(8):
+        now[rank]["blocked"][0]["seconds"] = seconds
+    readings = Readings(now, {rank: {**each, "beat": 0} for rank, each in now.items()})
+    found = explain(readings, long_waiters(readings))
+    assert "although all ranks are present" in found.text if is_named else found is None

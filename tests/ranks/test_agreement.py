@@ -204,7 +204,7 @@ def test_a_disagreement_raises_on_every_hooked_rank_cold_and_warm(name):
 
 
 # What ends the others when nothing checks them. The rest finish, with wrong values.
-HANGS, ABORTS = r"PeerError\('rank \d (stalled|exited)", "killed by SIGABRT"
+HANGS, ABORTS = r"PeerError\(.rank \d (stalled|exited)", "killed by SIGABRT"
 FAILURES = dict.fromkeys(["drop", "add", "pipelines", "uncompiled"], HANGS)
 FAILURES |= {"size": ABORTS, "hook and graph break": ABORTS, "splits": r"enforce fail.*alltoallv"}
 
@@ -277,7 +277,7 @@ def test_ranks_that_wait_for_each_other_on_different_groups(late):
     for outcome in outcomes(crossed_groups, 3, late):
         assert isinstance(outcome.error, RankMismatchError), outcome
         assert "order of their groups' collectives" in str(outcome.error)
-        rows = str(outcome.error).splitlines()[1:-1]
+        rows = str(outcome.error).partition("The stack of")[0].splitlines()[1:]
         assert [row.split()[:2] for row in rows] == [["rank", "0"], ["rank", "1"]]
 
 

@@ -71,6 +71,8 @@ def train_on_rank(folder, style, factors, inputs, scales):
             x, factor = torch.randn(16, 8) * inputs.get(key, 1), torch.tensor(factors.get(key, 1.0))
             scaler.scale(model(x, factor)).backward()
             average and average()
+            # Metrics are summed too. They are uneven, and one is 0/0 in the first step.
+            dist.all_reduce(torch.tensor([1e6 ** (key == (8, 0)), math.nan if step == 1 else 9.0]))
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
@@ -140,7 +142,8 @@ def test_a_nan_that_no_loss_scale_cures_is_named(tmp_path):
     for_ever = {
         (step, rank): math.nan if rank == 1 else 1.0 for step in range(4, 80) for rank in range(3)
     }
-    (text,), _ = train(tmp_path, 3, "ddp", for_ever, scales=True)
+    # The step that is skipped ahead of it counts, as it does in a training log.
+    (text,), _ = train(tmp_path, 3, "ddp", for_ever | {(1, 0): 1e38}, scales=True)
     assert "step 4, in the gradient of gain" in text and "rank 1 alone" in text
 
 
@@ -151,6 +154,14 @@ def test_a_rank_that_is_always_the_outlier(style, ranks, tmp_path, shared_graphs
     assert "most of all in the gradient of gain" in logged[0] and len(logged) <= 2
     assert "so far it was rank 1, which points to its hardware" in logged[-1]
     assert "In all 5 such steps so far it was rank 1," in report
+
+
+def test_one_stray_outlier_does_not_hide_the_pattern(tmp_path):
+    """The last step counts too, and so does a finite value whose square is not."""
+    usual = {(step, 1): 1e4 for step in (5, 6, 8, 10)}
+    _, report = train(tmp_path, 3, "ddp", {(2, 2): 1e4, **usual, (14, 1): 1e25})
+    assert "in step 5, rank 1 had" in report and "In 5 of the 6 such steps so far" in report
+    assert "bad value" not in report
 
 
 def test_outliers_on_different_ranks_point_to_the_data(tmp_path):

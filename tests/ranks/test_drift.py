@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed._composable import replicate as replicate_with_ddp
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -87,15 +88,18 @@ def _replicas(style):
 
 
 def _drift_heard(style, changes_on, syncs_every=1, first_request_fails=False):
+    """With a `syncs_every` of 0, only the first steps are local."""
     if first_request_fails:
         explain, drift._explain = drift._explain, lambda *_: setattr(drift, "_explain", explain)
         drift._PATIENCE = 3
     with messages_logged() as messages:
         model, set_syncing = _replicas(style)
         optimizer, weight = torch.optim.SGD(model.parameters(), 0.01), [*model.parameters()][2]
+        if style == "hsdp":
+            get_optimizer_state_dict(model, optimizer)  # It steps, with a learning rate of 0.
         torch.manual_seed(dist.get_rank())
         for step in range(100 + 300 * first_request_fails):
-            set_syncing(step % syncs_every == 0)
+            set_syncing(step % syncs_every == 0 if syncs_every else step > 10)
             model(torch.randn(4, 8)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -117,7 +121,15 @@ def test_all_kinds_of_replicas_are_compared(style):
 @cpu_only
 @pytest.mark.parametrize(
     ("style", "syncs_every"),
-    [("nccl", 1), ("hsdp", 1), ("nccl", 2), ("gloo", 2), ("ours", 2), ("nccl post-local", 1)],
+    [
+        ("nccl", 1),
+        ("hsdp", 1),
+        ("nccl", 2),
+        ("gloo", 2),
+        ("ours", 2),
+        ("gloo", 0),
+        ("nccl post-local", 1),
+    ],
 )
 def test_equal_replicas_and_local_sgd_raise_no_warning(style, syncs_every):
     assert not any(on_ranks(_drift_heard, 6 if style == "hsdp" else 2, style, None, syncs_every))

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -211,7 +213,8 @@ def freeze(backend, frozen, folder):
 @pytest.mark.parametrize(("backend", "frozen"), [("gloo", 0), ("nccl", 2)])
 def test_a_frozen_rank_is_named_even_if_it_is_rank_0(backend, frozen, tmp_path):
     by_rank = on_ranks(freeze, 3, backend, frozen, tmp_path)
-    (text,) = [each for own in by_rank for each in own]
+    text, *more = (each for own in by_rank for each in own)
+    assert not more, (text, more)
     assert f"for rank {frozen}, which is dead or frozen" in text and not by_rank[frozen]
     report = next(report_on(tmp_path, None, None, None)).split("\n\n")[1]
     assert report.startswith("A pause: ranks") and "This wait ended after" in report
@@ -234,8 +237,8 @@ def pauses_and_then_sticks():
 
 
 def test_a_pause_that_recurs_is_reported_once_and_hides_no_other():
-    first, second = heard(pauses_and_then_sticks, 3)
-    assert "in evaluate" in first and "in evaluate" not in second
+    texts = heard(pauses_and_then_sticks, 3)
+    assert ["in evaluate" in each for each in texts] == [True, False], "\n".join(texts)
 
 
 def a_known_pause_does_not_end():
@@ -286,6 +289,7 @@ def deadlock(backend, how):
     steps = [summing(how, dist.new_group()) for _ in range(2)]
     for step in steps * 2:
         step()
+    (idle := ThreadPoolExecutor()).submit(id, idle).result()  # It cannot end a wait.
     if how == "recv":
         dist.recv(x, (rank + 1) % dist.get_world_size())
     elif how == "queued":  # The hosts start the same calls, and only the streams are stuck.
@@ -313,6 +317,47 @@ def test_a_deadlock_ends_the_job(backend, how, shared_graphs):
         text = str(outcome.error)
         assert "wait for each other" in text and re.search(r"rank 0 +waits for ranks? 1", text)
         assert "in deadlock" in text
+
+
+def outlast_a_circle(how):
+    """Ranks 0 and 1 each wait to receive from the other, and stock PyTorch gets out of that."""
+    begin("gloo")
+    dist.barrier()
+    rank = dist.get_rank()
+    if how == "timeout":  # Rank 0's timeout closes the connection that rank 1 waits on.
+        side = dist.new_group(timeout=timedelta(seconds=5 + 9 * rank))
+        with pytest.raises(RuntimeError, match=r"Timed out|Connection closed"):
+            dist.recv(torch.ones(1), 1 - rank, side)
+    elif rank == 0:
+        feed = lambda: (time.sleep(5), dist.send(torch.ones(1), 1))  # noqa: E731
+        threading.Thread(target=feed, daemon=True).start()
+        dist.recv(torch.ones(1), 1)
+    else:
+        dist.recv(x := torch.ones(1), 0)
+        dist.send(x, 0)
+    dist.all_reduce(x := torch.ones(1))
+    return x.item()
+
+
+@pytest.mark.parametrize("how", ["timeout", "daemon"])
+def test_a_circle_that_stock_pytorch_gets_out_of_ends_no_job(how):
+    assert on_ranks(outlast_a_circle, 2, how, timeout=90) == [2, 2]
+
+
+def in_a_helper():
+    begin("gloo")
+    dist.barrier()
+    with ThreadPoolExecutor() as pool:
+        if dist.get_rank() == 0:
+            pool.submit(lambda: dist.recv(torch.ones(1), 1, tag=7)).result()
+        else:
+            load_a_batch()
+            dist.send(torch.ones(1), 0, tag=7)
+
+
+def test_a_helpers_wait_counts_while_the_script_waits_for_it():
+    (text,) = heard(in_a_helper, 2)
+    assert "rank 0  waits for rank 1 in message 0 of group '0': recv from rank 1 with tag 7" in text
 
 
 def die(backend, how):
@@ -358,7 +403,7 @@ monitor.TICK, status.LONG_WAIT = 0.1, 2.0
 def next_batch():
     if sys.argv[1] == "freeze":
         os.kill(os.getpid(), signal.SIGSTOP)
-    while not any("A wait" in line or "busy" in line for line in profiles()):
+    while not any("busy" in text for text in profiles()):
         time.sleep(0.1)
     time.sleep(0.5)
     os.kill(os.getpid(), signal.SIGKILL)

@@ -21,9 +21,9 @@ from comms import compat
 from comms.agreement.reporter import PlainProgress
 from comms.compat import c10d
 from comms.dispatch import named
-from comms.dispatch.communicator import Pending, recorder_for, retire_disused
+from comms.dispatch.communicator import Pending, retire_disused
 from comms.dispatch.eager import CallOptions, EagerCall, call_for
-from comms.dispatch.plain import counting, layout
+from comms.dispatch.plain import layout
 from comms.dispatch.plain.arguments import OPS, PlainCall, reader
 from comms.dispatch.plain.stock import BETWEEN_TWO, StockCalls
 from comms.dispatch.plain.work import CarriedWork, FutureQueue
@@ -49,11 +49,10 @@ class Kernel(GroupTable[tuple[str, bool], "GroupWatcher"]):
         self.route: str | None = None  # of unnamed collectives. `run` sets it, on all ranks.
         self.has_seen_any, self._group_count = False, 0
         self._unhooked = job.attachment(UnhookedModels)
-        for (group, device), count in compat.collectives_issued().items():
-            if count:  # Otherwise it may be so new that PyTorch has not listed its ranks.
-                counting.begin_at(job, group, device, count)
+        self._issued = compat.collectives_issued()
+        for (name, device), count in self._issued.items():
             if device == "cpu":
-                job.reporter.plain[group.group_name] = PlainProgress(count)
+                job.reporter.plain[name] = PlainProgress(count)
         self.close = c10d.intercept(OPS, reader, self._handle).close  # type: ignore[method-assign]
 
     def _handle(self, call: PlainCall, stock: c10d.Stock) -> Any:
@@ -62,12 +61,15 @@ class Kernel(GroupTable[tuple[str, bool], "GroupWatcher"]):
             return stock()
         if len(groups := _groups()) < self._group_count:
             retire_disused(self.job)
+            self.forget_destroyed_groups()
         self._group_count = len(groups)
         watcher = self.items.get(key := (groups.get(group, ""), example.is_cpu))
         if not watcher or watcher.group() is not group:
             if not self._can_watch(group):
                 return stock()
-            watcher = self.items[key] = GroupWatcher(self.job, group, example, bool(self.route))
+            issued = self._issued.pop((key[0], device := example.device.type), 0)
+            stock_calls = StockCalls(self.job, group, device, issued, under_run=bool(self.route))
+            watcher = self.items[key] = GroupWatcher(self.job, group, example, stock_calls)
         self.has_seen_any = True
         buffers = named.expected.buffers
         if buffers and call.lists == "single" and (buffer := buffers.pop((call.kind, group), None)):
@@ -88,13 +90,12 @@ class GroupWatcher:
     """Runs the plain calls of one group on one type of device."""
 
     def __init__(
-        self, job: Job, group: dist.ProcessGroup, example: torch.Tensor, under_run: bool
+        self, job: Job, group: dist.ProcessGroup, example: torch.Tensor, stock_calls: StockCalls
     ) -> None:
         device = example.device.type
         self.group, self.can_check = weakref.ref(group), job.can_check(group)
         self._rank, self._size = group.rank(), group.size()
-        recorder = recorder_for(job, group, device, plain=True)
-        self.stock_calls = StockCalls(job, group, device, recorder, under_run)
+        self.stock_calls = stock_calls
         self._carries = example.is_cpu and compat.is_gloo(group, device)
         self._futures = FutureQueue()
         self._quick_paths: dict[object, QuickPath] = {}

@@ -11,6 +11,7 @@ from comms import compat
 from comms.agreement.reporter import PlainProgress
 from comms.agreement.wait import StockWait
 from comms.compat import c10d
+from comms.dispatch.communicator import recorder_for
 from comms.dispatch.eager import EagerCall
 from comms.dispatch.plain import layout
 from comms.dispatch.plain.arguments import PlainCall
@@ -18,7 +19,6 @@ from comms.dispatch.plain.counting import Counter
 from comms.dispatch.plain.work import StockWork
 from comms.dispatch.stock_waits import StockWaits
 from comms.job.job import Job
-from comms.watch.recorder import Recorder
 from comms.watch.source import Source
 from comms.watch.totals import Site
 
@@ -29,12 +29,14 @@ class StockCalls:
     """Those of one group, on one type of device."""
 
     def __init__(
-        self, job: Job, group: dist.ProcessGroup, device: str, recorder: Recorder, under_run: bool
+        self, job: Job, group: dist.ProcessGroup, device: str, issued: int, under_run: bool
     ) -> None:
-        self._recorder, self._is_gloo = recorder, compat.is_gloo(group, device)
+        """`issued` is how many collectives the group had run when the job began."""
+        self._recorder = recorder_for(job, group, device, plain=True)
+        self._is_gloo = compat.is_gloo(group, device)
         self._rank, self._sites = group.rank(), dict[object, Site | None]()
         self.progress = job.reporter.plain.setdefault(group.group_name, PlainProgress())
-        self._counter = Counter(job, group, device, has_tags=not compat.is_nccl(group, device))
+        self._counter = Counter(job, group, device, issued)
         self._waits = StockWaits(job, group, device, under_run)
         self._messages: dict[tuple[int, ...], int] = {}  # by sender and receiver
 
@@ -62,8 +64,7 @@ class StockCalls:
         if eager and self._is_gloo:  # A call that Gloo has refused is none of the job's.
             position = eager.check(sizes)
             checked_wait = functools.partial(eager.communicator.await_work, position=position)
-            if recorder.steps.runs_on_this_thread():
-                watched = self._waits.call(eager.communicator.ledger, position, kind)
+            watched = self._waits.call(eager.communicator.ledger, position, kind)
         if source and self._is_gloo and kind not in BETWEEN_TWO:
             on_end = self.issue(kind, source)
         if timer:
@@ -73,7 +74,7 @@ class StockCalls:
             if (timer or checked_wait or watched) and not (source and source.library == "Join"):
                 waits = (self._waits, watched) if watched else None
                 if kind == "recv" and call.peer is None:
-                    on_end = functools.partial(self._count_any_sender, work, call.tag)
+                    on_end = functools.partial(self._count_any_sender, [work], call.tag)
                 return c10d.box_work(StockWork(work, timer, checked_wait, on_end, waits))
         elif call.asynchronous:  # NCCL has one work for a batch, which no op returns.
             if timer:
@@ -99,7 +100,7 @@ class StockCalls:
         eager: EagerCall | None,
         sizes: tuple[int, ...],
     ) -> StockWait | None:
-        """Numbers the call ahead of its start. Gives None if its waits hold up no step."""
+        """Numbers the call ahead of its start. Gives None if the start is not to be watched."""
         steps, position = self._recorder.steps, None
         if eager and self._is_gloo:
             return None
@@ -107,17 +108,19 @@ class StockCalls:
             ledger, position = eager.communicator.ledger, eager.check(sizes)
         else:
             ledger, position = self._counter.count(call, source or Source())
-        if not steps.runs_on_this_thread():
+        if steps.runs_on_this_thread():
+            if not eager:
+                steps.communicates(source)
+        elif self._recorder.device_clock:
             return None
-        if not eager:
-            steps.communicates(source)
         watched = self._waits.call(ledger, position, call.kind)
         watched.counts_match = call.kind != "recv" or call.peer is not None
         watched.is_certain &= call.timeout <= 0
         return watched
 
-    def _count_any_sender(self, work: dist.Work, tag: int, future: Any = None) -> None:
-        if (sender := c10d.sender_of(work)) is not None:
+    def _count_any_sender(self, uncounted: list[dist.Work], tag: int, future: Any = None) -> None:
+        if uncounted and (sender := c10d.sender_of(uncounted[0])) is not None:
+            uncounted.clear()
             self._counter.has_received(sender, tag)
 
     def _number_of_message(self, call: PlainCall) -> int | None:
