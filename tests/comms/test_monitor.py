@@ -1,5 +1,6 @@
 """The monitor, on a store that fails and in a large job."""
 
+import math
 import threading
 from unittest import mock
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 
 from comms.agreement import monitor as monitor_module
 from comms.agreement import reporter as reporter_module
+from comms.agreement import status
 from comms.agreement import store as job_store
 from comms.agreement.ledger import Ledger
 from comms.agreement.monitor import Monitor
@@ -59,8 +61,8 @@ def test_it_warns_when_it_gives_up(caplog, monkeypatch):
     assert "the job's store is gone" in caplog.text
 
 
-@pytest.mark.parametrize("late", [False, True])
-def test_a_large_job_asks_the_store_under_5000_times_a_second(late, monkeypatch):
+@pytest.mark.parametrize("state", ["idle", "late", "hung"])
+def test_a_large_job_asks_the_store_under_5000_times_a_second(state, monkeypatch, caplog):
     """256 of 1,024 ranks, on the test's own clock. `tests.measure.store_load` runs them all."""
     clock, store, size = mock.Mock(now=100.0), dist.HashStore(), 1024
     monkeypatch.setattr(monitor_module, "time", mock.Mock(monotonic=lambda: clock.now))
@@ -80,12 +82,16 @@ def test_a_large_job_asks_the_store_under_5000_times_a_second(late, monkeypatch)
                     rank.monitor.poll()
                 if ticks:
                     rank.monitor.tick()
+                    rank.monitor.announcer.tick(math.inf)
         return (sum(rank.counted.requests for rank in ranks) - before) / seconds / len(ranks)
 
     for rank in range(256, size):
         ranks[-1].monitor.store.publish(rank, Reporter(rank).status())
-    for rank in ranks[1:] if late else ():
+    for rank in ranks[1:] if state != "idle" else ():
         rank.reach_a_new_collective()
+        rank.watch_for_hangs()
     run(5)
+    monkeypatch.setattr(status, "LONG_WAIT", 0 if state == "hung" else math.inf)
     assert 2 < run(9) < 5000 / size
     assert not any(rank.monitor.verdict for rank in ranks)
+    assert caplog.text.count("for rank 0, which is busy elsewhere") == (state == "hung")

@@ -18,6 +18,7 @@ from comms.agreement.ledger import Ledger
 from comms.agreement.monitor import Monitor
 from comms.agreement.plan import Entry, Plan
 from comms.agreement.reporter import Reporter
+from comms.agreement.stacks import Stacks
 from comms.agreement.wait import Wait
 from comms.watch.hangs import Hangs
 
@@ -53,7 +54,8 @@ class Rank:
 
     def watch_for_hangs(self):
         job = {"monitor": self.monitor, "reporter": self.reporter, "rank": self.reporter.rank}
-        Hangs(types.SimpleNamespace(**job, verdict=None, has_attachment=lambda kind: False))
+        hangs = Hangs(types.SimpleNamespace(**job, verdict=None, has_attachment=lambda kind: False))
+        hangs.finish()  # That ends only its second thread, which makes no request.
 
     def reach_a_new_collective(self):
         position = self.ledger.head[0]
@@ -72,6 +74,7 @@ class Rank:
 
 def serve(numbers, size, port, pipe):
     Reporter._has_other_threads = lambda *_: False  # It would go through other ranks' threads.
+    Stacks._frames = lambda _: []  # So would this.
     with ThreadPoolExecutor(64) as pool:  # Each looks up its own host name, which can be slow.
         stores = list(pool.map(lambda _: dist.TCPStore("127.0.0.1", port), numbers))
     ranks = [Rank(number, size, store) for number, store in zip(numbers, stores, strict=True)]
@@ -129,6 +132,7 @@ def main(size=1024):
         )
         processes[-1].start()
         pipes.append(ours)
+    ask(pipes, "requests")  # All have connected once they answer.
     ask(pipes, "reach")
     seconds_until(pipes, "voted")
     print(f"{size} ranks, idle: {requests_a_second(pipes):.0f} requests a second")
