@@ -3,8 +3,8 @@
 import threading
 import time
 import weakref
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 from comms import compat
 from comms.agreement.device_waits import DeviceWaits, Standstill
@@ -17,8 +17,6 @@ from comms.agreement.wait import StockWait, Wait
 from comms.compat import c10d
 from comms.process import process_identity
 
-K = TypeVar("K")
-V = TypeVar("V")
 _WORTH_REPORTING = 0.25  # seconds; shorter waits are ordinary skew between ranks
 _STOCK_WORTH_REPORTING = 1.0  # seconds. A pipeline's ranks wait for each other all the time.
 
@@ -43,11 +41,6 @@ def _may_be_skipped(entry: Entry, ledger: Ledger) -> bool:
     return not entry.origins or (ledger.is_plain and not entry.notes)
 
 
-def snapshot(table: weakref.WeakValueDictionary[K, V]) -> dict[K, V]:
-    """Unlike the table's own `copy`, it is safe while another thread writes."""
-    return {ref.key: value for ref in table.valuerefs() if (value := ref()) is not None}
-
-
 class Reporter:
     """What the model's threads tell the monitor: their ledgers, their waits and their failures."""
 
@@ -58,8 +51,8 @@ class Reporter:
         self.unchecked = weakref.WeakValueDictionary[str, Ledger]()
         self.group_names: dict[str, str] = {}  # from the mesh's names to PyTorch's
         self.waits: dict[threading.Thread, Wait] = {}
-        # A wait is in here for as long as the code that waits keeps it.
-        self.stock_waits = weakref.WeakValueDictionary[threading.Thread, StockWait]()
+        # By thread: the call that it is in, since when, and whether it surely waits for that.
+        self.stock_waits: dict[int, tuple[StockWait, float, bool]] = {}
         self.device_waits: dict[str, DeviceWaits] = {}  # by type of device
         self.stacks = Stacks()
         self._counts, self._moved = 0, time.monotonic()  # calls started, and when that last grew
@@ -83,15 +76,8 @@ class Reporter:
     def end(self) -> None:
         self.waits.pop(threading.current_thread(), None)
 
-    def begin_stock(self, wait: StockWait) -> None:
-        self.stock_waits[thread := threading.current_thread()] = wait
-        self._have_waited.add(thread)
-
-    def end_stock(self) -> None:
-        self.stock_waits.pop(threading.current_thread(), None)
-
     def note_helper(self) -> None:
-        """This thread communicates, and is not known to run the steps."""
+        """This thread, which is not the main one, takes part in the job."""
         self._have_waited.add(threading.current_thread())
         self.stacks.helper = threading.get_ident()
 
@@ -116,7 +102,9 @@ class Reporter:
             "reached": {n: self._reached(ledger) for n, ledger in list(self.ledgers.items())},
             "failed_passes": self._failed_passes,
         }
-        unchecked = {n: each.cursor for n, each in snapshot(self.unchecked).items() if each.cursor}
+        # Unlike the table's own iterators, this is safe while another thread writes.
+        ledgers = (each() for each in self.unchecked.valuerefs())
+        unchecked = {each.name: each.cursor for each in ledgers if each and each.cursor}
         counts = sum(unchecked.values()) + sum(count for count, _ in status["reached"].values())
         if counts != self._counts:
             self._counts, self._moved = counts, time.monotonic()
@@ -180,11 +168,14 @@ class Reporter:
         for wait in (wait for each in standstills for wait in each.started):
             found.append(self._stock_wait(main, wait, "device"))
             found[-1]["only_started"] = True
-        for thread, wait in snapshot(self.stock_waits).items():
+        for ident, (call, since, is_sure) in self.stock_waits.copy().items():
+            if now - since < _STOCK_WORTH_REPORTING:
+                continue
+            # Autograd's threads may be unknown to Python, and work for the main one.
+            thread = next((each for each in threading.enumerate() if each.ident == ident), main)
             # A thread may listen for messages all through a healthy job.
-            if now - wait.since >= _STOCK_WORTH_REPORTING and (
-                not self._is_beside_the_steps(thread) or self.stacks.waits_for_a_thread()
-            ):
+            if not self._is_beside_the_steps(thread) or self.stacks.waits_for_a_thread():
+                wait = replace(call, since=since, is_certain=call.is_certain and is_sure)
                 found.append(self._stock_wait(thread, wait, "host"))
         return found
 

@@ -23,7 +23,7 @@ class Wait:
     in_background: Callable[[], None] | None = None
 
 
-@dataclass(slots=True, weakref_slot=True)
+@dataclass(slots=True)
 class StockWait:
     """A wait that we only watch: a thread's inside PyTorch, or a stream's on a GPU."""
 
@@ -32,4 +32,4 @@ class StockWait:
     position: int | None
     is_certain: bool  # It cannot end until an absent rank comes, or the group's timeout passes.
     counts_match: bool = True  # Its peers give their part of the call the same position.
-    since: float = field(default_factory=time.monotonic)
+    since: float = 0.0  # It is set on the copies that the monitor makes.

@@ -1,10 +1,12 @@
 """Tells the monitor of the waits that PyTorch does: on the host, or in a GPU's stream."""
 
 import re
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from threading import get_ident
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -36,8 +38,8 @@ class StockWaits:
         self, job: Job, group: dist.ProcessGroup, device: str, under_run: bool = False
     ) -> None:
         """`under_run`, the error of a lost connection gives way to the one that names the rank."""
-        self._under_run = under_run
-        self._job, self._group_name, self._device = job, group.group_name, None
+        self._job, self._group_name, self._under_run = job, group.group_name, under_run
+        self._on_host, self._device = job.reporter.stock_waits, None
         if waits_on_stream(group, device):
             self._device = job.reporter.device_waits.setdefault(device, DeviceWaits(device))
         self._ending: tuple[int, list[StockWait]] | None = None  # see `wait_after_backward`
@@ -50,12 +52,13 @@ class StockWaits:
         """A start that `blocks` waits for its peers. Any other may, as to connect to them."""
         if self._device:
             self._device.started(call)
-        return self._on_host(call, start, call.is_certain and blocks)
+        return self._block(call, blocks, start)
 
-    def wait(self, call: StockWait, wait: Callable[[], T], has_timeout: bool = False) -> T:
+    def wait(self, call: StockWait, wait: Callable[..., T], *timeout: Any) -> T:
         """On a GPU, some waits block the host too: those with a timeout, and a barrier's."""
-        result = self._on_host(call, wait, call.is_certain and not (has_timeout or self._device))
-        self.has_waited(call)
+        result = self._block(call, not (self._device or any(timeout)), wait, *timeout)
+        if self._device:
+            self._device.waited(call)
         return result
 
     def has_waited(self, call: StockWait) -> None:
@@ -63,19 +66,17 @@ class StockWaits:
         if self._device:
             self._device.waited(call)
 
-    def _on_host(self, call: StockWait, wait: Callable[[], T], is_certain: bool) -> T:
-        reporter = self._job.reporter
-        reporter.begin_stock(
-            kept := StockWait(call.ledger, call.group, call.position, is_certain, call.counts_match)
-        )
+    def _block(self, call: StockWait, is_sure: bool, run: Callable[..., T], *args: Any) -> T:
+        """`is_sure` says that only the call's end or its group's timeout makes `run` return."""
+        self._on_host[thread := get_ident()] = call, monotonic(), is_sure
         try:
-            return wait()
+            return run(*args)
         except RuntimeError as error:
-            reporter.end_stock()
-            self._explain(error, kept)
+            self._on_host.pop(thread, None)
+            self._explain(error, call)
             raise
         finally:
-            reporter.end_stock()
+            self._on_host.pop(thread, None)
 
     def _explain(self, error: RuntimeError, call: StockWait) -> None:
         """Raises the cause of a wait's failure, if the monitors know it. Not for a timeout."""
@@ -98,11 +99,13 @@ class StockWaits:
             return
         calls = [call]
         self._ending = autograd.backward_id(), calls
+        autograd.after_backward(lambda: self._begin_last_wait(calls[-1]))
 
-        def begin() -> None:
-            wait = replace(calls[-1], is_certain=False, since=monotonic())
-            if not self._device:  # It lasts until autograd drops the next callback.
-                self._job.reporter.begin_stock(wait)
-            autograd.after_backward(lambda: self.has_waited(wait))
+    def _begin_last_wait(self, call: StockWait) -> None:
+        def end() -> None:
+            self.has_waited(replace(call, is_certain=False))
 
-        autograd.after_backward(begin)
+        if not self._device:  # Autograd drops the callback even if DDP's own fails.
+            self._on_host[thread := get_ident()] = call, monotonic(), False
+            weakref.finalize(end, self._on_host.pop, thread, None)
+        autograd.after_backward(end)

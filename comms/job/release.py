@@ -10,7 +10,7 @@ from time import monotonic
 
 from comms import compat
 from comms.agreement.diagnosis import Verdict
-from comms.agreement.reporter import Reporter, snapshot
+from comms.agreement.reporter import Reporter
 from comms.job.teardown import Teardown
 from comms.text import log
 
@@ -31,7 +31,7 @@ class Release:
         self._verdict, self._reporter, self._teardown = verdict, reporter, teardown
         self._is_raised, self._was_interrupted = is_raised, False
         is_stuck = reporter.rank in verdict.stuck
-        self._on_host = snapshot(reporter.stock_waits) if is_stuck else {}
+        self._on_host = reporter.stock_waits.copy() if is_stuck else {}
         self._closed, self._acting = threading.Event(), threading.Lock()
         if self._on_host or reporter.device_waits:
             with contextlib.suppress(RuntimeError):  # The process is exiting.
@@ -71,7 +71,10 @@ class Release:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(kind))
 
     def _break_waits(self, on_device: bool) -> None:
-        groups, awaited = compat.groups().copy(), {each.group for each in self._on_host.values()}
+        groups, awaited = (
+            compat.groups().copy(),
+            {call.group for call, *_ in self._on_host.values()},
+        )
         for group in (group for group, name in groups.items() if name in awaited):
             compat.break_gloo(group)
         if on_device or self._reporter.device_waits:

@@ -113,7 +113,9 @@ class Steps(Attachment):
     def optimizes(self, optimizer: object) -> None:
         """An optimizer that follows no collective trains something of this rank's own."""
         with self._lock:
-            self._threads.add(threading.get_ident())
+            if threading.get_ident() not in self._threads:
+                self._threads.add(threading.get_ident())
+                self.job.reporter.note_helper()
             self.has_optimizer = True
             if self._has_communicated and self._optimizers.begins_with(id(optimizer)):
                 if not autograd.is_in_backward():

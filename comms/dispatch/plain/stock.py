@@ -82,7 +82,10 @@ class StockCalls:
         elif work is not None:
             if checked_wait:
                 checked_wait(work)
-            self._waits.wait(watched, work.wait) if watched else work.wait()
+            if watched:
+                self._waits.wait(watched, work.wait)
+            else:
+                work.wait()
         elif watched:
             self._waits.has_waited(watched)
         if on_end:
@@ -114,8 +117,10 @@ class StockCalls:
         elif self._recorder.device_clock:
             return None
         watched = self._waits.call(ledger, position, call.kind)
-        watched.counts_match = call.kind != "recv" or call.peer is not None
-        watched.is_certain &= call.timeout <= 0
+        if call.timeout > 0:
+            watched.is_certain = False
+        if call.peer is None and call.kind == "recv":
+            watched.counts_match = False
         return watched
 
     def _count_any_sender(self, uncounted: list[dist.Work], tag: int, future: Any = None) -> None:

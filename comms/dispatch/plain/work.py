@@ -88,7 +88,7 @@ class StockWork(_TimedWork):
             if not self._watched:
                 return self._stock.wait(timeout)
             waits, call = self._watched
-            return waits.wait(call, lambda: self._stock.wait(timeout), bool(timeout))
+            return waits.wait(call, self._stock.wait, timeout)
         finally:
             if self._on_end:
                 self._on_end()
