@@ -50,10 +50,17 @@ class DeviceWaits:
     def _mark(self, call: StockWait, is_wait: bool) -> None:
         if not self._works or compat.is_recording(self._device):
             return
-        stream, self._changed = self._module.current_stream(), monotonic()
-        if (marks := self._streams.get(stream)) is None:
-            marks = self._streams[stream] = deque(maxlen=_MARKS)
-        marks.append((call, stream.record_event() if is_wait else None))
+        try:
+            stream, self._changed = self._module.current_stream(), monotonic()
+            if (marks := self._streams.get(stream)) is None:
+                marks = self._streams[stream] = deque(maxlen=_MARKS)
+            marks.append((call, stream.record_event() if is_wait else None))
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self._works = False
+        warn_of_failure(f"watching for a hang on {self._device}", error)
 
     def standstill(self) -> Standstill:
         """For any thread. It is empty unless a stream has stood at one wait for some seconds."""
@@ -62,9 +69,8 @@ class DeviceWaits:
             return Standstill()
         try:
             found, stuck = self._look(changed)
-        except (RuntimeError, OSError) as error:
-            self._works = False
-            warn_of_failure(f"watching for a hang on {self._device}", error)
+        except Exception as error:
+            self._give_up(error)
             return Standstill()
         before, self._stuck = self._stuck, stuck
         if not stuck:

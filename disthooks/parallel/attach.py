@@ -221,7 +221,8 @@ class _Names:
     def reducing(self, have_gradients: Iterable[bool]) -> wrappers.Context:
         shards, pieces = self._shards, tuple(itertools.compress(self._pieces, have_gradients))
         if self._watch:
-            self._watch.reducing(shards)
+            with optional("comparing a model's weights between ranks"):
+                self._watch.reducing(shards)
         calls = [("reduce_scatter", shards.shard_group), ("all_reduce", shards.replica_group)]
         return self._naming(calls, pieces)
 

@@ -50,6 +50,13 @@ def test_format_1_opens(report, tmp_path):
     assert "<title>rank 2: late" in (tmp_path / "page.html").read_text()
 
 
+def test_format_1_opens_with_findings(report):
+    """That job was killed while rank 1 stuck. Rank 0 had a NaN before, and rank 2 large batches."""
+    _, hang, nan, outlier, *_ = report(SAMPLE.with_name("profile-1-findings")).split("\n\n")
+    assert hang.startswith("A wait had not ended: ranks 0, 2") and hang.endswith("in next_batch")
+    assert "step 50" in nan and "rank 0 alone" in nan and "it was rank 2" in outlier
+
+
 def test_the_timeline_does_not_rely_on_the_clocks_of_hosts(folder, report, tmp_path):
     def an_hour_ahead(record):
         for row in record["recent_calls"]:

@@ -77,7 +77,9 @@ class Answer:
         elif self.unseen:
             lines.append("The profile cannot tell whether a rank keeps the others waiting.")
         elif len(self.profile.ranks) >= self.profile.world_size:
-            lines.append("No rank keeps the others waiting.")
+            lines.append(
+                f"No rank keeps the others waiting{' in steady steps' * bool(self.findings)}."
+            )
         if unseen := self.unseen:
             more = f", and {len(unseen) - _SHOWN} more" * (len(unseen) > _SHOWN)
             lines.append(f"Not seen, and so counted as work: {'; '.join(unseen[:_SHOWN])}{more}.")
