@@ -11,6 +11,7 @@ from torch import Tensor
 
 from comms import compat
 from comms.agreement.plan import Plan
+from comms.compat import autograd
 from comms.dispatch.choice import choose, first_memory
 from comms.dispatch.communicator import UNSTARTED, communicator_for
 from comms.job import state
@@ -60,8 +61,11 @@ class BoundSpec:
         communicator, asynchronous = self.communicator, asynchronous or self.spec.asynchronous > 0
         recorder, site, nbytes = communicator.recorder, None, 0
         if recorder.profile:
-            site, nbytes = self.site or self._site(inputs[0].dtype), sum(x.nbytes for x in inputs)
-            recorder.check_gradients(site, inputs)
+            site = self.site or self._site(inputs[0].dtype)
+            nbytes = sum(x.nbytes for x in inputs) if inputs[1:] else inputs[0].nbytes
+            # A graph that only serves a model has no gradients, and little time to spare.
+            if self.site or recorder.steps.has_optimizer or autograd.is_in_backward():
+                recorder.check_gradients(site, inputs)
         if not asynchronous and type(self.transports.get(inputs[0].dtype)) is SharedMemory:
             began = monotonic()  # It ends within its start, and so needs no timer.
             outcome = self._start(inputs, splits, donated, False, into, site)

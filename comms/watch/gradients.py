@@ -41,11 +41,9 @@ class Gradients(Attachment):
 
     def check(self, site: Site, group_name: str, inputs: Sequence[Tensor]) -> None:
         """Call it just before a sum starts, on the stream that starts it."""
-        about, counts = site.about, self._counts
-        counts[about["group"]] = counts.get(about["group"], 0) + 1
-        # A graph that only serves a model has no gradients, and little time to spare.
-        may_train = about["pipeline"] is None or self._steps.has_optimizer
-        if not (self._works and (may_train or autograd.is_in_backward())):
+        group = site.about["group"]
+        self._counts[group] = self._counts.get(group, 0) + 1
+        if not self._works:
             return
         try:
             if self._steps.runs_on_this_thread() and not compat.is_recording(inputs[0].device.type):
