@@ -70,22 +70,28 @@ class StockWaits:
         """`is_sure` says that only the call's end or its group's timeout makes `run` return."""
         self._on_host[thread := get_ident()] = call, monotonic(), is_sure
         try:
-            return run(*args)
+            result = run(*args)
         except RuntimeError as error:
             self._on_host.pop(thread, None)
             self._explain(error, call)
             raise
         finally:
             self._on_host.pop(thread, None)
+        if self._device and self._job.verdict:  # An abort ends a barrier as if all had come.
+            self._raise_if_stuck(call)
+        return result
+
+    def _raise_if_stuck(self, call: StockWait) -> None:
+        if (verdict := self._job.verdict) and self._job.rank in verdict.stuck:
+            self._job.raise_verdict(call.ledger)
 
     def _explain(self, error: RuntimeError, call: StockWait) -> None:
         """Raises the cause of a wait's failure, if the monitors know it. Not for a timeout."""
-        job = self._job
-        if job.verdict and job.rank in job.verdict.stuck:
-            job.raise_verdict(call.ledger)
+        self._raise_if_stuck(call)
         if self._under_run and has_lost_a_peer(error) and not _TIMED_OUT.search(str(error)):
             position = call.position if call.counts_match else None
-            job.await_verdict(Wait(call.ledger, call.group, position, 600, broken=str(error)[:200]))
+            wait = Wait(call.ledger, call.group, position, 600, broken=str(error)[:200])
+            self._job.await_verdict(wait)
 
     def wait_after_backward(self, call: StockWait) -> None:
         """For a call whose future was asked for. DDP waits for those in C++, as the pass ends.

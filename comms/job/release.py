@@ -11,6 +11,7 @@ from time import monotonic
 from comms import compat
 from comms.agreement.diagnosis import Verdict
 from comms.agreement.reporter import Reporter
+from comms.agreement.wait import StockWait
 from comms.job.teardown import Teardown
 from comms.text import log
 
@@ -42,20 +43,25 @@ class Release:
             self._closed.set()
 
     def _run(self) -> None:
-        while not self._closed.wait(_LOOKS_APART):
-            on_device = any(each.awaited for each in self._reporter.standstills())
-            if on_device or self._on_host:
+        on_device = False
+        while not (self._closed.wait(_LOOKS_APART) or self._calls_on_host()):
+            if on_device := any(each.awaited for each in self._reporter.standstills()):
                 break
         with self._acting:
             if self._closed.is_set():
                 return
-            if on_device and not (self._is_raised() or self._on_host):
+            if on_device and not self._is_raised():
                 self._interrupt()
-        self._break_waits(on_device)
+        self._break_waits()
         deadline = monotonic() + GRACE
         while not self._closed.wait(_LOOKS_APART) and self._is_held(on_device):
             if monotonic() > deadline:
                 self._exit()
+
+    def _calls_on_host(self) -> list[StockWait]:
+        """Those that a thread was stuck in at the verdict, and still is. It raises if they end."""
+        now = self._reporter.stock_waits
+        return [wait[0] for thread, wait in self._on_host.items() if now.get(thread) is wait]
 
     def _interrupt(self) -> None:
         """An abort lets a synchronization return garbage. This raises before the script sees it."""
@@ -70,19 +76,16 @@ class Release:
         thread = ctypes.c_ulong(self._reporter.stacks.thread or 0)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(kind))
 
-    def _break_waits(self, on_device: bool) -> None:
-        groups, awaited = (
-            compat.groups().copy(),
-            {call.group for call, *_ in self._on_host.values()},
-        )
+    def _break_waits(self) -> None:
+        groups, awaited = compat.groups().copy(), {call.group for call in self._calls_on_host()}
         for group in (group for group, name in groups.items() if name in awaited):
             compat.break_gloo(group)
-        if on_device or self._reporter.device_waits:
+        if self._reporter.device_waits:
             self._teardown.abort_all(groups)
 
     def _is_held(self, on_device: bool) -> bool:
         has_heard = self._is_raised() or self._was_interrupted
-        return not has_heard and (on_device or bool(self._on_host))
+        return bool(self._calls_on_host()) or (on_device and not has_heard)
 
     def _exit(self) -> None:
         log.error(

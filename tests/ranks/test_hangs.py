@@ -56,6 +56,8 @@ def summing(style, group=None):
     def step():
         if style == "compiled":
             compiled(torch.ones(4))
+        elif style == "barrier":
+            dist.barrier(group)
         elif style == "async":
             dist.all_reduce(torch.ones(4), group=group, async_op=True).wait()
         else:
@@ -308,7 +310,7 @@ def deadlock(backend, how):
     [
         *(("gloo", how) for how in ("plain", "compiled", "recv")),
         ("stock", "plain"),
-        *(("nccl", how) for how in ("plain", "compiled", "recv", "queued")),
+        *(("nccl", how) for how in ("plain", "compiled", "recv", "queued", "barrier")),
     ],
 )
 def test_a_deadlock_ends_the_job(backend, how, shared_graphs):
@@ -374,7 +376,7 @@ def die(backend, how):
 
 @pytest.mark.parametrize(
     ("backend", "how"),
-    [("gloo", "recv"), ("nccl", "plain"), ("nccl", "compiled"), ("nccl", "recv")],
+    [("gloo", "recv"), *(("nccl", how) for how in ("plain", "compiled", "recv", "barrier"))],
 )
 def test_a_dead_peer_ends_the_job(backend, how, shared_graphs):
     for outcome in outcomes(die, 3, backend, how)[:2]:
