@@ -21,7 +21,7 @@ class Verdict:
     ranks: list[int]  # the group that disagrees, or the peers at fault
     text: str
     only_for: str = ""  # the ledger that it ends, where the job's other groups may go on
-    stuck: list[int] = field(default_factory=list)  # the ranks whose waits can never end
+    stuck: list[int] = field(default_factory=list)  # Their waits inside PyTorch are to be broken.
     shown: list[int] = field(default_factory=list)  # the ranks whose stacks belong in the text
 
     def error(self, rank: int) -> RuntimeError:
@@ -91,7 +91,8 @@ class _Causes:
         dead = [r for r in silent if r in self._seen_dead or is_dead(self._now[r]["process"])]
         if not dead and self._is_any_broken and not any(map(readings.has_left, members)):
             dead = silent
-        return self._blame(dead, "died", wait) if dead else None
+        # The whole group is stuck, also a rank whose wait is too young to be in the readings.
+        return replace(self._blame(dead, "died", wait), stuck=members) if dead else None
 
     def failed(self, waiter: int, wait: Blocked) -> Verdict | None:
         # Ranks that all survive the same failure, as under suppress_errors, are still in step.
@@ -164,7 +165,7 @@ class _Causes:
             lines.append(DUMP_HINT)
         # Whole groups, so that a rank's error does not depend on whether it is waiting yet.
         members = sorted({rank for wait in circle for rank in readings.members(wait)})
-        return Verdict(True, members, "\n".join(lines), stuck=stuck, shown=stuck)
+        return Verdict(True, members, "\n".join(lines), stuck=members, shown=stuck)
 
     def stalled(self, wait: Blocked) -> Verdict:
         readings = self._readings
