@@ -35,10 +35,7 @@ class Readings:
 
     def _is_still(self, rank: int) -> bool:
         now, before = self.now[rank], self.before[rank]
-        return (now["reached"], now.get("unchecked")) == (
-            before["reached"],
-            before.get("unchecked"),
-        )
+        return all(now.get(counts) == before.get(counts) for counts in ("reached", "unchecked"))
 
     def _choose(self, waits: list[Blocked]) -> Blocked | None:
         """A wait whose peers have all come is often just queued behind one whose peers have not."""
@@ -74,9 +71,8 @@ class Readings:
     def started(self, rank: int, ledger: str) -> int:
         if not (status := self.now.get(rank)):
             return 0
-        return status["reached"].get(ledger, (0, ""))[0] or status.get("unchecked", {}).get(
-            ledger, 0
-        )
+        checked, _ = status["reached"].get(ledger, (0, ""))
+        return checked or status.get("unchecked", {}).get(ledger, 0)
 
     def arrived(self, rank: int, ledger: str) -> int:
         """How many of the calls that its host has started its GPU has started too."""

@@ -58,8 +58,9 @@ class Gradients(Attachment):
         names, tensors, rows = site.about["names"], list(inputs), 1
         if not names and (ready := self._unhooked.take_gradients(group_name)):
             self._measure(site, tuple(ready), list(ready.values()))
+            # A hook that casts the gradients can overflow, so its inputs are then measured too.
             if any(each.dtype == inputs[0].dtype for each in ready.values()):
-                return  # Otherwise a hook has cast them, which can overflow.
+                return
         elif len(inputs) == 1 and site.sizes and len(site.sizes) == len(names):
             rows = inputs[0].numel() // sum(site.sizes)
             tensors = list(inputs[0].view(rows, -1).split(site.sizes, 1))

@@ -16,7 +16,7 @@ _HISTORY, _TAGGED_HISTORY = 256, 16  # calls that can still be described
 _TAGS = 61  # A script may use a new tag for each message, so tags share this many ledgers.
 
 
-class Counter:
+class CallCounter:
     """For one group and type of device. Each direction between two ranks has a ledger apart."""
 
     def __init__(self, job: Job, group: dist.ProcessGroup, device: str, issued: int) -> None:

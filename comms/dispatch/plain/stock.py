@@ -15,7 +15,7 @@ from comms.dispatch.communicator import recorder_for
 from comms.dispatch.eager import EagerCall
 from comms.dispatch.plain import layout
 from comms.dispatch.plain.arguments import PlainCall
-from comms.dispatch.plain.counting import Counter
+from comms.dispatch.plain.counting import CallCounter
 from comms.dispatch.plain.work import StockWork
 from comms.dispatch.stock_waits import StockWaits
 from comms.job.job import Job
@@ -36,7 +36,7 @@ class StockCalls:
         self._is_gloo = compat.is_gloo(group, device)
         self._rank, self._sites = group.rank(), dict[object, Site | None]()
         self.progress = job.reporter.plain.setdefault(group.group_name, PlainProgress())
-        self._counter = Counter(job, group, device, issued)
+        self._counter = CallCounter(job, group, device, issued)
         self._waits = StockWaits(job, group, device, under_run)
         self._messages: dict[tuple[int, ...], int] = {}  # by sender and receiver
 
@@ -104,9 +104,10 @@ class StockCalls:
         sizes: tuple[int, ...],
     ) -> StockWait | None:
         """Numbers the call ahead of its start. Gives None if the start is not to be watched."""
-        steps, position = self._recorder.steps, None
+        steps = self._recorder.steps
         if eager and self._is_gloo:
             return None
+        position: int | None
         if eager:  # A first use may wait for its vote.
             ledger, position = eager.communicator.ledger, eager.check(sizes)
         else:
