@@ -165,9 +165,13 @@ def folds(port, folder):
     rank, size, held = dist.get_rank(), dist.get_world_size(), []
     waiting_room = dist.PrefixStore("folds", compat.default_store())
     for fold in range(4):
+        store = folder and compat.default_store()
         dist.barrier()
         dist.destroy_process_group()
         gc.collect()
+        # Ranks let go in turn. If two do so at once, PyTorch's FileStore can leave its file behind.
+        waiting_room.wait([f"{fold} destroyed {peer}" for peer in range(rank)])
+        del store
         held.append((len(os.listdir("/proc/self/fd")), threading.active_count()))
         for stage in ("destroyed", "looked"):
             waiting_room.set(f"{fold} {stage} {rank}", "")
