@@ -1,5 +1,6 @@
 """Brings the ranks of a job together at a store, and names those that do not come."""
 
+import contextlib
 import os
 import secrets
 from datetime import timedelta
@@ -16,6 +17,7 @@ from comms.text import by_rank, name_ranks
 # Kept for the life of the process: were rank 0 to stop its server between two worlds,
 # a quicker rank could connect to the old one.
 _stores: dict[Placement, dist.Store] = {}
+_CONNECTING_SECONDS = 5.0  # from the first rank that Gloo has connected to the last
 
 
 def agent_hosts_store() -> bool:
@@ -91,6 +93,19 @@ def _outcome(answers: dict[int, list[str]]) -> list[str]:
         by_rank(requests) if len({*requests.values()}) > 1 else "",
         sharers,
     ]
+
+
+def await_connections(store: dist.Store, size: int) -> None:
+    """Call it after making Gloo groups, with a fresh key space.
+
+    Gloo returns once this rank's ends are connected. If the rank then leaves at once, a peer that
+    is still connecting fails. A peer that never comes is left for the first collective to name.
+    """
+    with contextlib.suppress(dist.DistError):  # Its host has left, and so is done waiting too.
+        store.add("disthooks/connected", 1)
+        wait_briefly(
+            lambda: store.add("disthooks/connected", 0) >= size, _CONNECTING_SECONDS, spacing(size)
+        )
 
 
 def _leave_together(store: dist.Store, key: str, rank: int, count: int) -> None:

@@ -148,7 +148,7 @@ def init_comms(
         store = rendezvous.connect(place, seconds)
     custom = os.environ.get(custom_all_reduce.SWITCH) == "1"
     request = f"{shape} with {custom_all_reduce.SWITCH}=1" if custom else str(shape)
-    if backend != "fake" and (not adopting or can_be_monitored(store)):
+    if meets := backend != "fake" and (not adopting or can_be_monitored(store)):
         try:
             gpu = "" if adopting else devices.identity(backend, device)
             store, shared = rendezvous.meet(store, rank, size, request, gpu, seconds)
@@ -175,6 +175,8 @@ def init_comms(
     for group in world._made if backend != "fake" else ():
         compat.set_timeout(group, inherited)
     job.reporter.group_names = {name: world.group(name).group_name for name in shape}
+    if meets and compat.is_gloo(dist.group.WORLD, "cpu"):
+        rendezvous.await_connections(store, size)
     if custom:
         job.peer_buffers = custom_all_reduce.set_up(device)
     return world

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from comms import PeerError, compat
-from comms.job import state
+from comms.job import rendezvous, state
 from disthooks.compat import COMPILER_MODULE
 
 # Importing these takes seconds, so a fork server does it once for all ranks of all tests.
@@ -198,6 +198,7 @@ def _rank_main(call: bytes, env: dict[str, str], file: Path, outputs: object) ->
         if gpus:
             torch.cuda.set_device(rank % gpus)
         dist.init_process_group("cpu:gloo,cuda:nccl" if gpus >= size else "gloo")
+        rendezvous.await_connections(compat.default_store(), size)
         function, args = pickle.loads(call)
         data = pickle.dumps(Outcome(function(*args)))
         if mismatch := state.close(None):  # in the last steps, where no later one raised it

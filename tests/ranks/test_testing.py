@@ -5,8 +5,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from disthooks.testing import run_ranks
-from tests.helpers import python
+import comms
+from disthooks.testing import ranks, run_ranks
+from tests.helpers import cpu_only, python
 
 
 def add_ranks(offset):
@@ -18,6 +19,32 @@ def add_ranks(offset):
 def test_results_come_back_by_rank(capfd):
     assert run_ranks(add_ranks, 3, 10) == [13, 14, 15]
     assert "hello from" in capfd.readouterr().out
+
+
+def start_with_a_slow_connection(call, env, file, outputs):
+    connect = dist.init_process_group
+
+    def slowly(*args, **options):
+        connect(*args, **options)
+        time.sleep(dist.get_rank())
+        os.environ["CONNECTED_AT"] = str(time.monotonic())
+
+    dist.init_process_group = slowly
+    ranks._rank_main(call, env, file, outputs)
+
+
+def connected_and_began(again):
+    if again:
+        dist.destroy_process_group()
+        comms.init_comms()
+    return float(os.environ["CONNECTED_AT"]), time.monotonic()
+
+
+@pytest.mark.parametrize("with_init_comms", [False, pytest.param(True, marks=cpu_only)])
+def test_no_rank_can_leave_while_another_is_still_connecting(with_init_comms, monkeypatch):
+    monkeypatch.setattr(ranks, "_rank_main", start_with_a_slow_connection)
+    connected, began = zip(*run_ranks(connected_and_began, 2, with_init_comms), strict=True)
+    assert max(connected) < min(began)
 
 
 def stumble():
