@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 log = logging.getLogger("disthooks")
 _failed_parts: set[str] = set()
@@ -60,10 +60,16 @@ def name_ranks(ranks: Iterable[int], most_runs: int | None = None) -> str:
 
 def by_rank(lines: dict[int, str]) -> str:
     """An indented table with one row for all the ranks that have the same line."""
-    alike: dict[str, list[int]] = {}
-    for rank, line in sorted(lines.items()):
-        alike.setdefault(line, []).append(rank)
-    return rank_table([(name_ranks(ranks), line) for line, ranks in alike.items()])
+    alike = ranks_alike(dict(sorted(lines.items())))
+    return rank_table([(name_ranks(ranks), lines[ranks[0]]) for ranks in alike])
+
+
+def ranks_alike(values: Mapping[int, object]) -> list[list[int]]:
+    """The ranks that have equal values."""
+    alike: dict[object, list[int]] = {}
+    for rank, value in values.items():
+        alike.setdefault(value, []).append(rank)
+    return list(alike.values())
 
 
 def rank_table(rows: list[tuple[str, str]]) -> str:

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import comms
 import disthooks
-from comms.agreement import monitor, reporter
+from comms.agreement import monitor, waits
 from comms.job import state
 from disthooks import pipeline
 from disthooks.compat import tracing, unhooked
@@ -164,7 +164,7 @@ def through_passes(piece, passes, tally):
 
 def check(seeds, inductor, passes="default"):
     """Returns what the passes counted, and how many graphs fell back."""
-    monitor.TICK, reporter._WORTH_REPORTING = 0.1, 0.05  # Some fall back only after a diagnosis.
+    monitor.TICK, waits._WORTH_REPORTING = 0.1, 0.05  # Some fall back only after a diagnosis.
     groups, tally, compile_graph = make_groups(), Tally(), unhooked.compile_graph
 
     def counted(module):
@@ -196,7 +196,7 @@ def swap(seeds):
 
     Returns the errors' types. A rank that gets results must have got those of its own program.
     """
-    monitor.TICK, reporter._WORTH_REPORTING = 0.1, 0.05
+    monitor.TICK, waits._WORTH_REPORTING = 0.1, 0.05
     groups, errors = make_groups(), []
     unhooked.compile_graph = lambda module: module
     for seed in seeds:

@@ -157,7 +157,7 @@ class _Causes:
         stuck = readings.deadlocked()
         if not stuck or _ends_by_itself(circle := [self._waits[rank] for rank in stuck]):
             return None
-        has_messages = any(wait["what"].startswith("message") for wait in circle)
+        has_messages = any(wait["noun"] == "message" for wait in circle)
         calls = "sends, receives and collectives" if has_messages else "groups' collectives"
         title = f"ranks disagree on the order of their {calls}, and wait for each other"
         lines = [title, show_waits(readings, stuck), *show_stacks(readings, stuck)]

@@ -13,6 +13,7 @@ class Blocked(TypedDict):
     ledger: str
     group: str
     position: int | None  # None where the ranks' calls cannot be matched by their numbers
+    noun: str  # "collective" or "message"
     what: str
     timeout: float
     since: float  # by the rank's own clock. It tells one wait from the next.

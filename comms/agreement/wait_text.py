@@ -1,11 +1,10 @@
 """The text that shows who waits for whom, and where the absent ranks are. It stays short."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from comms.agreement.readings import Readings
 from comms.agreement.status import Blocked, Frame
-from comms.text import name_ranks, rank_table
+from comms.text import name_ranks, rank_table, ranks_alike
 
 _MOST_ROWS, _MOST_STACKS = 8, 3
 _OUTER_FRAMES, _INNER_FRAMES, _LAST_FRAMES = 6, 10, 3
@@ -32,23 +31,17 @@ def show_waits(readings: Readings, waiters: Iterable[int], absent: Iterable[int]
     waits = {rank: readings.waits[rank] for rank in waiters}
     absences = {id(readings.behind(each)): each for each in waits.values()}.values()
     awaited = {peer: each["ledger"] for each in absences for peer in readings.behind(each)}
-    alike = _grouped({rank: (each["ledger"], each["what"]) for rank, each in waits.items()})
+    alike = ranks_alike({rank: (each["ledger"], each["what"]) for rank, each in waits.items()})
     if len(alike) > _MOST_ROWS // 2:
-        alike = _grouped({rank: (place_of(each), rank in awaited) for rank, each in waits.items()})
+        alike = ranks_alike(
+            {rank: (place_of(each), rank in awaited) for rank, each in waits.items()}
+        )
     rows = [(ranks, _waiting(readings, ranks, awaited.keys())) for ranks in alike]
     last = {rank: _last_started(readings, rank, awaited.get(rank, "")) for rank in absent}
-    rows += [(ranks, last[ranks[0]]) for ranks in _grouped(last) if last[ranks[0]]]
+    rows += [(ranks, last[ranks[0]]) for ranks in ranks_alike(last) if last[ranks[0]]]
     if hidden := [rank for ranks, _ in rows[_MOST_ROWS:] for rank in ranks]:
         rows[_MOST_ROWS:] = [(hidden, "not shown")]
     return rank_table([(some_ranks(ranks), text) for ranks, text in rows])
-
-
-def _grouped(keys: Mapping[int, object]) -> list[list[int]]:
-    """The ranks that have equal keys."""
-    alike = defaultdict(list)
-    for rank, key in keys.items():
-        alike[key].append(rank)
-    return list(alike.values())
 
 
 def _waiting(readings: Readings, ranks: list[int], awaited: Iterable[int]) -> str:
@@ -57,7 +50,7 @@ def _waiting(readings: Readings, ranks: list[int], awaited: Iterable[int]) -> st
     ]
     absent = {peer for wait in waits for peer in readings.behind(wait)}
     words = verb(ranks, "waits", "wait") + (f" for {some_ranks(absent)}" if absent else "")
-    is_elsewhere = waits[0]["what"].startswith("collective") and not set(ranks).isdisjoint(awaited)
+    is_elsewhere = waits[0]["noun"] == "collective" and not set(ranks).isdisjoint(awaited)
     others = f", and in {len(waits) - 1} more like it" * (len(waits) > 1)
     return f"{words} in {'another collective, ' * is_elsewhere}{waits[0]['what']}{others}"
 
@@ -72,7 +65,7 @@ def show_stacks(readings: Readings, ranks: Iterable[int]) -> list[str]:
     """Ranks with equal stacks share one. Where there are many, the rarest are shown."""
     given = ((r, readings.now[r].get("stack")) for r in ranks if r in readings.beating)
     texts = {rank: _stack_text(stack) for rank, stack in given if stack}
-    stacks = [(texts[own[0]], own) for own in sorted(_grouped(texts), key=len)]
+    stacks = [(texts[own[0]], own) for own in sorted(ranks_alike(texts), key=len)]
     lines = [
         f"The stack of {some_ranks(own)}, innermost last:\n{text}"
         for text, own in stacks[:_MOST_STACKS]

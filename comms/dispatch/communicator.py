@@ -18,7 +18,7 @@ from comms.dispatch.step_guard import StepGuard
 from comms.dispatch.stock_waits import StockWaits, waits_on_stream
 from comms.dispatch.waiter import Waiter
 from comms.dispatch.worker import Worker, is_done
-from comms.job import state
+from comms.job import state, waiting
 from comms.job.job import Job, Table, Traffic
 from comms.transport.base import HeadersDiffer, NoWork, Outcome, Transfer
 from comms.watch.recorder import Recorder, StreamTimer, Timer
@@ -192,28 +192,28 @@ class Communicator(Waiter):
                 self._idle(wait := wait or self._wait_at(position))
         finally:
             if wait:
-                self.job.reporter.end()
+                self.job.reporter.waits.end()
 
     def idle(self) -> None:
         """For a thread that waits in shared memory, where no broken connection shows a death."""
         wait, dead = self._stalls.get(threading.get_ident()) or (self.new_wait(), [])
         # They were dead before the last look at their rounds, so they had not just finished.
         if dead:
-            self.job.lose_peer(wait, "died or exited", dead)
+            waiting.lose_peer(self.job, wait, "died or exited", dead)
         dead = [] if self.job.is_monitored() else self.links.dead_neighbours()
         self._stalls[threading.get_ident()] = wait, dead
         self._idle(wait)
 
     def resume(self, waited: int) -> None:
         self._stalls.pop(threading.get_ident(), None)
-        self.job.reporter.end()
+        self.job.reporter.waits.end()
         if waited < 0:
             self.fail(HeadersDiffer(), self.new_wait())
 
     def _idle(self, wait: Wait) -> None:
         if failure := self._starter.failure or self._worker.failure:
             self.fail(failure, wait)
-        self.job.idle(wait)
+        waiting.idle(self.job, wait)
 
     def is_midway(self) -> bool:
         return (

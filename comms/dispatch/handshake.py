@@ -12,6 +12,7 @@ from comms.agreement.plan import digest
 from comms.agreement.question import ask
 from comms.agreement.wait import Wait
 from comms.dispatch.connecting import GatheringStore, PollingStore
+from comms.job import waiting
 from comms.job.job import Job
 from comms.polling import spacing
 
@@ -39,7 +40,7 @@ def at_the_store(
                 store.follow()
             return found()
 
-        return job.wait_until(poll, wait, spacing(job.size))
+        return waiting.wait_until(job, poll, wait, spacing(job.size))
 
     if job.rank == ranks[0]:
         store.pin(key, [secrets.token_hex(8), offer()])

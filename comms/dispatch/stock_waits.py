@@ -17,6 +17,7 @@ from comms.agreement.wait import StockWait, Wait
 from comms.compat import autograd
 from comms.dispatch import streams
 from comms.dispatch.waiter import has_lost_a_peer
+from comms.job import waiting
 from comms.job.job import Job
 
 T = TypeVar("T")
@@ -39,9 +40,9 @@ class StockWaits:
     ) -> None:
         """`under_run`, the error of a lost connection gives way to the one that names the rank."""
         self._job, self._group_name, self._under_run = job, group.group_name, under_run
-        self._on_host, self._device = job.reporter.stock_waits, None
+        self._on_host, self._device = job.reporter.waits.on_host, None
         if waits_on_stream(group, device):
-            self._device = job.reporter.device_waits.setdefault(device, DeviceWaits(device))
+            self._device = job.reporter.waits.on_device.setdefault(device, DeviceWaits(device))
         self._ending: tuple[int, list[StockWait]] | None = None  # see `wait_after_backward`
 
     def call(self, ledger: Ledger, position: int | None, kind: str) -> StockWait:
@@ -91,7 +92,7 @@ class StockWaits:
         if self._under_run and has_lost_a_peer(error) and not _TIMED_OUT.search(str(error)):
             position = call.position if call.counts_match else None
             wait = Wait(call.ledger, call.group, position, 600, broken=str(error)[:200])
-            self._job.await_verdict(wait)
+            waiting.await_verdict(self._job, wait)
 
     def wait_after_backward(self, call: StockWait) -> None:
         """For a call whose future was asked for. DDP waits for those in C++, as the pass ends.

@@ -16,6 +16,7 @@ from comms.agreement.diagnosis import Verdict
 from comms.agreement.proposal import Proposal
 from comms.agreement.wait import Wait
 from comms.dispatch.worker import this_thread
+from comms.job import waiting
 from comms.job.job import Job
 from comms.transport.base import HeadersDiffer
 
@@ -71,7 +72,7 @@ class Waiter:
         def is_over() -> bool:
             return done() or not self.job.is_monitored() or time.monotonic() > wait.since + patience
 
-        self.job.wait_until(is_over, wait)
+        waiting.wait_until(self.job, is_over, wait)
 
     def await_vote(self, position: int, patience: float = math.inf) -> None:
         """With `patience`, it waits for no vote while an earlier one is still overdue."""
@@ -127,13 +128,13 @@ class Waiter:
             assert self.job.monitor
             evidence = "their collectives differ in kind, type, size or order"
             self.job.monitor.suspect(self.ledger.name, evidence)
-            self.job.await_verdict(wait)
+            waiting.await_verdict(self.job, wait)
             where = self.job.reporter.describe(self.ledger, wait.position)
             text = f"ranks disagree: {evidence}\nThis rank had come to {where}"
             self.job.keep(Verdict(True, self.ledger.members, text))
             self.job.raise_verdict(self.ledger)
         elif has_lost_a_peer(error):
             wait.broken = str(error)[:200]
-            self.job.await_verdict(wait)
-            self.job.lose_peer(wait, f"dropped the connection: {wait.broken}")
+            waiting.await_verdict(self.job, wait)
+            waiting.lose_peer(self.job, wait, f"dropped the connection: {wait.broken}")
         raise error

@@ -1,37 +1,33 @@
-"""The one object that owns this rank's state for a job, and its way of waiting."""
+"""The one object that owns this rank's state for a job."""
 
 import contextlib
 import functools
 import os
 import sys
 import threading
-import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
+from collections.abc import Collection, Container, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch.distributed as dist
 
 from comms import compat
-from comms.agreement.diagnosis import Verdict, scope_of
+from comms.agreement.diagnosis import Verdict
 from comms.agreement.ledger import Ledger, rank_set_of
 from comms.agreement.monitor import Monitor
 from comms.agreement.reporter import Reporter
 from comms.agreement.status import Status
-from comms.agreement.wait import Wait
 from comms.codecs import buffers
 from comms.errors import PeerError, RankMismatchError
 from comms.job import monitoring
 from comms.job.release import Release
 from comms.job.teardown import Teardown
-from comms.polling import pause
-from comms.process import is_dead
-from comms.text import log, name_ranks, optional, warn_of_failure
+from comms.text import log, optional, warn_of_failure
 from comms.transport.custom_all_reduce import Buffers
 
 # How long a rank that knows of trouble lets the monitors work out who caused it.
-_DIAGNOSIS_SECONDS = 4.5
+DIAGNOSIS_SECONDS = 4.5
 
 
 class Traffic(NamedTuple):
@@ -211,58 +207,8 @@ class Job:
             self._raised |= verdict is self.verdict
             raise verdict.error(self.rank)
 
-    def wait_until(self, done: Callable[[], Any], wait: Wait, longest_pause: float = 0.0) -> Any:
-        """Returns the first true value of `done`."""
-        try:
-            while not (result := done()):
-                self.idle(wait)
-                pause(time.monotonic() - wait.since, longest_pause)
-            return result
-        finally:
-            self.reporter.end()
-
-    def idle(self, wait: Wait) -> None:
-        """Every blocked thread calls this regularly. It raises once the wait cannot end."""
-        waited, monitor = time.monotonic() - wait.since, self.monitor
-        if monitor and (waited < 2 or wait.ledger.verified < wait.ledger.gate):
-            monitor.hurry()
-        if wait.in_background:
-            return wait.in_background()
-        self.reporter.begin(wait)
-        self.raise_verdict(wait.ledger)
-        if waited > wait.timeout:
-            wait.overdue = True
-        # Stock PyTorch would not be waiting for a store that is being tried again.
-        is_retrying = monitor and monitor.store.seconds_down()
-        if waited > wait.timeout + 2 * _DIAGNOSIS_SECONDS and not is_retrying:
-            self.give_up(wait, f"did not answer in {wait.timeout:g} s")
-
     def is_monitored(self) -> bool:
         return bool(self.monitor and not self.monitor.has_stopped)
-
-    def await_verdict(self, wait: Wait) -> None:
-        """After a transport has failed: raises the monitors' explanation, if one comes in time."""
-        deadline = time.monotonic() + _DIAGNOSIS_SECONDS
-        self.wait_until(lambda: time.monotonic() > deadline or not self.is_monitored(), wait)
-        self.raise_verdict(wait.ledger)
-
-    def give_up(self, wait: Wait, what: str, ranks: list[int] | None = None) -> NoReturn:
-        peers = ranks or [rank for rank in wait.ledger.members if rank != self.rank]
-        who = name_ranks(peers) if len(peers) == 1 else f"one of {name_ranks(peers)}"
-        where = self.reporter.describe(wait.ledger, wait.position)
-        text = f"{who} {what}\nThis rank was waiting for {where}"
-        scope = scope_of(wait.ledger.name) if wait.overdue else ""
-        self.keep(verdict := Verdict(False, peers, text, scope))
-        raise verdict.error(self.rank)
-
-    def lose_peer(self, wait: Wait, what: str, ranks: list[int] | None = None) -> NoReturn:
-        """Gives up with no diagnosis. If the store has gone too, it names the rank that had it."""
-        monitor = self.monitor
-        if monitor and monitor.on_rank_zero and monitor.store.is_lost:
-            host = monitor.same_host.processes.get(0)
-            if 0 in wait.ledger.members and (not host or is_dead(host)):
-                self.give_up(wait, "died or exited, and took the job's store along", [0])
-        self.give_up(wait, what, ranks)
 
     def _tell(self, method: str, *arguments: object) -> None:
         for attachment in {*self._attachments.values()} - self._silenced:
@@ -276,7 +222,7 @@ class Job:
 
     def accept(self, verdict: Verdict) -> None:
         """Takes a verdict from another thread than the one that is to raise it."""
-        is_unawaited = not (self.reporter.waits or verdict.only_for)
+        is_unawaited = not (self.reporter.waits.own or verdict.only_for)
         self.keep(verdict)
         if verdict.mismatch or is_unawaited:  # No step may come to raise it.
             log.error("disthooks: %s", verdict.text)
@@ -337,7 +283,7 @@ class Job:
             with contextlib.suppress(PeerError, RankMismatchError):
                 communicator.finish_unawaited()
                 if not communicator.is_midway():
-                    communicator.confirm(patience=_DIAGNOSIS_SECONDS)
+                    communicator.confirm(patience=DIAGNOSIS_SECONDS)
         self._raised = False
 
 

@@ -23,7 +23,7 @@ class _RollCall(Attachment):
     def tick(self) -> None:
         job, now = self.job, time.monotonic()
         waits = [
-            wait for wait in job.reporter.waits.copy().values() if now - wait.since > _PATIENCE
+            wait for wait in job.reporter.waits.own.copy().values() if now - wait.since > _PATIENCE
         ]
         if self._complete or job.verdict or not (waits and job.monitor):
             return

@@ -29,12 +29,13 @@ class Release:
         teardown: Teardown,
         is_raised: Callable[[], bool],
     ) -> None:
-        self._verdict, self._reporter, self._teardown = verdict, reporter, teardown
+        self._verdict, self._teardown = verdict, teardown
+        self._rank, self._waits = reporter.rank, reporter.waits
         self._is_raised, self._was_interrupted = is_raised, False
         is_stuck = reporter.rank in verdict.stuck
-        self._on_host = reporter.stock_waits.copy() if is_stuck else {}
+        self._on_host = self._waits.on_host.copy() if is_stuck else {}
         self._closed, self._acting = threading.Event(), threading.Lock()
-        if self._on_host or reporter.device_waits:
+        if self._on_host or self._waits.on_device:
             with contextlib.suppress(RuntimeError):  # The process is exiting.
                 threading.Thread(target=self._run, name="disthooks-release", daemon=True).start()
 
@@ -45,7 +46,7 @@ class Release:
     def _run(self) -> None:
         on_device = False
         while not (self._closed.wait(_LOOKS_APART) or self._calls_on_host()):
-            if on_device := any(each.awaited for each in self._reporter.standstills()):
+            if on_device := any(each.awaited for each in self._waits.standstills()):
                 break
         with self._acting:
             if self._closed.is_set():
@@ -60,12 +61,12 @@ class Release:
 
     def _calls_on_host(self) -> list[StockWait]:
         """Those that a thread was stuck in at the verdict, and still is. It raises if they end."""
-        now = self._reporter.stock_waits
+        now = self._waits.on_host
         return [wait[0] for thread, wait in self._on_host.items() if now.get(thread) is wait]
 
     def _interrupt(self) -> None:
         """An abort lets a synchronization return garbage. This raises before the script sees it."""
-        error, release = self._verdict.error(self._reporter.rank), self
+        error, release = self._verdict.error(self._rank), self
 
         def make(kind: type) -> BaseException:
             release._was_interrupted = True
@@ -73,14 +74,14 @@ class Release:
 
         # Python takes only a class here, and calls it on the thread that is to raise.
         kind = type(type(error).__name__, (RuntimeError,), {"__new__": make})
-        thread = ctypes.c_ulong(self._reporter.stacks.thread or 0)
+        thread = ctypes.c_ulong(self._waits.stacks.thread or 0)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(kind))
 
     def _break_waits(self) -> None:
         groups, awaited = compat.groups().copy(), {call.group for call in self._calls_on_host()}
         for group in (group for group, name in groups.items() if name in awaited):
             compat.break_gloo(group)
-        if self._reporter.device_waits:
+        if self._waits.on_device:
             self._teardown.abort_all(groups)
 
     def _is_held(self, on_device: bool) -> bool:
@@ -90,7 +91,7 @@ class Release:
     def _exit(self) -> None:
         log.error(
             "disthooks: rank %d exits, since it is still stuck %g s after this: %s",
-            self._reporter.rank,
+            self._rank,
             GRACE,
             self._verdict.text,
         )

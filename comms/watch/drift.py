@@ -5,7 +5,7 @@ those sums through the store, so the job runs no collective for it and never wai
 """
 
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,7 +22,7 @@ from comms.compat import autograd
 from comms.job import state
 from comms.job.job import Attachment, Job
 from comms.shapes import memory_order
-from comms.text import name_ranks, optional, warn_of_failure
+from comms.text import name_ranks, optional, ranks_alike, warn_of_failure
 from comms.watch import profile
 from comms.watch.readback import Readback
 
@@ -213,10 +213,8 @@ def _explain(sums: Mapping[int, Mapping[str, int]], passes: str) -> str | None:
     differing = [name for name in names if len({each[name] for each in sums.values()}) > 1]
     if not differing:
         return None
-    alike = defaultdict(list)
-    for rank, each in sums.items():
-        alike[each[differing[0]]].append(rank)
-    most, second, *_ = sorted(alike.values(), key=len, reverse=True)
+    alike = ranks_alike({rank: each[differing[0]] for rank, each in sums.items()})
+    most, second, *_ = sorted(alike, key=len, reverse=True)
     who = f"differs among {name_ranks(sums)}"
     if len(most) > len(second):
         who = f"on {name_ranks(sums.keys() - most)} differs from that on {name_ranks(most)}"

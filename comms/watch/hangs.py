@@ -82,9 +82,12 @@ class Hangs(Attachment):
         self._open[key] = wait["since"], text
         profile.keep_finding(self.job, key, "hang", text)
 
+    def _own_waits(self) -> list[Blocked]:
+        waits = self.job.reporter.waits
+        return waits.blocked(waits.standstills())
+
     def _note_ends(self) -> None:
-        reporter = self.job.reporter
-        waits = {each["since"] for each in reporter.blocked(reporter.standstills())}
+        waits = {each["since"] for each in self._own_waits()}
         for key, (since, text) in self._open.copy().items():
             if since not in waits and not self.job.verdict:
                 self._open.pop(key, None)
@@ -103,10 +106,9 @@ class Hangs(Attachment):
                     self._report_alone()
 
     def _report_alone(self) -> None:
-        job, reporter = self.job, self.job.reporter
+        job = self.job
         assert job.monitor
-        waits = reporter.blocked(reporter.standstills())
-        wait = next(filter(is_long, waits), None)
+        wait = next(filter(is_long, self._own_waits()), None)
         if wait is None or "only_started" in wait:
             return
         waited = f"rank {job.rank} has waited {wait['seconds']:.0f} s in {wait['what']}"

@@ -87,7 +87,7 @@ class Steps(Attachment):
         if threading.get_ident() in self._threads or autograd.is_in_backward():
             self._last_seen = now
             return True
-        self.job.reporter.note_helper()
+        self.job.reporter.waits.note_helper()
         if self.has_optimizer or now < self._last_seen + _QUIET_SECONDS:
             self.interval.has_other_threads = True
             return False
@@ -115,11 +115,11 @@ class Steps(Attachment):
         with self._lock:
             if threading.get_ident() not in self._threads:
                 self._threads.add(threading.get_ident())
-                self.job.reporter.note_helper()
+                self.job.reporter.waits.note_helper()
             self.has_optimizer = True
             if self._has_communicated and self._optimizers.begins_with(id(optimizer)):
                 if not autograd.is_in_backward():
-                    self.job.reporter.stacks.thread = threading.get_ident()
+                    self.job.reporter.waits.stacks.thread = threading.get_ident()
                 self._repeats, self._patience = 0, _LEAST_PATIENCE + 4 * self._repeats
                 # The next multiple of 2**32. Ranks agree on it, whatever repeats they counted.
                 self._begin((self.number | 0xFFFFFFFF) + 1, 0.0)

@@ -25,6 +25,7 @@ def waits(ledger=ALL, position=0, reached=None, **more):
         "ledger": ledger,
         "group": ledger[-1],
         "position": position,
+        "noun": "collective",
         "what": what,
         "timeout": 600,
         "since": 1.0,

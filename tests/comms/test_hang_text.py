@@ -21,7 +21,7 @@ def rank_status(rank, absent, frames):
         has_passed = absent.isdisjoint(range(host, host + 8))
         ledger, kind = (far, "reduce_scatter") if has_passed else (near, "all_gather")
         what = f"collective 0 of group '{ledger.partition('/')[2]}': {kind}  train.py:9"
-        wait = {"ledger": ledger, "position": 0, "what": what, "timeout": 600}
+        wait = {"ledger": ledger, "position": 0, "noun": "collective", "what": what, "timeout": 600}
         status["blocked"] = [{**wait, "since": 1.0, "seconds": 31.0}]
         status["reached"] = {near: (1, ""), far: (int(has_passed), "")}
     return status

@@ -8,8 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from comms.agreement import monitor as monitor_module
-from comms.agreement import reporter as reporter_module
-from comms.agreement import status
+from comms.agreement import status, waits
 from comms.agreement import store as job_store
 from comms.agreement.ledger import Ledger
 from comms.agreement.monitor import Monitor
@@ -66,7 +65,7 @@ def test_a_large_job_asks_the_store_under_5000_times_a_second(state, monkeypatch
     """256 of 1,024 ranks, on the test's own clock. `tests.measure.store_load` runs them all."""
     clock, store, size = mock.Mock(now=100.0), dist.HashStore(), 1024
     monkeypatch.setattr(monitor_module, "time", mock.Mock(monotonic=lambda: clock.now))
-    monkeypatch.setattr(reporter_module, "_WORTH_REPORTING", 0)
+    monkeypatch.setattr(waits, "_WORTH_REPORTING", 0)
     monkeypatch.setenv("DISTHOOKS_HOST", "")
     ranks = [Rank(rank, size, store) for rank in range(256)]
 

@@ -20,6 +20,7 @@ from comms.agreement.plan import Entry, Plan
 from comms.agreement.reporter import Reporter
 from comms.agreement.stacks import Stacks
 from comms.agreement.wait import Wait
+from comms.agreement.waits import Waits
 from comms.watch.hangs import Hangs
 
 RANKS_A_HOST = 8
@@ -62,18 +63,18 @@ class Rank:
         self.ledger.announce(Plan([Entry("all_reduce", "0")], "0"), ())
         self.ledger.cursor += 1
         self.monitor.nudge()
-        self.reporter.begin(Wait(self.ledger, "0", position, 600))
+        self.reporter.waits.begin(Wait(self.ledger, "0", position, 600))
 
     def idle(self):
         """What `Job.idle` does, every 20 ms of a wait."""
         if self.ledger.verified == self.ledger.gate:
-            self.reporter.end()
-        elif self.reporter.waits:
+            self.reporter.waits.end()
+        elif self.reporter.waits.own:
             self.monitor.hurry()
 
 
 def serve(numbers, size, port, pipe):
-    Reporter._has_other_threads = lambda *_: False  # It would go through other ranks' threads.
+    Waits._has_other_threads = lambda *_: False  # It would go through other ranks' threads.
     Stacks._frames = lambda _: []  # So would this.
     with ThreadPoolExecutor(64) as pool:  # Each looks up its own host name, which can be slow.
         stores = list(pool.map(lambda _: dist.TCPStore("127.0.0.1", port), numbers))

@@ -19,8 +19,7 @@ import comms
 import disthooks
 from comms import compat
 from comms.agreement import monitor, store
-from comms.job import job as job_module
-from comms.job import state
+from comms.job import state, waiting
 from comms.job.job import Attachment
 from comms.polling import wait_briefly
 from comms.watch.lateness import Lateness
@@ -44,7 +43,7 @@ def sum_is_right(group=None, numel=4, dtype=torch.float32):
 
 
 def change_timeouts():
-    monitor.TICK, job_module._DIAGNOSIS_SECONDS = 0.1, 0.5
+    monitor.TICK, waiting.DIAGNOSIS_SECONDS = 0.1, 0.5
     groups = [None, dist.new_group(timeout=timedelta(minutes=30))]
     compat.set_timeout(dist.group.WORLD, 60)
     assert all(map(sum_is_right, groups))
