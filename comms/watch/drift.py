@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from comms import compat
 from comms.agreement.ledger import members_of
@@ -25,6 +24,7 @@ from comms.shapes import memory_order
 from comms.text import name_ranks, optional, ranks_alike, warn_of_failure
 from comms.watch import profile
 from comms.watch.readback import Readback
+from comms.watch.steps import Steps
 
 _PASSES_APART, _FEWEST_PARTS = 8, 8  # So a step reads a 64th of the weights at most.
 _PART_BYTES = 64 << 20
@@ -144,14 +144,13 @@ class _Optimizers(Attachment):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.watches = weakref.WeakSet[WeightWatch]()
-        self.close = register_optimizer_step_post_hook(_after_step).remove  # type: ignore[method-assign]
+        job.attachment(Steps).on_optimizer.append(self._after_step)
 
-
-def _after_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-    if not (torch.compiler.is_compiling() or autograd.is_in_backward()) and (job := state.latest):
-        with optional("comparing a model's weights between ranks"):
-            for watch in list(job.attachment(_Optimizers).watches):
-                watch.has_stepped(optimizer)
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not autograd.is_in_backward():
+            with optional("comparing a model's weights between ranks"):
+                for watch in list(self.watches):
+                    watch.has_stepped(optimizer)
 
 
 class _Comparison(Attachment):

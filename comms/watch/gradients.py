@@ -14,8 +14,9 @@ from comms import compat
 from comms.compat import autograd
 from comms.job.job import Attachment, Job
 from comms.text import warn_of_failure
+from comms.watch.logged_steps import LoggedSteps
 from comms.watch.non_finite import NonFinite
-from comms.watch.norms import GradientSites, Norms, optimizer_step
+from comms.watch.norms import GradientSites, Norms
 from comms.watch.outliers import Outliers
 from comms.watch.readback import Readback
 from comms.watch.steps import Steps
@@ -32,7 +33,8 @@ class Gradients(Attachment):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._steps, self._unhooked = job.attachment(Steps), job.attachment(UnhookedModels)
-        self._sites = GradientSites()
+        self._sites, self._logged = GradientSites(), LoggedSteps()
+        self._steps.on_optimizer.append(self._logged.after_optimizer)
         self._non_finite, self._outliers = NonFinite(job, self._sites), Outliers(job, self._sites)
         self.compare = self._outliers.compare  # type: ignore[method-assign]
         self._counts: dict[str, int] = {}  # of the sums on each group
@@ -78,16 +80,15 @@ class Gradients(Attachment):
         )
         if values.is_cpu and math.inf in values.tolist():  # It may be the square that overflowed.
             values = _norms_of(tensors, rows, torch.float64)
-        step, scaled = self._steps.number, autograd.grad_scaler_steps()
         norms = Norms(
             site,
             names,
             numel,
             is_half=torch.float16 in dtypes,
             is_in_backward=autograd.is_in_backward(),
-            is_scaled=scaled is not None,
-            step=step,
-            logged_step=max(optimizer_step(step), (scaled or 0) + 1),
+            scaler_steps=autograd.grad_scaler_steps(),
+            step=self._steps.number,
+            stretch=self._logged.add_sum(),
             counts=self._counts.copy(),
         )
         self._unread.append((norms, Readback(values)))

@@ -17,7 +17,6 @@ from comms.text import log
 from comms.watch import profile
 from comms.watch.norms import GradientSites, Norms, optimizer_step
 from comms.watch.steps import Steps
-from comms.watch.totals import Site
 
 _NOTE = "non-finite"
 _PATIENCE, _LAST_PATIENCE = 10.0, 2.0  # seconds for the others to finish the step; the same at exit
@@ -47,62 +46,56 @@ class NonFinite:
 
     def __init__(self, job: Job, sites: GradientSites) -> None:
         self._job, self._sites = job, sites
-        self._pending: list[tuple[Bad, Site]] = []  # It is not yet known if they are gradients.
-        self._found: dict[tuple[str, bool], Bad] = {}  # by group, and whether it has names
-        self._skipped: list[tuple[Bad, Site]] = []  # the first of the steps skipped in a row
+        self._pending: list[Norms] = []  # It is not yet known if these bad sums are gradients.
+        self._found: dict[tuple[str, bool], Norms] = {}  # by group, and whether it has names
+        self._skipped: list[Norms] = []  # the first of the steps skipped in a row
         self._last_skipped = -1
-        self._overflows: dict[object, Bad] = {}  # in float16: the first of those in a row at a site
+        self._overflows: dict[object, Norms] = {}  # in float16: the first in a row at each site
         self._counts: dict[str, int] = {}  # of the sums that have been read
         self._claimed: float | None = None  # when this rank became the one to report
         self._notes: dict[int, Any] = {}  # of all ranks, as last read
         self._is_over = False
 
     def add(self, norms: Norms) -> None:
-        places = [place for place, value in enumerate(norms.values) if not math.isfinite(value)]
         key = (norms.site, norms.numel)
-        if not places:
+        if all(map(math.isfinite, norms.values)):
             self._overflows.pop(key, None)
         elif not self._is_over and len(self._pending) < _MOST_PENDING:
-            value = "NaN" if math.isnan(norms.values[places[0]]) else "infinity"
-            when = norms.step, norms.logged_step, norms.counts
-            where = norms.what(places[0]), len(places) - 1, bool(norms.names)
-            bad = Bad(*when, norms.group, value, *where)
-            if norms.is_scaled:
-                self._add_skipped(bad, norms.site)
+            if norms.scaler_steps is not None:
+                self._add_skipped(norms, norms.scaler_steps)
             elif not norms.is_half:
-                self._pending.append((bad, norms.site))
+                self._pending.append(norms)
             else:  # Other libraries' scalers go unseen, but let no optimizer step on an overflow.
-                first = self._overflows.setdefault(key, bad)
-                if optimizer_step(first.step) < optimizer_step(bad.step):
-                    self._pending.append((first, norms.site))
+                first = self._overflows.setdefault(key, norms)
+                if optimizer_step(first.step) < optimizer_step(norms.step):
+                    self._pending.append(first)
         self._counts = norms.counts
 
-    def _add_skipped(self, bad: Bad, site: Site) -> None:
+    def _add_skipped(self, bad: Norms, step: int) -> None:
         """A `GradScaler` skips a step that overflows and lowers its scale, until one is finite."""
-        if site not in self._sites:
+        if bad.site not in self._sites:
             return
-        if bad.logged_step > self._last_skipped + 1:
+        if step > self._last_skipped + 1:
             self._skipped = []
-        self._last_skipped = bad.logged_step
-        first = self._skipped[0][0] if self._skipped else bad
-        if bad.logged_step == first.logged_step:
-            self._skipped.append((bad, site))
-        elif bad.logged_step >= first.logged_step + _MOST_SKIPPED:
+        self._last_skipped = step
+        first = (self._skipped[0].scaler_steps or 0) if self._skipped else step
+        if step == first:
+            self._skipped.append(bad)
+        elif step >= first + _MOST_SKIPPED:
             self._pending += self._skipped
 
     def publish(self, step: int) -> None:
         """All sums before `step` have been read. A bad metric counts only with a bad gradient."""
         pending = self._pending[:]
-        is_sure = [
-            bad.is_named or (bad.step < step and site in self._sites) for bad, site in pending
-        ]
-        bad_steps = {bad.step for (bad, _), sure in zip(pending, is_sure, strict=True) if sure}
-        has_names = any(bad.is_named for bad, _ in pending)
-        for bad, site in pending:
-            if bad.step in bad_steps and (has_names or site in self._sites):
-                self._found.setdefault((bad.group, bad.is_named), bad)
-        self._pending[: len(pending)] = [each for each in pending if each[0].step >= step]
-        found = sorted(self._found.values(), key=_moment)
+        sure = (
+            bad for bad in pending if bad.names or (bad.step < step and bad.site in self._sites)
+        )
+        bad_steps, has_names = {bad.step for bad in sure}, any(bad.names for bad in pending)
+        for bad in pending:
+            if bad.step in bad_steps and (has_names or bad.site in self._sites):
+                self._found.setdefault((bad.group, bool(bad.names)), bad)
+        self._pending[: len(pending)] = [bad for bad in pending if bad.step >= step]
+        found = sorted(map(_bad_in, self._found.values()), key=_moment)
         self._job.reporter.notes[_NOTE] = {"step": step, "counts": self._counts, "bad": found}
 
     def report_if_complete(self) -> None:
@@ -145,6 +138,13 @@ class NonFinite:
         text = explain(self._all_notes(), self._job.attachment(Steps).has_optimizer)
         profile.keep_finding(self._job, _NOTE, _NOTE, text)
         return text
+
+
+def _bad_in(norms: Norms) -> Bad:
+    first, *others = (at for at, value in enumerate(norms.values) if not math.isfinite(value))
+    value = "NaN" if math.isnan(norms.values[first]) else "infinity"
+    when = norms.step, norms.logged_step, norms.counts
+    return Bad(*when, norms.group, value, norms.what(first), len(others), bool(norms.names))
 
 
 def _moment(bad: Bad) -> tuple[int, int]:

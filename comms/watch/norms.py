@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from comms.watch.logged_steps import Stretch
 from comms.watch.totals import FIRST_OPTIMIZER_STEP, Site
 
 _LEAST_SHARE = 0.1  # of the largest sum's values, for a line to count as one that sums gradients
@@ -14,11 +15,15 @@ class Norms:
     numel: int
     is_half: bool  # in float16
     is_in_backward: bool
-    is_scaled: bool  # The job uses a `GradScaler`.
+    scaler_steps: int | None  # so far, with those that it skipped. None without a `GradScaler`.
     step: int  # as `Steps` numbers it
-    logged_step: int  # as a training log would: from 1, with those that a `GradScaler` skipped
+    stretch: Stretch
     counts: dict[str, int]  # by group: the sums that this rank had started, with this one
     values: list[float] = field(default_factory=list)
+
+    @property
+    def logged_step(self) -> int:
+        return max(self.stretch.step, (self.scaler_steps or 0) + 1)
 
     @property
     def group(self) -> str:

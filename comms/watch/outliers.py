@@ -35,14 +35,15 @@ class _Total:
 
     ranks: str
     is_named: bool
+    with_largest: Norms
     square: float = 0.0
-    largest: tuple[float, str] = (-1.0, "")
+    largest: float = -1.0  # norm of one tensor
 
 
 @dataclass
 class _Step:
     number: int
-    logged: int
+    scaler_steps: int | None
     totals: dict[tuple[Site, bool], _Total] = field(default_factory=dict)
     averaged_by: dict[str, str] = field(default_factory=dict)  # by parameter: the first ranks
 
@@ -59,25 +60,25 @@ class Outliers:
 
     def __init__(self, job: Job, sites: GradientSites) -> None:
         self.job, self._sites, self._steps = job, sites, job.attachment(Steps)
-        self._open, self._latest = deque[_Step](maxlen=8 * _PUBLISHED), _Step(-1, 0)
+        self._open, self._latest = deque[_Step](maxlen=8 * _PUBLISHED), _Step(-1, None)
         self._ended: dict[str, deque[_StepNorm]] = {}  # by the ranks that average it
         self._judged: dict[str, int] = {}  # likewise: the last step
         self._comparing = threading.Lock()
 
     def add(self, norms: Norms) -> None:
         if self._latest.number != norms.step:
-            self._latest = _Step(norms.step, norms.logged_step)
+            self._latest = _Step(norms.step, norms.scaler_steps)
             self._open.append(self._latest)
-        elif self._latest.logged != norms.logged_step:  # A `GradScaler` has skipped that one.
-            self._latest.logged, self._latest.totals = norms.logged_step, {}
+        elif self._latest.scaler_steps != norms.scaler_steps:  # The scaler has skipped that one.
+            self._latest.scaler_steps, self._latest.totals = norms.scaler_steps, {}
         step, ranks, is_named = self._latest, norms.group.partition("/")[0], bool(norms.names)
         # HSDP's second sum has the first one's result, which is no longer one rank's own.
         if is_named and step.averaged_by.setdefault(norms.names[0], ranks) != ranks:
             return
-        total = step.totals.setdefault((norms.site, is_named), _Total(ranks, is_named))
+        total = step.totals.setdefault((norms.site, is_named), _Total(ranks, is_named, norms))
         total.square += sum(value * value for value in norms.values)
-        if (largest := max(norms.values)) > total.largest[0]:
-            total.largest = largest, norms.what(norms.values.index(largest))
+        if (largest := max(norms.values)) > total.largest:
+            total.largest, total.with_largest = largest, norms
 
     def publish(self, number: int) -> None:
         """All sums ahead of that step have been read."""
@@ -98,9 +99,11 @@ class Outliers:
         for ranks in {each.ranks for each in chosen}:
             own = [each for each in chosen if each.ranks == ranks]
             if math.isfinite(square := sum(each.square for each in own)):
-                norm, what = float(f"{math.sqrt(square):.3g}"), max(each.largest for each in own)[1]
+                norm, top = float(f"{math.sqrt(square):.3g}"), max(own, key=lambda t: t.largest)
+                norms = top.with_largest
+                what = norms.what(norms.values.index(top.largest))
                 ended = self._ended.setdefault(ranks, deque(maxlen=_PUBLISHED))
-                ended.append(_StepNorm(step.number, norm, step.logged, what))
+                ended.append(_StepNorm(step.number, norm, norms.logged_step, what))
 
     def await_the_others(self) -> None:
         """At the job's end, if one of the last steps stands out from this rank's own others."""

@@ -69,6 +69,7 @@ class Steps(Attachment):
         self.may_time_devices = True
         self.missed: set[str] = set()  # See `unseen`.
         self.on_step: Callable[[int], None] | None = None  # gets the step that has ended
+        self.on_optimizer: list[Callable[[torch.optim.Optimizer], None]] = []  # after its step
         self._step_began = self.interval.began
         self._repeats, self._patience, self._has_communicated = 0, 1, False
         self._optimizers, self._collectives = _Cycle(), _Cycle()
@@ -110,7 +111,7 @@ class Steps(Attachment):
                 if self._repeats > self._patience:
                     self._begin(self.number + 1, LEAST_DELAY)
 
-    def optimizes(self, optimizer: object) -> None:
+    def optimizes(self, optimizer: torch.optim.Optimizer) -> None:
         """An optimizer that follows no collective trains something of this rank's own."""
         with self._lock:
             if threading.get_ident() not in self._threads:
@@ -124,6 +125,8 @@ class Steps(Attachment):
                 # The next multiple of 2**32. Ranks agree on it, whatever repeats they counted.
                 self._begin((self.number | 0xFFFFFFFF) + 1, 0.0)
             self._has_communicated = False
+        for listener in self.on_optimizer:
+            listener(optimizer)
 
     def _begin(self, step: int, shortest_step: float) -> None:
         ended, self.number, now, last = self.number, step, monotonic(), self.interval

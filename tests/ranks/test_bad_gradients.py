@@ -104,6 +104,31 @@ def test_the_first_nan_is_named(style, ranks, tmp_path, shared_graphs):
     assert expected in text and expected in report.split("\n\n")[1]
 
 
+def train_two_models(folder, bad_model, factor):
+    """As a GAN does: each step has two backward passes, and an optimizer behind each."""
+    os.environ["DISTHOOKS_PROFILE"], monitor.TICK = str(folder), 0.1
+    with messages_logged() as messages:
+        models = [make("ddp")[0] for _ in range(2)]
+        optimizers = [torch.optim.SGD(each.parameters(), 1e-6) for each in models]
+        for step in range(1, 9):
+            for number, (model, optimizer) in enumerate(zip(models, optimizers, strict=True)):
+                is_bad = (step, number, dist.get_rank()) == (4, bad_model, 1)
+                model(torch.randn(16, 8), torch.tensor(factor if is_bad else 1.0)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        time.sleep(1.5)
+        dist.barrier()
+        state.close(None)
+    return [each for each in messages if "gain" in each]
+
+
+@pytest.mark.parametrize(("bad_model", "factor"), [(0, math.nan), (1, math.nan), (1, 1e4)])
+def test_a_second_optimizer_belongs_to_the_same_step(bad_model, factor, tmp_path):
+    by_rank = on_ranks(train_two_models, 3, tmp_path, bad_model, factor)
+    (text,) = (each for own in by_rank for each in own)
+    assert "in step 4, " in text and "rank 1 " in text
+
+
 def test_without_names_the_source_line_is_given(tmp_path):
     (text,), _ = train(tmp_path, 3, "hand", {(1, 2): math.inf})
     line = r"in the input of all_reduce on '0' at test_bad_gradients.py:\d+"
