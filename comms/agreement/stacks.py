@@ -1,6 +1,7 @@
 """Samples the Python stack of the thread that runs this rank's steps."""
 
 import math
+import os
 import re
 import sys
 import threading
@@ -73,21 +74,30 @@ class Stacks:
 
     def waits_for_a_thread(self) -> bool:
         """Whether the steps' thread is blocked on a lock, a queue, a future or a `join`."""
-        return _module_of(self._innermost(sys._current_frames())) == "threading"
+        return _module_of(self.innermost()) == "threading"
 
-    def _innermost(self, running: dict[int, FrameType]) -> FrameType | None:
+    def innermost(self) -> FrameType | None:
+        running = sys._current_frames()
         return running.get(self.thread or 0) or running.get(threading.main_thread().ident or 0)
 
     def _frames(self) -> list[tuple[FrameType, int]]:
         """The frames of a thread that works for this one follow: autograd's, or one it joins."""
         running = sys._current_frames()
-        innermost = [first := self._innermost(running)]
+        innermost = [first := self.innermost()]
         if first and first.f_code.co_name == "_engine_run_backward":
             started = {t.ident for t in threading.enumerate() if not compat.is_native(t)}
             innermost += [frame for ident, frame in running.items() if ident not in started][:1]
         elif first and _module_of(first) == "threading" and first.f_code.co_name in _JOINING:
             innermost.append(running.get(self.helper or 0))
         return [each for top in innermost if top for each in [*traceback.walk_stack(top)][::-1]]
+
+
+def calling_line(innermost: FrameType | None) -> str:
+    """Like `train.py:40`, for the innermost frame that is neither PyTorch's nor ours."""
+    for frame, line in traceback.walk_stack(innermost) if innermost else ():
+        if not ((module := _module_of(frame)).startswith("torch.") or _HIDDEN.match(module)):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return ""
 
 
 def is_idle_worker(thread: threading.Thread) -> bool:

@@ -13,7 +13,7 @@ class Blocked(TypedDict):
     ledger: str
     group: str
     position: int | None  # None where the ranks' calls cannot be matched by their numbers
-    noun: str  # "collective" or "message"
+    noun: str  # "collective", "message", or "group" for one that is being made
     what: str
     timeout: float
     since: float  # by the rank's own clock. It tells one wait from the next.

@@ -8,11 +8,13 @@ from dataclasses import replace
 
 from comms import compat
 from comms.agreement.device_waits import DeviceWaits, Standstill
-from comms.agreement.ledger import Ledger
+from comms.agreement.ledger import Ledger, rank_set_of
 from comms.agreement.plan import ABANDONED, Entry
-from comms.agreement.stacks import Stacks, is_idle_worker, runs_the_scripts_code
+from comms.agreement.stacks import Stacks, calling_line, is_idle_worker, runs_the_scripts_code
 from comms.agreement.status import Blocked
 from comms.agreement.wait import StockWait, Wait
+from comms.agreement.wait_text import some_ranks
+from comms.compat import c10d
 
 _WORTH_REPORTING = 0.25  # seconds; shorter waits are ordinary skew between ranks
 _STOCK_WORTH_REPORTING = 1.0  # seconds. A pipeline's ranks wait for each other all the time.
@@ -41,6 +43,7 @@ class Waits:
         self.on_device: dict[str, DeviceWaits] = {}  # by type of device
         self.stacks = Stacks()
         self._started, self.moved = 0, time.monotonic()  # calls so far, and when that last grew
+        self._new_group: tuple[c10d.NewGroup, float] | None = None  # and when it was first seen
         self._have_waited: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
     def begin(self, wait: Wait) -> None:
@@ -91,7 +94,29 @@ class Waits:
             if not self._is_beside_the_steps(thread) or self.stacks.waits_for_a_thread():
                 wait = replace(call, since=since, is_certain=call.is_certain and is_sure)
                 found.append(self._stock_wait(thread, wait, "host"))
-        return found
+        return found + self._in_new_group()
+
+    def _in_new_group(self) -> list[Blocked]:
+        """No op is called there, so only the stack shows this wait."""
+        if not (group := c10d.group_in_the_making(frame := self.stacks.innermost())):
+            self._new_group = None
+            return []
+        now, known = time.monotonic(), self._new_group
+        _, since = self._new_group = known if known and known[0] == group else (group, now)
+        title = f"the making of group {group.name!r}: new_group of {some_ranks(group.members)}"
+        blocked: Blocked = {
+            "ledger": f"{rank_set_of(group.awaited)}/{group.name}/new",
+            "group": group.name,
+            "position": None,
+            "noun": "group",
+            "what": f"{title}  {calling_line(frame)}",
+            "timeout": group.timeout,
+            "since": since,
+            "seconds": round(now - since, 2),
+            "may_be_skipped": False,
+            "stock": "host",
+        }
+        return [blocked] if now - since >= _STOCK_WORTH_REPORTING else []
 
     def _any_wait(
         self, thread: threading.Thread, wait: Wait | StockWait, timeout: float

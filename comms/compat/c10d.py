@@ -6,7 +6,8 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -164,6 +165,25 @@ def _noting_its_name(make: Callable[..., Any]) -> Any:
         return group_name
 
     return staticmethod(make_and_note)
+
+
+class NewGroup(NamedTuple):
+    name: str  # By default it is a count of this rank's calls of `new_group`.
+    members: list[int]
+    awaited: list[int]  # the ranks that must come before the call returns
+    timeout: float
+
+
+def group_in_the_making(innermost: FrameType | None) -> NewGroup | None:
+    """The group that a thread is connecting in `new_group`, from that thread's innermost frame."""
+    if not innermost or innermost.f_code.co_name != "_new_process_group_helper":
+        return None
+    known = innermost.f_locals
+    if not (members := list(known["global_ranks_in_group"])):  # the next default group
+        return None
+    parent = known.get("split_from")  # NCCL's split needs the ranks outside the group too.
+    awaited = list(range(parent.size())) if parent else members
+    return NewGroup(known["group_name"], members, awaited, known["timeout"].total_seconds())
 
 
 def group_titles() -> dict[str, str]:

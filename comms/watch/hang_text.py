@@ -22,6 +22,7 @@ _ADVICE = {
     CIRCLE: "Another thread, another stream or a timeout may still end one of these waits.",
     PRESENT: "Look at the link or at the devices. A very long transfer or kernel looks the same.",
 }
+_NEW_GROUP_ADVICE = "Every rank must call new_group for every group, its own or not, in one order."
 
 
 @dataclass
@@ -73,6 +74,8 @@ def explain(readings: Readings, long: list[int]) -> LongWait | None:
     title = f"{some_ranks(who)} {verb(who, 'has', 'have')} waited {seconds:.0f} s {why}"
     lines = [title, show_waits(readings, shown), *show_stacks(readings, about)]
     lines += [_ADVICE[each] for each in (by_state or [cause]) if each in _ADVICE]
+    if any(waits[rank]["noun"] == "group" for rank in shown):
+        lines.append(_NEW_GROUP_ADVICE)
     places = {f"{cause} {place_of(waits[first])}"}
     if cause == BUSY:
         waiting = readings.now[first].get("stack", [])

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -175,6 +176,43 @@ def stock_ddp(backend):
 def test_a_wait_of_ddp_in_cpp_is_seen(backend):
     (text,) = heard(stock_ddp, 3, backend)
     assert re.search(r"ranks 0, 2 have waited \d+ s for rank 1, which is busy", text), text
+
+
+def late_for_a_group(backend):
+    begin(backend)
+    dist.new_group([0, 1])
+    if dist.get_rank() == 2:
+        load_a_batch()
+    dist.new_group([1, 2])
+    dist.barrier()
+
+
+@pytest.mark.parametrize("backend", ["gloo", "stock"])
+def test_a_wait_in_new_group_is_followed(backend):
+    (text,) = heard(late_for_a_group, "aab", backend)
+    assert "s for rank 2, which is busy elsewhere" in text and "load_a_batch" in text
+    row = r"rank 1  waits for rank 2 in the making of group '2': new_group of ranks 1-2  test_hangs"
+    assert re.search(row, text), text
+
+
+def only_members_make_a_group():
+    """Rank 2 has then made one group more than rank 1, so they give the next different names."""
+    begin("gloo")
+    if dist.get_rank() == 2:
+        dist.new_group([2])
+    with messages_logged() as messages:
+        if dist.get_rank():
+            with pytest.raises(dist.DistError):
+                dist.new_group([1, 2], timedelta(seconds=4 * LONG))
+        dist.barrier()
+    return messages
+
+
+def test_ranks_that_count_their_groups_differently_are_told_so():
+    (text,), *_ = on_ranks(only_members_make_a_group, 3)
+    assert "in a circle of waits among ranks 1-2" in text and "must call new_group" in text
+    assert "rank 1  waits for rank 2 in the making of group '1'" in text
+    assert "rank 2  waits for rank 1 in the making of group '2'" in text
 
 
 def the_link_fails(style):
