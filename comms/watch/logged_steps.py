@@ -19,7 +19,8 @@ class LoggedSteps:
 
     def __init__(self) -> None:
         self._step, self._stretch = 0, Stretch(1)
-        self._have_stepped = weakref.WeakSet[torch.optim.Optimizer]()
+        self._have_stepped = weakref.WeakSet[torch.optim.Optimizer]()  # in this step
+        self._usual = 0  # how many optimizers the step before had
 
     def add_sum(self) -> Stretch:
         self._stretch.has_sums = True
@@ -29,7 +30,15 @@ class LoggedSteps:
         if not self._stretch.has_sums:
             return
         if optimizer in self._have_stepped or not self._have_stepped:
-            self._step += 1
+            self._step, self._usual = self._step + 1, len(self._have_stepped)
             self._have_stepped.clear()
         self._have_stepped.add(optimizer)
-        self._stretch.step, self._stretch = self._step, Stretch(self._step + 1)
+        self._stretch.step = self._step
+        self._stretch = Stretch(self._step + (len(self._have_stepped) >= self._usual))
+
+
+def name_step(step: int, sum_number: int, has_optimizer: bool) -> str:
+    """A compiled optimizer's steps go unseen, as do updates that a script makes by hand."""
+    if has_optimizer or step > 1:
+        return f"step {step}"
+    return f"sum {sum_number} of its group (no optimizer's step has been seen)"

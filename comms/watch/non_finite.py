@@ -15,6 +15,7 @@ from comms.job.job import Job
 from comms.polling import wait_briefly
 from comms.text import log
 from comms.watch import profile
+from comms.watch.logged_steps import name_step
 from comms.watch.norms import GradientSites, Norms, optimizer_step
 from comms.watch.steps import Steps
 
@@ -187,9 +188,7 @@ def explain(notes: Mapping[int, Any], has_optimizer: bool) -> str:
         who = "on all ranks. Look at the model, the learning rate, or data that the ranks share"
     else:
         who = f"on {some_ranks(origins)}, and on no other. Look at their batches"
-    when = f"step {first.logged_step}"
-    if not has_optimizer and first.logged_step == 1:
-        when += f" (sum {bad.number} of its group; no optimizer has stepped)"
+    when = name_step(first.logged_step, bad.number, has_optimizer)
     more = f" and {bad.others} more" * bool(bad.others)
     text = f"the first {bad.value} came in {when}, in {bad.what}{more}, before averaging, {who}"
     return text if bad is first else f"{text}. Earlier in that step, it was in {first.what}"

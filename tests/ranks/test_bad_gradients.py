@@ -1,5 +1,6 @@
 """What a profiled job says of its first NaN, and of gradients that are far too large."""
 
+import itertools
 import math
 import os
 import re
@@ -104,29 +105,42 @@ def test_the_first_nan_is_named(style, ranks, tmp_path, shared_graphs):
     assert expected in text and expected in report.split("\n\n")[1]
 
 
-def train_two_models(folder, bad_model, factor):
-    """As a GAN does: each step has two backward passes, and an optimizer behind each."""
+def train_in_two_passes(folder, loop, bad_pass, factor):
+    """Each step has two backward passes. In a GAN, each has its own model and optimizer."""
     os.environ["DISTHOOKS_PROFILE"], monitor.TICK = str(folder), 0.1
     with messages_logged() as messages:
-        models = [make("ddp")[0] for _ in range(2)]
+        models = [make("ddp")[0] for _ in range(2)] if "gan" in loop else [make("ddp")[0]] * 2
         optimizers = [torch.optim.SGD(each.parameters(), 1e-6) for each in models]
-        for step in range(1, 9):
-            for number, (model, optimizer) in enumerate(zip(models, optimizers, strict=True)):
-                is_bad = (step, number, dist.get_rank()) == (4, bad_model, 1)
-                model(torch.randn(16, 8), torch.tensor(factor if is_bad else 1.0)).backward()
-                optimizer.step()
-                optimizer.zero_grad()
+        scaler = torch.amp.GradScaler("cpu", enabled="scaled" in loop)
+        for step, number in itertools.product(range(1, 9), range(2)):
+            is_bad = (step, number, dist.get_rank()) == (4, bad_pass, 1)
+            loss = models[number](torch.randn(16, 8), torch.tensor(factor if is_bad else 1.0))
+            scaler.scale(loss).backward()
+            if "stops" in loop and (step, number) == (4, bad_pass):
+                break
+            if number or "gan" in loop:
+                "unseen" in loop or scaler.step(optimizers[number])
+                optimizers[number].zero_grad()
+            number and scaler.update()
         time.sleep(1.5)
         dist.barrier()
         state.close(None)
     return [each for each in messages if "gain" in each]
 
 
-@pytest.mark.parametrize(("bad_model", "factor"), [(0, math.nan), (1, math.nan), (1, 1e4)])
-def test_a_second_optimizer_belongs_to_the_same_step(bad_model, factor, tmp_path):
-    by_rank = on_ranks(train_two_models, 3, tmp_path, bad_model, factor)
+@pytest.mark.parametrize(
+    ("loop", "bad_pass", "factor", "when"),
+    [
+        *(("gan", 0, math.nan, "step 4"), ("gan", 1, math.nan, "step 4")),
+        *(("gan that stops", 1, math.nan, "step 4"), ("gan", 1, 1e4, "step 4")),
+        *(("scaled gan", 1, 1e4, "step 4"), ("accumulates", 0, 1e4, "step 4")),
+        ("unseen optimizer", 0, 1e4, "sum 7 of its group (no optimizer's step has been seen)"),
+    ],
+)
+def test_steps_of_two_passes_count_as_in_a_log(loop, bad_pass, factor, when, tmp_path):
+    by_rank = on_ranks(train_in_two_passes, 3, tmp_path, loop, bad_pass, factor)
     (text,) = (each for own in by_rank for each in own)
-    assert "in step 4, " in text and "rank 1 " in text
+    assert f"in {when}, " in text and "rank 1 " in text and "such steps" not in text
 
 
 def test_without_names_the_source_line_is_given(tmp_path):
