@@ -57,7 +57,8 @@ class Readings:
     def _find_behind(self, wait: Blocked) -> list[int]:
         members, ledger = self.members(wait), wait["ledger"]
         if (position := wait["position"]) is None:
-            waits = ((r, each) for r in members for each in self.all_waits.get(r, ()))
+            live = (rank for rank in members if rank in self.beating)
+            waits = ((rank, each) for rank in live for each in self.now[rank].get("blocked", ()))
             present = {rank for rank, each in waits if each["ledger"] == ledger}
             return [rank for rank in members if rank not in present]
         count = self.arrived if wait.get("stock") == "device" else self.started

@@ -74,16 +74,15 @@ class Stacks:
 
     def waits_for_a_thread(self) -> bool:
         """Whether the steps' thread is blocked on a lock, a queue, a future or a `join`."""
-        return _module_of(self.innermost()) == "threading"
+        return _module_of(self._innermost(sys._current_frames())) == "threading"
 
-    def innermost(self) -> FrameType | None:
-        running = sys._current_frames()
+    def _innermost(self, running: dict[int, FrameType]) -> FrameType | None:
         return running.get(self.thread or 0) or running.get(threading.main_thread().ident or 0)
 
     def _frames(self) -> list[tuple[FrameType, int]]:
         """The frames of a thread that works for this one follow: autograd's, or one it joins."""
         running = sys._current_frames()
-        innermost = [first := self.innermost()]
+        innermost = [first := self._innermost(running)]
         if first and first.f_code.co_name == "_engine_run_backward":
             started = {t.ident for t in threading.enumerate() if not compat.is_native(t)}
             innermost += [frame for ident, frame in running.items() if ident not in started][:1]
@@ -92,9 +91,9 @@ class Stacks:
         return [each for top in innermost if top for each in [*traceback.walk_stack(top)][::-1]]
 
 
-def calling_line(innermost: FrameType | None) -> str:
+def calling_line(innermost: FrameType) -> str:
     """Like `train.py:40`, for the innermost frame that is neither PyTorch's nor ours."""
-    for frame, line in traceback.walk_stack(innermost) if innermost else ():
+    for frame, line in traceback.walk_stack(innermost):
         if not ((module := _module_of(frame)).startswith("torch.") or _HIDDEN.match(module)):
             return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
     return ""

@@ -1,10 +1,12 @@
 """All of this rank's waits for others, and what its status says of those that last."""
 
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Container
 from dataclasses import replace
+from typing import NamedTuple
 
 from comms import compat
 from comms.agreement.device_waits import DeviceWaits, Standstill
@@ -29,6 +31,29 @@ def _may_be_skipped(entry: Entry, ledger: Ledger) -> bool:
     return not entry.origins or (ledger.is_plain and not entry.notes)
 
 
+class InNewGroup(NamedTuple):
+    group: c10d.NewGroup
+    since: float  # when it was first seen
+    line: str
+
+
+def _wait_for_new(group: c10d.NewGroup, since: float, line: str) -> Blocked:
+    # With `use_local_synchronization`, a group's name is a long hash.
+    title = f"the making of group {group.name[:8]!r}: new_group of {some_ranks(group.members)}"
+    return {
+        "ledger": f"{rank_set_of(group.awaited)}/{group.name}/new",
+        "group": group.name,
+        "position": None,
+        "noun": "group",
+        "what": f"{title}  {line}",
+        "timeout": group.timeout,
+        "since": since,
+        "seconds": round(time.monotonic() - since, 2),
+        "may_be_skipped": False,
+        "stock": "host",
+    }
+
+
 class Waits:
     """The threads that wait fill its tables, and the monitor's thread reads them."""
 
@@ -43,7 +68,7 @@ class Waits:
         self.on_device: dict[str, DeviceWaits] = {}  # by type of device
         self.stacks = Stacks()
         self._started, self.moved = 0, time.monotonic()  # calls so far, and when that last grew
-        self._new_group: tuple[c10d.NewGroup, float] | None = None  # and when it was first seen
+        self._new_groups: dict[int, InNewGroup] = {}
         self._have_waited: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
     def begin(self, wait: Wait) -> None:
@@ -88,35 +113,32 @@ class Waits:
         for ident, (call, since, is_sure) in self.on_host.copy().items():
             if now - since < _STOCK_WORTH_REPORTING:
                 continue
-            # Autograd's threads may be unknown to Python, and work for the main one.
-            thread = next((each for each in threading.enumerate() if each.ident == ident), main)
-            # A thread may listen for messages all through a healthy job.
-            if not self._is_beside_the_steps(thread) or self.stacks.waits_for_a_thread():
+            if thread := self._holding_up_the_steps(ident):
                 wait = replace(call, since=since, is_certain=call.is_certain and is_sure)
                 found.append(self._stock_wait(thread, wait, "host"))
-        return found + self._in_new_group()
+        for ident, (group, since, line) in self.new_groups().items():
+            if now - since >= _WORTH_REPORTING and self._holding_up_the_steps(ident):
+                found.append(_wait_for_new(group, since, line))
+        return found
 
-    def _in_new_group(self) -> list[Blocked]:
-        """No op is called there, so only the stack shows this wait."""
-        if not (group := c10d.group_in_the_making(frame := self.stacks.innermost())):
-            self._new_group = None
-            return []
-        now, known = time.monotonic(), self._new_group
-        _, since = self._new_group = known if known and known[0] == group else (group, now)
-        title = f"the making of group {group.name!r}: new_group of {some_ranks(group.members)}"
-        blocked: Blocked = {
-            "ledger": f"{rank_set_of(group.awaited)}/{group.name}/new",
-            "group": group.name,
-            "position": None,
-            "noun": "group",
-            "what": f"{title}  {calling_line(frame)}",
-            "timeout": group.timeout,
-            "since": since,
-            "seconds": round(now - since, 2),
-            "may_be_skipped": False,
-            "stock": "host",
-        }
-        return [blocked] if now - since >= _STOCK_WORTH_REPORTING else []
+    def _holding_up_the_steps(self, ident: int) -> threading.Thread | None:
+        """That thread, unless the steps go on beside it, as they do beside a listener."""
+        # Autograd's threads may be unknown to Python, and work for the main one.
+        threads = (each for each in threading.enumerate() if each.ident == ident)
+        thread = next(threads, threading.main_thread())
+        is_beside = self._is_beside_the_steps(thread) and not self.stacks.waits_for_a_thread()
+        return None if is_beside else thread
+
+    def new_groups(self) -> dict[int, InNewGroup]:
+        """By thread. No op is called in `new_group`, so only the stacks show such a wait."""
+        known, found = self._new_groups, {}
+        for ident, frame in sys._current_frames().items():
+            if group := c10d.group_in_the_making(frame):
+                is_known = ident in known and known[ident].group == group
+                seen = InNewGroup(group, time.monotonic(), calling_line(frame))
+                found[ident] = known[ident] if is_known else seen
+        self._new_groups = found
+        return found
 
     def _any_wait(
         self, thread: threading.Thread, wait: Wait | StockWait, timeout: float

@@ -24,6 +24,7 @@ without_autocast: Any = torch._C._DisableAutocast
 FINISHED = _native.FakeWork().boxed()
 work_from_future: Callable[[Any], Any] = _native._create_work_from_future
 _REDUCE_OPS = {int(op): n.lower() for n, op in _native.ReduceOp.RedOpType.__members__.items()}
+_MAKES_A_GROUP = inspect.unwrap(dist.distributed_c10d._new_process_group_helper).__code__
 _mesh_names: dict[str, str] = {}
 
 Stock = Callable[[], Any]  # Runs a call as PyTorch would, and gives its boxed work.
@@ -174,9 +175,9 @@ class NewGroup(NamedTuple):
     timeout: float
 
 
-def group_in_the_making(innermost: FrameType | None) -> NewGroup | None:
+def group_in_the_making(innermost: FrameType) -> NewGroup | None:
     """The group that a thread is connecting in `new_group`, from that thread's innermost frame."""
-    if not innermost or innermost.f_code.co_name != "_new_process_group_helper":
+    if innermost.f_code is not _MAKES_A_GROUP:
         return None
     known = innermost.f_locals
     if not (members := list(known["global_ranks_in_group"])):  # the next default group

@@ -34,8 +34,9 @@ class Release:
         self._is_raised, self._was_interrupted = is_raised, False
         is_stuck = reporter.rank in verdict.stuck
         self._on_host = self._waits.on_host.copy() if is_stuck else {}
+        self._new_groups = self._waits.new_groups() if is_stuck else {}
         self._closed, self._acting = threading.Event(), threading.Lock()
-        if self._on_host or self._waits.on_device:
+        if self._on_host or self._new_groups or self._waits.on_device:
             with contextlib.suppress(RuntimeError):  # The process is exiting.
                 threading.Thread(target=self._run, name="disthooks-release", daemon=True).start()
 
@@ -45,7 +46,7 @@ class Release:
 
     def _run(self) -> None:
         on_device = False
-        while not (self._closed.wait(_LOOKS_APART) or self._calls_on_host()):
+        while not (self._closed.wait(_LOOKS_APART) or self._is_held(on_device=False)):
             if on_device := any(each.awaited for each in self._waits.standstills()):
                 break
         with self._acting:
@@ -86,7 +87,11 @@ class Release:
 
     def _is_held(self, on_device: bool) -> bool:
         has_heard = self._is_raised() or self._was_interrupted
-        return bool(self._calls_on_host()) or (on_device and not has_heard)
+        # Nothing can break a wait in `new_group`.
+        in_new_group = any(
+            each in self._new_groups.values() for each in self._waits.new_groups().values()
+        )
+        return bool(self._calls_on_host()) or in_new_group or (on_device and not has_heard)
 
     def _exit(self) -> None:
         log.error(

@@ -1,18 +1,21 @@
 """Brings the ranks of a job together at a store, and names those that do not come."""
 
 import contextlib
+import math
 import os
 import secrets
+import time
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from comms.agreement.question import Question, ask
+from comms.agreement.status import is_long_ago
 from comms.agreement.store import listens
 from comms.errors import PeerError, RankMismatchError
 from comms.job.launcher import Placement
 from comms.polling import polls, spacing, wait_briefly
-from comms.text import by_rank, name_ranks
+from comms.text import by_rank, log, name_ranks
 
 # Kept for the life of the process: were rank 0 to stop its server between two worlds,
 # a quicker rank could connect to the old one.
@@ -59,6 +62,7 @@ def meet(
     store = dist.PrefixStore("disthooks/meet", store)
     store.add("round", 1)
     joined, question = 0, Question(store, "0", range(size))
+    began = time.monotonic()
     for _ in polls(timeout, spacing(size)):
         # Once a round is complete, a newer one belongs to the next world.
         latest = store.add("round", 0)
@@ -68,6 +72,9 @@ def meet(
             joined, question = latest, ask(store, str(latest), range(size), rank, [request, claim])
             if question.is_answered():
                 break
+        if is_long_ago(began):
+            began = math.inf
+            _say_who_is_late(store, f"{joined}/told", question)
     else:
         absent = question.missing()
         _leave_together(store, f"{joined}/left", rank, size - len(absent))
@@ -78,6 +85,12 @@ def meet(
         _leave_together(store, f"{joined}/left", rank, size)
         raise RankMismatchError(f"ranks called init_comms with different meshes\n{requests}")
     return dist.PrefixStore(name, store), sharers
+
+
+def _say_who_is_late(store: dist.Store, key: str, question: Question) -> None:
+    """The first rank that has waited for long does this, since no monitor may be running yet."""
+    if store.add(key, 1) == 1 and (absent := question.missing()):
+        log.warning("disthooks: init_comms is still waiting for %s", name_ranks(absent))
 
 
 def _outcome(answers: dict[int, list[str]]) -> list[str]:

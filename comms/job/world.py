@@ -165,18 +165,18 @@ def init_comms(
             backend, store=store, rank=rank, world_size=size, timeout=limit, device_id=bound
         )
     world = World(device, local_rank, shape, owner=not adopting)
+    assert dist.group.WORLD
+    if meets and compat.is_gloo(dist.group.WORLD, "cpu"):
+        rendezvous.await_connections(store, size)
     job = state.current()
     job.world = world
     if not adopting or timeout != 600:  # By default, an adopted group keeps its own.
         job.timeout = seconds
-    assert dist.group.WORLD
     job.replaced_timeout = compat.timeout_of(dist.group.WORLD)
     inherited = job.timeout or job.replaced_timeout or seconds
     for group in world._made if backend != "fake" else ():
         compat.set_timeout(group, inherited)
     job.reporter.group_names = {name: world.group(name).group_name for name in shape}
-    if meets and compat.is_gloo(dist.group.WORLD, "cpu"):
-        rendezvous.await_connections(store, size)
     if custom:
         job.peer_buffers = custom_all_reduce.set_up(device)
     return world

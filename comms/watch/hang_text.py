@@ -74,7 +74,7 @@ def explain(readings: Readings, long: list[int]) -> LongWait | None:
     title = f"{some_ranks(who)} {verb(who, 'has', 'have')} waited {seconds:.0f} s {why}"
     lines = [title, show_waits(readings, shown), *show_stacks(readings, about)]
     lines += [_ADVICE[each] for each in (by_state or [cause]) if each in _ADVICE]
-    if any(waits[rank]["noun"] == "group" for rank in shown):
+    if any(waits[r]["noun"] == "group" and waits[r]["group"].isdigit() for r in shown):
         lines.append(_NEW_GROUP_ADVICE)
     places = {f"{cause} {place_of(waits[first])}"}
     if cause == BUSY:

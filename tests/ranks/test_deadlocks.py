@@ -110,6 +110,22 @@ def test_a_dead_peer_ends_the_job(backend, how, shared_graphs):
         )
 
 
+def die_ahead_of_a_group():
+    begin("gloo")
+    release.GRACE = 1.0
+    dist.barrier()
+    time.sleep(0.5)
+    if dist.get_rank() == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.new_group()
+
+
+def test_a_dead_peer_ends_a_wait_in_new_group(capfd):
+    for rank, outcome in enumerate(outcomes(die_ahead_of_a_group, 3)[:2]):
+        assert str(outcome.error) == f"rank {rank} exited with 1"
+    assert re.search(r"rank 2 died\n.* for rank 2 in the making of group", capfd.readouterr().err)
+
+
 def the_abort_fails():
     release.GRACE, stalling_gpu.Nccl.abort = 1.0, lambda nccl: None
     die("nccl", "plain")

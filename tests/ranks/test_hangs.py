@@ -178,21 +178,22 @@ def test_a_wait_of_ddp_in_cpp_is_seen(backend):
     assert re.search(r"ranks 0, 2 have waited \d+ s for rank 1, which is busy", text), text
 
 
-def late_for_a_group(backend):
+def late_for_a_group(backend, on_a_thread):
     begin(backend)
     dist.new_group([0, 1])
     if dist.get_rank() == 2:
         load_a_batch()
-    dist.new_group([1, 2])
+    with ThreadPoolExecutor() as pool:
+        pool.submit(dist.new_group, [1, 2]).result() if on_a_thread else dist.new_group([1, 2])
     dist.barrier()
 
 
-@pytest.mark.parametrize("backend", ["gloo", "stock"])
-def test_a_wait_in_new_group_is_followed(backend):
-    (text,) = heard(late_for_a_group, "aab", backend)
+@pytest.mark.parametrize(("backend", "on_a_thread"), [("gloo", False), ("stock", True)])
+def test_a_wait_in_new_group_is_followed(backend, on_a_thread):
+    (text,) = heard(late_for_a_group, "aab", backend, on_a_thread)
     assert "s for rank 2, which is busy elsewhere" in text and "load_a_batch" in text
-    row = r"rank 1  waits for rank 2 in the making of group '2': new_group of ranks 1-2  test_hangs"
-    assert re.search(row, text), text
+    row = "rank 1  waits for rank 2 in the making of group '2': new_group of ranks 1-2"
+    assert row in text and (on_a_thread or f"{row}  test_hangs.py:" in text), text
 
 
 def only_members_make_a_group():

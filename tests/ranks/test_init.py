@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch.distributed as dist
 import comms
 import disthooks
 from comms import PeerError, RankMismatchError
+from comms.agreement import status
 from comms.dispatch.communicator import communicator_for
 from comms.job import state
 from tests.helpers import cpu_only, messages_logged, on_ranks, outcomes
@@ -78,6 +80,18 @@ def test_a_rank_that_never_joins_is_named():
         assert isinstance(outcome.error, PeerError)
         assert outcome.error.ranks == [1]
         assert "rank 1 of 3 never joined" in str(outcome.error)
+
+
+def one_joins_late():
+    status.LONG_WAIT = 1.0
+    time.sleep(3 * (dist.get_rank() == 1))
+    with messages_logged() as messages, comms.init_comms():
+        return messages
+
+
+def test_a_rank_that_is_late_to_join_is_named_once():
+    logged = [each for own in on_ranks(one_joins_late, 3) for each in own]
+    assert logged == ["disthooks: init_comms is still waiting for rank 1"]
 
 
 class SmallStore(dist.Store):
