@@ -59,17 +59,22 @@ class Ledger:
         self.replayed = False  # A CUDA graph may start collectives without moving the cursor.
         self.forms = Forms()
         self._history: deque[tuple[tuple[int, int], Plan, Sequence[int]]] = deque(maxlen=history)
-        self._latest = (0, 0, [(1, 0)])  # the last plan's position, first hash and `folds`
+        # For each collective of the last plan, the stream's hash up to it and with it. All are
+        # made at once, since the model's work between them evicts that arithmetic from the caches.
+        self.hashes, self.plan_start = [0], 0
+        self.plan: Plan | None = None
 
     def announce(self, plan: Plan, sizes: Sequence[int]) -> bool:
         """Record that `plan` runs next. True if it is new, and so needs a vote."""
         start, hashed = head = self.head
         value = plan.entries[0].value_at(sizes) if sizes else None
         first = (hashed * BASE + (plan.first_value if value is None else value)) % MODULUS
-        end, (factor, term) = start + len(plan.entries), plan.folds[-1]
+        end, hashes = start + len(plan.entries), [hashed := first]
+        for each in plan.later_values:
+            hashes.append(hashed := (hashed * BASE + each) % MODULUS)
         self._history.append((head, plan, sizes))
-        self._latest = (start, first, plan.folds)
-        self.head = (end, (first * factor + term) % MODULUS)
+        self.plan, self.plan_start, self.hashes = plan, start, hashes
+        self.head = (end, hashed)
         self.cursor = start
         if value in plan.seen or len(plan.seen) >= VOTED_SIZES:
             return False
@@ -77,14 +82,6 @@ class Ledger:
         self.gate = end
         self.to_verify.append((start, end))
         return True
-
-    def hash_of(self, position: int) -> int:
-        """The hash of the stream up to a collective of the last announcement, and including it."""
-        start, first, folds = self._latest
-        if not 0 < position - start < len(folds):
-            return first
-        factor, term = folds[position - start]
-        return (first * factor + term) % MODULUS
 
     def hash_below(self, position: int) -> int:
         if position == self.head[0]:
@@ -111,13 +108,6 @@ class Ledger:
             return None
         (start, _), plan, sizes = self._history[-1]
         return (plan, sizes) if start == self.cursor else None
-
-    def upcoming(self) -> tuple[Plan | None, int]:
-        """The plan of the collective that starts next, and its place in that."""
-        if self.cursor >= self.head[0]:
-            return None, 0
-        (start, _), plan, _ = self._history[-1]
-        return plan, self.cursor - start
 
     def next_position(self) -> int:
         return self.cursor if self.unstarted() else self.head[0]

@@ -14,8 +14,8 @@ ABANDONED = "abandoned"  # Its `numel` is the first position that was skipped.
 BLOCK = "block"  # It names the first sharded weight of the graph that follows.
 GAPS = (DROPPED, ABANDONED, BLOCK)
 
-# A stream of entries hashes as a polynomial. A whole plan then folds in with one
-# multiplication, and the hash does not depend on where graph breaks cut the stream.
+# A stream of entries hashes as a polynomial. So the hash does not depend on where graph breaks
+# cut the stream.
 MODULUS = 2**61 - 1
 BASE = 0x1F3D5B79A2C4E687
 
@@ -147,13 +147,8 @@ class Plan:
         self.has_slots = any(entry.slots for entry in entries)
         self.seen: set[int | None] = set()  # the first entry's values that have been voted on
         self.has_splits = any(entry.kind == "all_to_all" for entry in entries)
-        first, *rest = (0 if each.numel is None else each.value(each.numel) for each in entries)
-        self.first_value = first  # 0 if it is symbolic
-        # For each entry: the factor and the term that give its hash from that of the first.
-        self.folds = [(1, 0)]
-        for value in rest:
-            factor, term = self.folds[-1]
-            self.folds.append((factor * BASE % MODULUS, (term * BASE + value) % MODULUS))
+        values = (0 if each.numel is None else each.value(each.numel) for each in entries)
+        self.first_value, *self.later_values = values  # The first is 0 if it is symbolic.
 
     def by_group(self) -> list["Plan"]:
         """One plan for each group, as groups with the same ranks keep separate ledgers."""

@@ -16,6 +16,7 @@ from torch.autograd import profiler as _profiler
 from torch.distributed import distributed_c10d as _c10d
 
 _native: Any = torch._C._distributed_c10d
+_guards: Any = torch._C._dynamo.guards
 OWN_GROUP = "disthooks:"  # begins the name of each backend from `backend_beside`
 # None of these is a subclass of another. "nccl" makes the first up to torch 2.14, and the second
 # from 2.15. In 2.16 the first is only another name for the second.
@@ -26,6 +27,8 @@ TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _UNUSED_TAG = 2**31 - 7
 
+# Takes sizes, strides and a dtype. Inductor's code calls it too, so it is in the caches.
+empty_on_cpu: Callable[..., torch.Tensor] = _guards._empty_strided_cpu
 profiler: Any = _profiler  # its `_is_profiler_enabled` is read on the hot path
 profiled: Any = torch._C._profiler._RecordFunctionFast  # shows as an op, with its inputs' shapes
 without_dynamo = torch._disable_dynamo

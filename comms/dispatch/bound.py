@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
@@ -26,6 +27,7 @@ from comms.watch.totals import Site
 _groups = compat.groups
 _VOTE_SECONDS = 3.0
 _MOST_SITES = 256
+_NBYTES = operator.attrgetter("nbytes")
 
 
 class BoundSpec:
@@ -62,7 +64,7 @@ class BoundSpec:
         recorder, site, nbytes = communicator.recorder, None, 0
         if recorder.profile:
             site = self.site or self._site(inputs[0].dtype)
-            nbytes = sum(x.nbytes for x in inputs) if inputs[1:] else inputs[0].nbytes
+            nbytes = inputs[0].nbytes if len(inputs) == 1 else sum(map(_NBYTES, inputs))
             # A graph that only serves a model has no gradients, and little time to spare.
             if self.site or recorder.steps.has_optimizer or autograd.is_in_backward():
                 recorder.check_gradients(site, inputs)
@@ -107,7 +109,8 @@ class BoundSpec:
             communicator.links.compares_tags and (asynchronous or ledger.is_plain)
         ):
             communicator.await_vote(position, _VOTE_SECONDS if asynchronous else math.inf)
-        return ledger.hash_of(position)
+        hashes, place = ledger.hashes, position - ledger.plan_start
+        return hashes[place if 0 < place < len(hashes) else 0]
 
     def _start(
         self,
@@ -216,12 +219,14 @@ class BoundSpec:
 
     def _site(self, dtype: torch.dtype) -> Site | None:
         """The place in its graph of the collective that starts next."""
-        key = self.communicator.ledger.upcoming() if self.spec.tag else (None, dtype)
-        if key not in self._sites:
+        ledger = self.communicator.ledger
+        is_announced = self.spec.tag and ledger.cursor < ledger.head[0]
+        key = (ledger.plan, ledger.cursor - ledger.plan_start) if is_announced else (None, dtype)
+        if not (site := self._sites.get(key)):
             if len(self._sites) >= _MOST_SITES:
                 self._sites.clear()
-            self._sites[key] = self._new_site(dtype, *key)
-        return self._sites[key]
+            site = self._sites[key] = self._new_site(dtype, *key)
+        return site
 
     def _new_site(self, dtype: torch.dtype, plan: Plan | None, index: Any) -> Site | None:
         spec, entry = self.spec, plan.entries[index] if plan else None

@@ -37,7 +37,7 @@ class Started(Table[int, tuple[Pending, object]]):
 
 def _check(plan: str, sizes: Sizes, after: Tensors) -> Tensor:
     check(plan, sizes)
-    return _new_handle("cpu")
+    return compat.empty_on_cpu((1,), (1,), torch.float32)
 
 
 def _begin(bound: BoundSpec, inputs: Tensors, splits: Sizes) -> Outcome:

@@ -50,7 +50,8 @@ class Profile(Attachment):
         self._folder = Path(os.environ[VARIABLE], f"rank{job.rank}", run).absolute()
         self._sites: dict[object, Site] = {}
         self._totals = Totals(monotonic(), compat.seconds_compiling())
-        self._unadded: deque[Any] = deque()  # records, and the ends of steps
+        self.unadded: deque[tuple[Any, ...]] = deque()  # the fields of `Record`s
+        self._unadded_ends: deque[tuple[int, int, float, float]] = deque()  # of steps
         self._lock = threading.RLock()
         self._findings: dict[str, dict[str, Any]] = {}
         self._changed, self._is_closed, self._wake = True, False, threading.Event()
@@ -87,22 +88,20 @@ class Profile(Attachment):
     def fail(self, verdict: Verdict) -> None:
         self.keep(f"failure {verdict.only_for}", "failure", verdict.text)
 
-    def add(self, item: Record | tuple[int, int, float, float]) -> None:
-        self._unadded.append(item)
-        if len(self._unadded) >= _BATCH:
+    def _end_step(self, step: int) -> None:
+        ends = self._unadded_ends
+        ends.append((step, self._steps.number, monotonic(), compat.seconds_compiling()))
+        if len(self.unadded) + len(ends) >= _BATCH:
             with optional("adding up the profile"):
                 self._add_up()
 
-    def _end_step(self, step: int) -> None:
-        self.add((step, self._steps.number, monotonic(), compat.seconds_compiling()))
-
     def _add_up(self) -> None:
         with self._lock:
-            items = [self._unadded.popleft() for _ in range(len(self._unadded))]
-            self._changed |= bool(items)
-            records = [each for each in items if type(each) is Record]
+            ends = [self._unadded_ends.popleft() for _ in range(len(self._unadded_ends))]
+            records = [Record(*self.unadded.popleft()) for _ in range(len(self.unadded))]
+            self._changed |= bool(ends or records)
             self._totals.add(sorted(records, key=operator.attrgetter("step")))
-            for end in (each for each in items if type(each) is tuple):
+            for end in ends:
                 self._totals.end_step(*end)
 
     def _keep_writing(self) -> None:

@@ -24,7 +24,7 @@ from comms.watch.device import DeviceClock
 from comms.watch.gradients import Gradients
 from comms.watch.lateness import Lateness
 from comms.watch.steps import Steps
-from comms.watch.totals import Record, Site
+from comms.watch.totals import Site
 
 T = TypeVar("T")
 _SUMS = ("sum", "avg", "premul_sum")
@@ -73,9 +73,8 @@ class Recorder:
         interval.blocked[self.ranks] += started - began + ended - awaited
         if site and self.profile:
             codec, sent = (timer.codec, timer.sent) if timer else (0.0, 0)
-            self.profile.add(
-                Record(site, number, step, nbytes, began, started, awaited, ended, codec, sent)
-            )
+            record = (site, number, step, nbytes, began, started, awaited, ended, codec, sent)
+            self.profile.unadded.append(record)
 
     def begin(self, site: Site | None, nbytes: int, number: int | None = None) -> "Timer | None":
         """For a call that is about to start. None if it is not to be timed.
