@@ -58,6 +58,7 @@ class Share(NamedTuple):
     codec: str | None
     places: tuple[int, ...]
     names: tuple[str, ...]
+    sizes: list[int]
 
 
 class PreparedCall(NamedTuple):
@@ -115,7 +116,7 @@ class NamedBuffer:
         options = CallOptions(self.kind, route, routing.checked, source, notes, plain=True)
         call = call_for(value, op, group, share.codec, share.names, options)
         if (site := call.bound.site) and self._has_whole_rows(value):
-            site.sizes = [self._sizes[place] for place in share.places]
+            site.sizes = share.sizes
         return call
 
     def _has_whole_rows(self, value: Tensor) -> bool:
@@ -169,7 +170,10 @@ class NamedBuffer:
                 left = [each for each in left if each != place]
         return [
             Share(
-                codec, tuple(places), tuple(name for at in places for name in pieces[at].names[:1])
+                codec,
+                tuple(places),
+                tuple(name for at in places for name in pieces[at].names[:1]),
+                [self._sizes[at] for at in places],
             )
             for codec, places in (*divided, (None, left))
             if places

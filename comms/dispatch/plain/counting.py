@@ -1,6 +1,7 @@
 """Numbers the plain calls that are not checked, so that a hang can tell who has not come."""
 
 import functools
+import zlib
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from comms.dispatch.plain.arguments import PlainCall
 from comms.job.job import Job, ledger_name
 from comms.watch.source import Source
 
+BETWEEN_TWO = ("send", "recv")
 _HISTORY, _TAGGED_HISTORY = 256, 16  # calls that can still be described
 _TAGS = 61  # A script may use a new tag for each message, so tags share this many ledgers.
 
@@ -32,15 +34,24 @@ class CallCounter:
 
     def count(self, call: PlainCall, source: Source) -> tuple[Ledger, int]:
         """The call's ledger and its position there."""
-        kind, peer, ledger = call.kind, call.peer, self._whole
-        if kind in ("send", "recv") and peer is not None:
-            ends = (self._rank, peer) if kind == "send" else (peer, self._rank)
-            ledger = self._between(*ends, call.tag)
-        elif kind == "recv":
-            ledger = self._from_any
+        kind, peer = call.kind, call.peer
+        ledger = self._ledger_of_message(call) if kind in BETWEEN_TWO else self._whole
         other_end = peer if peer is None or ledger is self._whole else self._members[peer]
         plan = _plan(kind, self._name, other_end, call.tag, call.example.dtype, source)
         return ledger, ledger.count(plan, sum(map(torch.numel, call.inputs)))
+
+    def number_of_message(self, call: PlainCall) -> int | None:
+        """Ahead of `count`: a number that is the same at both ends. None for a collective."""
+        if call.kind not in BETWEEN_TWO:
+            return None
+        ledger = self._ledger_of_message(call)
+        return zlib.crc32(ledger.name.encode()) << 30 | ledger.cursor % 2**30
+
+    def _ledger_of_message(self, call: PlainCall) -> Ledger:
+        if call.peer is None:
+            return self._from_any
+        ends = (self._rank, call.peer) if call.kind == "send" else (call.peer, self._rank)
+        return self._between(*ends, call.tag)
 
     def has_received(self, sender: int, tag: int) -> None:
         """A receive from any rank has taken one of this sender's messages."""

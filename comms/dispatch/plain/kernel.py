@@ -25,7 +25,8 @@ from comms.dispatch.communicator import Pending, retire_disused
 from comms.dispatch.eager import CallOptions, EagerCall, call_for
 from comms.dispatch.plain import layout
 from comms.dispatch.plain.arguments import OPS, PlainCall, reader
-from comms.dispatch.plain.stock import BETWEEN_TWO, StockCalls
+from comms.dispatch.plain.counting import BETWEEN_TWO
+from comms.dispatch.plain.stock import StockCalls
 from comms.dispatch.plain.work import CarriedWork, FutureQueue
 from comms.dispatch.quick_path import MOST_KEPT, QuickPath, quick_path
 from comms.dispatch.worker import this_thread

@@ -15,14 +15,12 @@ from comms.dispatch.communicator import recorder_for
 from comms.dispatch.eager import EagerCall
 from comms.dispatch.plain import layout
 from comms.dispatch.plain.arguments import PlainCall
-from comms.dispatch.plain.counting import CallCounter
+from comms.dispatch.plain.counting import BETWEEN_TWO, CallCounter
 from comms.dispatch.plain.work import StockWork
 from comms.dispatch.stock_waits import StockWaits
 from comms.job.job import Job
 from comms.watch.source import Source
 from comms.watch.totals import Site
-
-BETWEEN_TWO = ("send", "recv")
 
 
 class StockCalls:
@@ -34,11 +32,10 @@ class StockCalls:
         """`issued` is how many collectives the group had run when the job began."""
         self._recorder = recorder_for(job, group, device, plain=True)
         self._is_gloo = compat.is_gloo(group, device)
-        self._rank, self._sites = group.rank(), dict[object, Site | None]()
+        self._sites: dict[object, Site | None] = {}
         self.progress = job.reporter.plain.setdefault(group.group_name, PlainProgress())
         self._counter = CallCounter(job, group, device, issued)
         self._waits = StockWaits(job, group, device, under_run)
-        self._messages: dict[tuple[int, ...], int] = {}  # by sender and receiver
 
     def run(
         self,
@@ -57,7 +54,7 @@ class StockCalls:
             recorder.check_gradients(site, call.inputs)
         began, on_host = monotonic(), not recorder.device_clock
         if call.asynchronous or not on_host:
-            timer = recorder.begin(site, nbytes, self._number_of_message(call))
+            timer = recorder.begin(site, nbytes, self._counter.number_of_message(call))
         watched = self._take_place(call, source, eager, sizes)
         blocks = not call.asynchronous and (on_host or kind == "barrier")
         boxed = self._waits.start(watched, stock, blocks) if watched else stock()
@@ -79,15 +76,8 @@ class StockCalls:
         elif call.asynchronous:  # NCCL has one work for a batch, which no op returns.
             if timer:
                 timer.has_untimed_wait()
-        elif work is not None:
-            if checked_wait:
-                checked_wait(work)
-            if watched:
-                self._waits.wait(watched, work.wait)
-            else:
-                work.wait()
-        elif watched:
-            self._waits.has_waited(watched)
+        else:
+            self._wait_now(work, watched, checked_wait)
         if on_end:
             on_end()
         if timer:
@@ -95,6 +85,22 @@ class StockCalls:
         elif on_host and not call.asynchronous:
             recorder.write(site, nbytes, began)
         return boxed
+
+    def _wait_now(
+        self,
+        work: dist.Work | None,
+        watched: StockWait | None,
+        checked_wait: Callable[[dist.Work], None] | None,
+    ) -> None:
+        """For a blocking call. One that gives no work has waited within its start."""
+        if work is None:
+            return self._waits.has_waited(watched) if watched else None
+        if checked_wait:
+            checked_wait(work)
+        if watched:
+            self._waits.wait(watched, work.wait)
+        else:
+            work.wait()
 
     def _take_place(
         self,
@@ -128,15 +134,6 @@ class StockCalls:
         if uncounted and (sender := c10d.sender_of(uncounted[0])) is not None:
             uncounted.clear()
             self._counter.has_received(sender, tag)
-
-    def _number_of_message(self, call: PlainCall) -> int | None:
-        """The same at both ends of a send. None for a collective."""
-        if call.kind not in BETWEEN_TWO:
-            return None
-        peer = -1 if call.peer is None else call.peer  # A receive from any rank has no match.
-        ends = (self._rank, peer)[:: 1 if call.kind == "send" else -1]
-        self._messages[ends] = count = self._messages.get(ends, 0) + 1
-        return hash((ends, count)) % 2**62
 
     def _site(self, call: PlainCall, source: Source) -> Site | None:
         if (key := (call.kind, call.example.dtype, source)) not in self._sites:
