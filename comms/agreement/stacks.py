@@ -74,14 +74,14 @@ class Stacks:
 
     def waits_for_a_thread(self) -> bool:
         """Whether the steps' thread is blocked on a lock, a queue, a future or a `join`."""
-        return _module_of(self._innermost(sys._current_frames())) == "threading"
+        return _module_of(self._innermost(innermost_frames())) == "threading"
 
     def _innermost(self, running: dict[int, FrameType]) -> FrameType | None:
         return running.get(self.thread or 0) or running.get(threading.main_thread().ident or 0)
 
     def _frames(self) -> list[tuple[FrameType, int]]:
         """The frames of a thread that works for this one follow: autograd's, or one it joins."""
-        running = sys._current_frames()
+        running = innermost_frames()
         innermost = [first := self._innermost(running)]
         if first and first.f_code.co_name == "_engine_run_backward":
             started = {t.ident for t in threading.enumerate() if not compat.is_native(t)}
@@ -89,6 +89,13 @@ class Stacks:
         elif first and _module_of(first) == "threading" and first.f_code.co_name in _JOINING:
             innermost.append(running.get(self.helper or 0))
         return [each for top in innermost if top for each in [*traceback.walk_stack(top)][::-1]]
+
+
+def innermost_frames() -> dict[int, FrameType]:
+    """By thread, without this one. A frame that held itself would keep all others' values alive."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
 
 
 def calling_line(innermost: FrameType) -> str:
@@ -101,12 +108,12 @@ def calling_line(innermost: FrameType) -> str:
 
 def is_idle_worker(thread: threading.Thread) -> bool:
     """Whether it belongs to a `ThreadPoolExecutor`, and has no task."""
-    return _module_of(sys._current_frames().get(thread.ident or 0)) == "concurrent.futures.thread"
+    return _module_of(innermost_frames().get(thread.ident or 0)) == "concurrent.futures.thread"
 
 
 def runs_the_scripts_code(thread: threading.Thread) -> bool:
     """Whether any of its frames is outside Python's library, installed packages and ours."""
-    innermost = sys._current_frames().get(thread.ident or 0)
+    innermost = innermost_frames().get(thread.ident or 0)
     return any(
         _module_of(frame).partition(".")[0] not in _NOT_THE_SCRIPT
         and "-packages/" not in frame.f_code.co_filename

@@ -1,6 +1,5 @@
 """All of this rank's waits for others, and what its status says of those that last."""
 
-import sys
 import threading
 import time
 import weakref
@@ -12,7 +11,13 @@ from comms import compat
 from comms.agreement.device_waits import DeviceWaits, Standstill
 from comms.agreement.ledger import Ledger, rank_set_of
 from comms.agreement.plan import ABANDONED, Entry
-from comms.agreement.stacks import Stacks, calling_line, is_idle_worker, runs_the_scripts_code
+from comms.agreement.stacks import (
+    Stacks,
+    calling_line,
+    innermost_frames,
+    is_idle_worker,
+    runs_the_scripts_code,
+)
 from comms.agreement.status import Blocked
 from comms.agreement.wait import StockWait, Wait
 from comms.agreement.wait_text import some_ranks
@@ -132,7 +137,7 @@ class Waits:
     def new_groups(self) -> dict[int, InNewGroup]:
         """By thread. No op is called in `new_group`, so only the stacks show such a wait."""
         known, found = self._new_groups, {}
-        for ident, frame in sys._current_frames().items():
+        for ident, frame in innermost_frames().items():
             if group := c10d.group_in_the_making(frame):
                 is_known = ident in known and known[ident].group == group
                 seen = InNewGroup(group, time.monotonic(), calling_line(frame))
