@@ -101,6 +101,7 @@ def swap_each_kind(codecs):
     pairs += [*zip(by_size[::2], by_size[1::2], strict=True), (by_size[0], by_size[-1])]
     for usual, other in pairs:
         collective(*usual), collective(*other)
+        dist.barrier()  # A rank that is still in those would get the error there.
         with pytest.raises(RankMismatchError, match="disagree on collective 2"):
             collective(*(other if is_odd() else usual))
         begin_anew()
