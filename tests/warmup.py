@@ -55,6 +55,8 @@ torch._dynamo.symbolic_convert.get_funcname = lambda filename, line: None
 torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
 if not torch.cuda.device_count():  # A process that has touched CUDA cannot fork.
     check_the_codecs()
+# With a CUDA build, tracing starts autograd's threads even without a GPU. No fork survives those.
+if not torch.backends.cuda.is_built():
     compile_a_training_step()
 inspect.getmodule(inspect.currentframe())  # This indexes the files of all modules.
 
