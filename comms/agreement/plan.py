@@ -13,6 +13,7 @@ DROPPED = "dropped"
 ABANDONED = "abandoned"  # Its `numel` is the first position that was skipped.
 BLOCK = "block"  # It names the first sharded weight of the graph that follows.
 GAPS = (DROPPED, ABANDONED, BLOCK)
+BETWEEN_TWO = ("send", "recv")  # the kinds of message
 
 # A stream of entries hashes as a polynomial. So the hash does not depend on where graph breaks
 # cut the stream.

@@ -1,7 +1,6 @@
 """Samples the Python stack of the thread that runs this rank's steps."""
 
 import math
-import os
 import re
 import sys
 import threading
@@ -96,14 +95,6 @@ def innermost_frames() -> dict[int, FrameType]:
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     return frames
-
-
-def calling_line(innermost: FrameType) -> str:
-    """Like `train.py:40`, for the innermost frame that is neither PyTorch's nor ours."""
-    for frame, line in traceback.walk_stack(innermost):
-        if not ((module := _module_of(frame)).startswith("torch.") or _HIDDEN.match(module)):
-            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
-    return ""
 
 
 def is_idle_worker(thread: threading.Thread) -> bool:

@@ -10,25 +10,20 @@ from typing import NamedTuple
 from comms import compat
 from comms.agreement.device_waits import DeviceWaits, Standstill
 from comms.agreement.ledger import Ledger, rank_set_of
-from comms.agreement.plan import ABANDONED, Entry
-from comms.agreement.stacks import (
-    Stacks,
-    calling_line,
-    innermost_frames,
-    is_idle_worker,
-    runs_the_scripts_code,
-)
+from comms.agreement.plan import ABANDONED, BETWEEN_TWO, Entry
+from comms.agreement.stacks import Stacks, innermost_frames, is_idle_worker, runs_the_scripts_code
 from comms.agreement.status import Blocked
 from comms.agreement.wait import StockWait, Wait
 from comms.agreement.wait_text import some_ranks
 from comms.compat import c10d
+from comms.source import source_in
 
 _WORTH_REPORTING = 0.25  # seconds; shorter waits are ordinary skew between ranks
 _STOCK_WORTH_REPORTING = 1.0  # seconds. A pipeline's ranks wait for each other all the time.
 
 
 def noun_for(entry: Entry) -> str:
-    return "message" if entry.kind in ("send", "recv") else "collective"
+    return "message" if entry.kind in BETWEEN_TWO else "collective"
 
 
 def _may_be_skipped(entry: Entry, ledger: Ledger) -> bool:
@@ -140,7 +135,7 @@ class Waits:
         for ident, frame in innermost_frames().items():
             if group := c10d.group_in_the_making(frame):
                 is_known = ident in known and known[ident].group == group
-                seen = InNewGroup(group, time.monotonic(), calling_line(frame))
+                seen = InNewGroup(group, time.monotonic(), str(source_in(frame)))
                 found[ident] = known[ident] if is_known else seen
         self._new_groups = found
         return found

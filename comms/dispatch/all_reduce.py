@@ -11,8 +11,8 @@ from comms import compat
 from comms.dispatch.eager import CallOptions, call_for
 from comms.dispatch.quick_path import MOST_KEPT, QuickPath, quick_path
 from comms.job.job import Attachment
+from comms.source import caller
 from comms.watch import profile
-from comms.watch.source import caller
 
 _profiler = compat.profiler
 _quick_paths: dict[object, QuickPath] = {}

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
@@ -27,7 +26,6 @@ from comms.watch.totals import Site
 _groups = compat.groups
 _VOTE_SECONDS = 3.0
 _MOST_SITES = 256
-_NBYTES = operator.attrgetter("nbytes")
 
 
 class BoundSpec:
@@ -64,7 +62,7 @@ class BoundSpec:
         recorder, site, nbytes = communicator.recorder, None, 0
         if recorder.profile:
             site = self.site or self._site(inputs[0].dtype)
-            nbytes = inputs[0].nbytes if len(inputs) == 1 else sum(map(_NBYTES, inputs))
+            nbytes = inputs[0].nbytes if len(inputs) == 1 else sum(x.nbytes for x in inputs)
             # A graph that only serves a model has no gradients, and little time to spare.
             if self.site or recorder.steps.has_optimizer or autograd.is_in_backward():
                 recorder.check_gradients(site, inputs)

@@ -15,10 +15,10 @@ from comms.dispatch.check import announce
 from comms.dispatch.communicator import Pending
 from comms.job import state
 from comms.job.job import GroupTable
+from comms.source import Source
 from comms.spec import spec_of
 from comms.transport.backend import REDUCE_OPS
 from comms.transport.base import Step, then
-from comms.watch.source import Source
 
 _groups = compat.groups
 

@@ -19,7 +19,7 @@ from comms import compat
 from comms.codecs import codec_named
 from comms.dispatch.communicator import Pending
 from comms.dispatch.eager import CallOptions, EagerCall, call_for
-from comms.watch.source import caller
+from comms.source import caller
 
 
 class Piece(NamedTuple):

@@ -18,7 +18,7 @@ from comms.dispatch.eager import CallOptions, call_for
 from comms.job import state
 from comms.job.job import Table
 from comms.shapes import as_bytes
-from comms.watch.source import Source
+from comms.source import Source
 
 _OPTIONS = CallOptions(source=Source(library="data_parallel, for its buffers"))
 

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from comms import compat
 from comms.agreement.diagnosis import Verdict
@@ -41,6 +41,13 @@ def keep_finding(job: Job, key: str, kind: str, text: str) -> None:
         job.attachment(Profile).keep(key, kind, text)
 
 
+class _StepEnd(NamedTuple):
+    number: int
+    following: int
+    now: float
+    compiled: float
+
+
 class Profile(Attachment):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -50,8 +57,7 @@ class Profile(Attachment):
         self._folder = Path(os.environ[VARIABLE], f"rank{job.rank}", run).absolute()
         self._sites: dict[object, Site] = {}
         self._totals = Totals(monotonic(), compat.seconds_compiling())
-        self.unadded: deque[tuple[Any, ...]] = deque()  # the fields of `Record`s
-        self._unadded_ends: deque[tuple[int, int, float, float]] = deque()  # of steps
+        self._unadded: deque[tuple[Any, ...]] = deque()
         self._lock = threading.RLock()
         self._findings: dict[str, dict[str, Any]] = {}
         self._changed, self._is_closed, self._wake = True, False, threading.Event()
@@ -88,20 +94,23 @@ class Profile(Attachment):
     def fail(self, verdict: Verdict) -> None:
         self.keep(f"failure {verdict.only_for}", "failure", verdict.text)
 
-    def _end_step(self, step: int) -> None:
-        ends = self._unadded_ends
-        ends.append((step, self._steps.number, monotonic(), compat.seconds_compiling()))
-        if len(self.unadded) + len(ends) >= _BATCH:
+    def add(self, item: tuple[Any, ...]) -> None:
+        """Takes a step's end, or a `Record`'s fields. A plain tuple is quicker to make."""
+        self._unadded.append(item)
+        if len(self._unadded) >= _BATCH:
             with optional("adding up the profile"):
                 self._add_up()
 
+    def _end_step(self, step: int) -> None:
+        self.add(_StepEnd(step, self._steps.number, monotonic(), compat.seconds_compiling()))
+
     def _add_up(self) -> None:
         with self._lock:
-            ends = [self._unadded_ends.popleft() for _ in range(len(self._unadded_ends))]
-            records = [Record(*self.unadded.popleft()) for _ in range(len(self.unadded))]
-            self._changed |= bool(ends or records)
+            items = [self._unadded.popleft() for _ in range(len(self._unadded))]
+            self._changed |= bool(items)
+            records = [Record(*each) for each in items if not isinstance(each, _StepEnd)]
             self._totals.add(sorted(records, key=operator.attrgetter("step")))
-            for end in ends:
+            for end in (each for each in items if isinstance(each, _StepEnd)):
                 self._totals.end_step(*end)
 
     def _keep_writing(self) -> None:

@@ -74,7 +74,7 @@ class Recorder:
         if site and self.profile:
             codec, sent = (timer.codec, timer.sent) if timer else (0.0, 0)
             record = (site, number, step, nbytes, began, started, awaited, ended, codec, sent)
-            self.profile.unadded.append(record)
+            self.profile.add(record)
 
     def begin(self, site: Site | None, nbytes: int, number: int | None = None) -> "Timer | None":
         """For a call that is about to start. None if it is not to be timed.

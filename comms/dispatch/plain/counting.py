@@ -8,12 +8,11 @@ import torch.distributed as dist
 
 from comms import compat
 from comms.agreement.ledger import Ledger, rank_set_of
-from comms.agreement.plan import Entry, Plan
+from comms.agreement.plan import BETWEEN_TWO, Entry, Plan
 from comms.dispatch.plain.arguments import PlainCall
 from comms.job.job import Job, ledger_name
-from comms.watch.source import Source
+from comms.source import Source
 
-BETWEEN_TWO = ("send", "recv")
 _HISTORY, _TAGGED_HISTORY = 256, 16  # calls that can still be described
 _TAGS = 61  # A script may use a new tag for each message, so tags share this many ledgers.
 

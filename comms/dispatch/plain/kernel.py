@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from comms import compat
+from comms.agreement.plan import BETWEEN_TWO
 from comms.agreement.reporter import PlainProgress
 from comms.compat import c10d
 from comms.dispatch import named
@@ -25,15 +26,14 @@ from comms.dispatch.communicator import Pending, retire_disused
 from comms.dispatch.eager import CallOptions, EagerCall, call_for
 from comms.dispatch.plain import layout
 from comms.dispatch.plain.arguments import OPS, PlainCall, reader
-from comms.dispatch.plain.counting import BETWEEN_TWO
 from comms.dispatch.plain.stock import StockCalls
 from comms.dispatch.plain.work import CarriedWork, FutureQueue
 from comms.dispatch.quick_path import MOST_KEPT, QuickPath, quick_path
 from comms.dispatch.worker import this_thread
 from comms.job import state
 from comms.job.job import GroupTable, Job
+from comms.source import Source, caller
 from comms.watch.recorder import Timer
-from comms.watch.source import Source, caller
 from comms.watch.steps import Steps
 from comms.watch.unhooked import UnhookedModels
 

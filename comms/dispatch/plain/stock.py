@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from comms import compat
+from comms.agreement.plan import BETWEEN_TWO
 from comms.agreement.reporter import PlainProgress
 from comms.agreement.wait import StockWait
 from comms.compat import c10d
@@ -15,11 +16,11 @@ from comms.dispatch.communicator import recorder_for
 from comms.dispatch.eager import EagerCall
 from comms.dispatch.plain import layout
 from comms.dispatch.plain.arguments import PlainCall
-from comms.dispatch.plain.counting import BETWEEN_TWO, CallCounter
+from comms.dispatch.plain.counting import CallCounter
 from comms.dispatch.plain.work import StockWork
 from comms.dispatch.stock_waits import StockWaits
 from comms.job.job import Job
-from comms.watch.source import Source
+from comms.source import Source
 from comms.watch.totals import Site
 
 

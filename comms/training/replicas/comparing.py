@@ -18,11 +18,11 @@ from comms.compat import autograd
 from comms.dispatch.eager import CallOptions, call_for
 from comms.errors import RankMismatchError
 from comms.shapes import memory_order
+from comms.source import Source
 from comms.text import name_ranks, warn
 from comms.training.buffers import is_alone
 from comms.training.replicas.gradient import TRACED, GradientState, by_parameter
 from comms.transport.backend import objects_from_all
-from comms.watch.source import Source
 
 _OPTIONS = CallOptions(source=Source(library="data_parallel, before gradients are used"))
 _NAMES = ("the checksum of the gradients",)

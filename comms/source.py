@@ -41,14 +41,14 @@ class Source(NamedTuple):
 
 def caller() -> Source:
     """The innermost frame of the main module, or of any module that pip has not installed."""
-    source = _source_in(sys._getframe(1), "")
+    source = source_in(sys._getframe(1))
     # On a GPU, a thread of autograd's runs the backward pass, while the script's waits for it.
     if not source.path and autograd.is_in_backward():
-        return _source_in(sys._current_frames().get(_main_thread.ident or 0), source.library)
+        return source_in(sys._current_frames().get(_main_thread.ident or 0), source.library)
     return source
 
 
-def _source_in(frame: FrameType | None, innermost: str) -> Source:
+def source_in(frame: FrameType | None, innermost: str = "") -> Source:
     while frame:
         if (path := frame.f_code.co_filename) not in _libraries:
             _libraries[path] = _library_of(str(frame.f_globals.get("__name__")), path)
