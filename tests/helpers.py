@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import re
+import secrets
 import socket
 import subprocess
 import sys
@@ -167,8 +168,11 @@ def outcomes(function, size, *args, timeout=120, grace=20):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the range that Linux hands out, so no other socket gets it before the job listens."""
+    while True:
+        address = ("127.0.0.1", 20_000 + secrets.randbelow(12_000))
+        with contextlib.suppress(OSError), socket.create_server(address):
+            return address[1]
 
 
 def environment(**extra):
