@@ -4,11 +4,12 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from comms import compat
+from comms import compat, frames
 from comms.compat import autograd
 
 _main_thread = threading.main_thread()
@@ -41,20 +42,20 @@ class Source(NamedTuple):
 
 def caller() -> Source:
     """The innermost frame of the main module, or of any module that pip has not installed."""
-    source = source_in(sys._getframe(1))
+    source = source_in(frames.outward_from(sys._getframe(1)))
     # On a GPU, a thread of autograd's runs the backward pass, while the script's waits for it.
     if not source.path and autograd.is_in_backward():
-        return source_in(sys._current_frames().get(_main_thread.ident or 0), source.library)
+        return source_in(frames.of_thread(_main_thread), source.library)
     return source
 
 
-def source_in(frame: FrameType | None, innermost: str = "") -> Source:
-    while frame:
+def source_in(stack: Iterable[FrameType], innermost: str = "") -> Source:
+    for frame in stack:
         if (path := frame.f_code.co_filename) not in _libraries:
             _libraries[path] = _library_of(str(frame.f_globals.get("__name__")), path)
         if (library := _libraries[path]) is None:
             return Source(path, frame.f_lineno, innermost)
-        innermost, frame = innermost or library, frame.f_back
+        innermost = innermost or library
     return Source(library=innermost)
 
 

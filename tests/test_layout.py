@@ -107,6 +107,11 @@ def test_comms_knows_no_pass():
         assert not texts & (pipeline.BUILT_IN.keys() - {"same_host"}), name
 
 
+def test_one_module_reads_the_frames_of_other_threads():
+    readers = {name for name, tree in SOURCE.items() if "_current_frames" in ast.unparse(tree)}
+    assert readers == {"comms.frames"}
+
+
 def test_the_readers_of_dumps_need_no_torch():
     """Nor do the modules of `comms` that they share, which they import only for type checks."""
     shared = set()

@@ -4,12 +4,11 @@ import math
 import re
 import sys
 import threading
-import traceback
 from collections import deque
 from time import monotonic
 from types import FrameType
 
-from comms import compat
+from comms import compat, frames
 from comms.agreement import status
 from comms.agreement.status import Frame
 
@@ -42,13 +41,13 @@ class Stacks:
         self._compiled = -math.inf
 
     def sample(self) -> None:
-        now, frames = monotonic(), self._frames()
-        names = [(_module_of(frame), frame.f_code) for frame, _ in frames]
-        if any(_COMPILERS.match(f"{module}:{code.co_name}") for module, code in names):
+        now = monotonic()
+        places = [(_module_of(each), each.f_code, each.f_lineno) for each in self._frames()]
+        if any(_COMPILERS.match(f"{module}:{code.co_name}") for module, code, _ in places):
             self._compiled = now
         lines = [
             (_short_path(code.co_filename), line or 0, code.co_name)
-            for (module, code), (_, line) in zip(names, frames, strict=True)
+            for module, code, line in places
             if not (_HIDDEN.match(module) or module == "None")  # Generated code has no module.
         ]
         del lines[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2]
@@ -73,47 +72,43 @@ class Stacks:
 
     def waits_for_a_thread(self) -> bool:
         """Whether the steps' thread is blocked on a lock, a queue, a future or a `join`."""
-        return _module_of(self._innermost(innermost_frames())) == "threading"
+        return _is_in("threading", self._own(frames.of_other_threads()))
 
-    def _innermost(self, running: dict[int, FrameType]) -> FrameType | None:
-        return running.get(self.thread or 0) or running.get(threading.main_thread().ident or 0)
+    def _own(self, running: dict[int, list[FrameType]]) -> list[FrameType]:
+        return running.get(self.thread or 0) or running.get(threading.main_thread().ident or 0, [])
 
-    def _frames(self) -> list[tuple[FrameType, int]]:
+    def _frames(self) -> list[FrameType]:
         """The frames of a thread that works for this one follow: autograd's, or one it joins."""
-        running = innermost_frames()
-        innermost = [first := self._innermost(running)]
-        if first and first.f_code.co_name == "_engine_run_backward":
+        running = frames.of_other_threads()
+        own, workers = self._own(running), list[FrameType]()
+        if own and own[0].f_code.co_name == "_engine_run_backward":
             started = {t.ident for t in threading.enumerate() if not compat.is_native(t)}
-            innermost += [frame for ident, frame in running.items() if ident not in started][:1]
-        elif first and _module_of(first) == "threading" and first.f_code.co_name in _JOINING:
-            innermost.append(running.get(self.helper or 0))
-        return [each for top in innermost if top for each in [*traceback.walk_stack(top)][::-1]]
-
-
-def innermost_frames() -> dict[int, FrameType]:
-    """By thread, without this one. A frame that held itself would keep all others' values alive."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    return frames
+            workers = next((stack for ident, stack in running.items() if ident not in started), [])
+        elif _is_in("threading", own) and own[0].f_code.co_name in _JOINING:
+            workers = running.get(self.helper or 0, [])
+        return own[::-1] + workers[::-1]
 
 
 def is_idle_worker(thread: threading.Thread) -> bool:
     """Whether it belongs to a `ThreadPoolExecutor`, and has no task."""
-    return _module_of(innermost_frames().get(thread.ident or 0)) == "concurrent.futures.thread"
+    return _is_in("concurrent.futures.thread", frames.of_thread(thread))
 
 
 def runs_the_scripts_code(thread: threading.Thread) -> bool:
     """Whether any of its frames is outside Python's library, installed packages and ours."""
-    innermost = innermost_frames().get(thread.ident or 0)
     return any(
         _module_of(frame).partition(".")[0] not in _NOT_THE_SCRIPT
         and "-packages/" not in frame.f_code.co_filename
-        for frame, _ in (traceback.walk_stack(innermost) if innermost else ())
+        for frame in frames.of_thread(thread)
     )
 
 
-def _module_of(frame: FrameType | None) -> str:
-    return str(frame.f_globals.get("__name__")) if frame else ""
+def _is_in(module: str, stack: list[FrameType]) -> bool:
+    return bool(stack) and _module_of(stack[0]) == module
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def _short_path(path: str) -> str:

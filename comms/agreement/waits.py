@@ -7,11 +7,11 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import NamedTuple
 
-from comms import compat
+from comms import compat, frames
 from comms.agreement.device_waits import DeviceWaits, Standstill
 from comms.agreement.ledger import Ledger, rank_set_of
 from comms.agreement.plan import ABANDONED, BETWEEN_TWO, Entry
-from comms.agreement.stacks import Stacks, innermost_frames, is_idle_worker, runs_the_scripts_code
+from comms.agreement.stacks import Stacks, is_idle_worker, runs_the_scripts_code
 from comms.agreement.status import Blocked
 from comms.agreement.wait import StockWait, Wait
 from comms.agreement.wait_text import some_ranks
@@ -132,10 +132,10 @@ class Waits:
     def new_groups(self) -> dict[int, InNewGroup]:
         """By thread. No op is called in `new_group`, so only the stacks show such a wait."""
         known, found = self._new_groups, {}
-        for ident, frame in innermost_frames().items():
-            if group := c10d.group_in_the_making(frame):
+        for ident, stack in frames.of_other_threads().items():
+            if group := c10d.group_in_the_making(stack[0]):
                 is_known = ident in known and known[ident].group == group
-                seen = InNewGroup(group, time.monotonic(), str(source_in(frame)))
+                seen = InNewGroup(group, time.monotonic(), str(source_in(stack)))
                 found[ident] = known[ident] if is_known else seen
         self._new_groups = found
         return found

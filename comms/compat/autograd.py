@@ -3,11 +3,12 @@
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from comms import frames
 
 
 def backward_id() -> int:
@@ -108,9 +109,10 @@ def gradient_parts() -> Counter[int]:
     which are on the stack of the thread that began it. It is empty if C++ began the pass.
     """
     running, begin = running_node(), torch.autograd.graph._engine_run_backward.__code__
-    threads = (sys._getframe(), *sys._current_frames().values())
-    for frame in (frame for innermost in threads for frame in _calls_of(begin, innermost)):
-        edges = [*map(torch.autograd.graph._get_grad_fn_or_grad_acc, frame.f_locals["t_outputs"])]
+    stacks = (frames.outward_from(sys._getframe()), *frames.of_other_threads().values())
+    for frame in (frame for stack in stacks for frame in stack if frame.f_code is begin):
+        outputs = frames.locals_of(frame)["t_outputs"]
+        edges = [*map(torch.autograd.graph._get_grad_fn_or_grad_acc, outputs)]
         nodes = set()
         for node in edges:  # The list grows on the way.
             if node not in nodes:
@@ -121,19 +123,12 @@ def gradient_parts() -> Counter[int]:
     return Counter()
 
 
-def _calls_of(code: CodeType, frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        if frame.f_code is code:
-            yield frame
-        frame = frame.f_back
-
-
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def is_in_inner_step() -> bool:
     """In an optimizer's hook: whether another optimizer's `step` has called this one's."""
-    return len(list(_calls_of(_HOOKED_STEP, sys._getframe()))) > 1
+    return sum(each.f_code is _HOOKED_STEP for each in frames.outward_from(sys._getframe())) > 1
 
 
 def is_transformed() -> bool:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from comms import compat
+from comms import compat, frames
 
 _native: Any = torch._C._distributed_c10d
 _KEY = torch._C.DispatchKey.BackendSelect  # The last key above the backends' own kernels.
@@ -179,7 +179,7 @@ def group_in_the_making(innermost: FrameType) -> NewGroup | None:
     """The group that a thread is connecting in `new_group`, from that thread's innermost frame."""
     if innermost.f_code is not _MAKES_A_GROUP:
         return None
-    known = innermost.f_locals
+    known = frames.locals_of(innermost)
     if not (members := list(known["global_ranks_in_group"])):  # the next default group
         return None
     parent = known.get("split_from")  # NCCL's split needs the ranks outside the group too.
