@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -67,6 +68,25 @@ def with_sparse():
     return model
 
 
+def group_with_one_worker():
+    """Gloo's workers share a string for the name of the latest collective, and take no lock.
+
+    The name of a sparse all-reduce is long enough to live on the heap. If another collective ends
+    at the same moment, a worker writes to freed memory. PyTorch alone then crashes.
+    """
+    gloo, create = dist.ProcessGroupGloo, dist.ProcessGroupGloo.__init__
+
+    def with_one_worker(self, store, rank, size, **_):
+        options = gloo._Options()
+        options._devices, options._threads = [gloo.create_device(hostname="127.0.0.1")], 1
+        create(self, store, rank, size, options)
+
+    with mock.patch.object(gloo, "__init__", with_one_worker):
+        group = dist.new_group()
+    assert group._get_backend(torch.device("cpu")).options._threads == 1
+    return group
+
+
 class Complex(Net):
     def __init__(self):
         super().__init__()
@@ -81,6 +101,7 @@ def stepping(step):
 
 
 def options_of_ddp():
+    for_sparse = group_with_one_worker()
     for passes in ("default", "default,-same_host", "default,compress:codec=bf16:min_kb=0"):
         same = {"passes": passes, "tolerance": 0.02 if "bf16" in passes else 2e-6}
         for value in beside_stock(**same)[0].values():
@@ -91,7 +112,7 @@ def options_of_ddp():
         beside_stock(**same, static_graph=True, run=never)
         skipping = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
         beside_stock(**same, **skipping, run=never)
-        beside_stock(with_sparse, **same)
+        beside_stock(with_sparse, **same, process_group=for_sparse)
         beside_stock(Complex, **same)
 
 
