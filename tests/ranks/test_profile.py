@@ -221,6 +221,16 @@ def test_a_rank_that_waits_for_all_the_others_is_named(tmp_path):
     assert "All the others keep rank 0 waiting" in text and "in turn" not in text
 
 
+def _one_is_later_still():
+    train(model_in("ddp"), 12, lambda step: time.sleep((0, 0.3, 0.4)[dist.get_rank()]))
+
+
+def test_a_short_delay_does_not_hide_a_long_wait(tmp_path):
+    answer, _ = profiled(tmp_path, 3, _one_is_later_still)
+    assert list(answer.early) == [0] and list(answer.late) == [2]
+    assert re.search(r"All the others keep rank 0 waiting.*\nRank 2 keeps the", answer.text())
+
+
 def _fits_a_probe_once():
     def before(step):
         if step == 10 and dist.get_rank() == 0:

@@ -31,7 +31,10 @@ class Answer:
         self.findings = findings_of(profile)
         self.places, self.late = by_place(self.costs), late_ranks(self.costs)
         self.unseen = sorted({each for rank in self.costs.values() for each in rank.unseen})
-        self.early = {} if self.late or self.unseen else early_ranks(self.costs)
+        # A rank that is a little late must not hide one that waits far longer for all the others.
+        early = {} if self.unseen else early_ranks(self.costs)
+        delay = max(self.late.values(), default=0)
+        self.early = {rank: wait for rank, wait in early.items() if wait > delay}
         ranks = self.costs.values()
         self.step_time = statistics.fmean([rank.step_time for rank in ranks] or [0])
         self.mean = total((cost for rank in ranks for cost in rank.places.values()), len(ranks))
@@ -66,20 +69,7 @@ class Answer:
             f"Of that, late peers took {time_text(mean.late)}, the wire {time_text(mean.wire)} "
             f"and the codec {time_text(mean.codec)}."
         )
-        if self.late:
-            keeps = "keep" if len(self.late) > 1 else "keeps"
-            delay = time_text(max(self.late.values()))
-            who = name_ranks(self.late).capitalize()
-            lines.append(f"{who} {keeps} the others waiting, by {delay} a step.")
-        elif self.early:
-            who, delay = name_ranks(self.early), time_text(max(self.early.values()))
-            lines.append(f"All the others keep {who} waiting, by {delay} a step.")
-        elif self.unseen:
-            lines.append("The profile cannot tell whether a rank keeps the others waiting.")
-        elif len(self.profile.ranks) >= self.profile.world_size:
-            lines.append(
-                f"No rank keeps the others waiting{' in steady steps' * bool(self.findings)}."
-            )
+        lines += self._who_waits()
         if unseen := self.unseen:
             more = f", and {len(unseen) - _SHOWN} more" * (len(unseen) > _SHOWN)
             lines.append(f"Not seen, and so counted as work: {'; '.join(unseen[:_SHOWN])}{more}.")
@@ -92,6 +82,23 @@ class Answer:
                 f"{len(first.pauses)} of the {first.steps:,} steps, and are in these means."
             )
         return lines
+
+    def _who_waits(self) -> list[str]:
+        lines = []
+        if self.early:
+            who, delay = name_ranks(self.early), time_text(max(self.early.values()))
+            lines.append(f"All the others keep {who} waiting, by {delay} a step.")
+        if self.late:
+            keeps = "keep" if len(self.late) > 1 else "keeps"
+            who, delay = name_ranks(self.late).capitalize(), time_text(max(self.late.values()))
+            lines.append(f"{who} {keeps} the others waiting, by {delay} a step.")
+        if lines:
+            return lines
+        if self.unseen:
+            return ["The profile cannot tell whether a rank keeps the others waiting."]
+        if len(self.profile.ranks) < self.profile.world_size:
+            return []
+        return [f"No rank keeps the others waiting{' in steady steps' * bool(self.findings)}."]
 
     def rows(self) -> list[tuple[str, ...]]:
         return [
@@ -123,9 +130,10 @@ class Answer:
             found.append((time, remedy.format(what=what, time=time_text(time), sent=sent)))
         if self.late:
             found.append((max(self.late.values()), _LATE.format(who=name_ranks(self.late))))
-        elif self.early:
+        if self.early:
             found.append((max(self.early.values()), _EARLY.format(who=name_ranks(self.early))))
-        elif self.mean.late > max(5 * _WORTH_ADVICE * self.step_time, 1000):
+        is_much = self.mean.late > max(5 * _WORTH_ADVICE * self.step_time, 1000)
+        if is_much and not (self.late or self.early):
             found.append((self.mean.late, _IN_TURN))
         for time, text in sorted(found, reverse=True)[:4]:
             if time > _WORTH_ADVICE * self.step_time:
