@@ -19,6 +19,7 @@ import comms
 import disthooks
 from comms.job import state
 from comms.text import warn_once
+from comms.watch import steps
 from tests.attached import Net, attach, batch
 from tests.helpers import as_under_run, messages_logged, needs_fbgemm, on_ranks
 
@@ -159,6 +160,7 @@ def test_a_warning_is_printed_once_for_the_job():
 
 
 def _late_before_many_layers():
+    steps.LEAST_DELAY = 0.06  # A layer must be quicker than that, also on a busy machine.
     for _ in range(80):
         time.sleep(0.1 * (dist.get_rank() == 0))
         for _ in range(24):
