@@ -1,5 +1,6 @@
 """The message about a long wait."""
 
+import logging
 import os
 import re
 import signal
@@ -234,14 +235,21 @@ def test_with_all_present_it_is_the_link_or_the_device(style, shared_graphs):
 def freeze(backend, frozen, folder):
     os.environ["DISTHOOKS_PROFILE"] = str(folder)
     begin(backend)
-    pids, step = folder / "pid", summing("plain")
+    pids, log, step = folder / "pid", folder / "log", summing("plain")
+    logging.getLogger("disthooks").addHandler(logging.FileHandler(log))
+
+    def thaw():
+        """Only once the message is out. Before that, rank 0 would wake up and log it itself."""
+        assert wait_briefly(log.read_text, 60)
+        load_a_batch()
+        os.kill(int(pids.read_text()), signal.SIGCONT)
+
     with messages_logged() as messages:
         step()
         if dist.get_rank() == frozen:
             pids.write_text(str(os.getpid()))
             os.kill(os.getpid(), signal.SIGSTOP)
         elif dist.get_rank() == 1:
-            thaw = lambda: (load_a_batch(), os.kill(int(pids.read_text()), signal.SIGCONT))  # noqa: E731
             threading.Thread(target=thaw, daemon=True).start()
         step()
         time.sleep(0.5)
