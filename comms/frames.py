@@ -54,12 +54,12 @@ def _innermost() -> dict[int, FrameType]:
 
 @contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
-    """Leaves `gc.disable` to the script, which may call it at any moment."""
+    """Pauses the collector by its threshold. `gc.enable` could undo a script's `gc.disable`."""
     with _reading:
         threshold = gc.get_threshold()[0]
         gc.set_threshold(0)
         try:
             yield
         finally:
-            if not gc.get_threshold()[0]:  # Else the script has just set its own.
+            if not gc.get_threshold()[0]:  # Otherwise the script has set its own meanwhile.
                 gc.set_threshold(threshold)
