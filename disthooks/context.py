@@ -35,9 +35,12 @@ class Skip(NamedTuple):
 
 
 class _EmitOptions(TypedDict):
-    like: Collective | Part | str
+    like: Collective | Part | str | dist.ProcessGroup
     op: NotRequired[str | None]
     splits: NotRequired[Splits | None]
+    dim: NotRequired[int]
+    root: NotRequired[int | None]
+    to: NotRequired[Sequence[int] | None]
 
 
 class PassContext:
@@ -125,21 +128,27 @@ class PassContext:
         kind: str,
         input: Node | Sequence[Node],
         *,
-        like: Collective | Part | str,
+        like: Collective | Part | str | dist.ProcessGroup,
         op: str | None = None,
         splits: Splits | None = None,
+        dim: int = 0,
+        root: int | None = None,
+        to: Sequence[int] | None = None,
     ) -> Node | list[Node]:
         """Add a collective, and return the node of its result. A list of inputs makes a bucket.
 
         It takes the group and the options of `like`, and by default its op and its splits. It
         starts right before `like`, or else as soon as its inputs are there. Where the graph has no
-        collective to go by, `like` may be the name of a group.
+        collective to go by, `like` may be a process group or its name.
+
+        `dim` is the dimension that is gathered, scattered or exchanged. A broadcast takes the
+        place of its `root` in the group. In a permute, the rank at place `i` sends to `to[i]`.
         """
+        like = like.group_name if isinstance(like, dist.ProcessGroup) else like
         model = self.group(like) if isinstance(like, str) else self._collective(like)
         inputs: list[Any] = list(input) if isinstance(input, list | tuple) else [input]
-        make = functools.partial(
-            emitting.emit, kind, inputs, emitting.template_of(model), op, splits
-        )
+        details = emitting.Details(op, splits, dim, root, to)
+        make = functools.partial(emitting.emit, kind, inputs, emitting.template_of(model), details)
         results = self._editor.add_collective(
             make, inputs, None if isinstance(model, str) else model.node
         )

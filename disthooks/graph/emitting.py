@@ -34,6 +34,16 @@ class Template(NamedTuple):
     stack_trace: str | None = None
 
 
+class Details(NamedTuple):
+    """The arguments of `PassContext.emit` that only some kinds of collective take."""
+
+    op: str | None = None
+    splits: Splits | None = None
+    dim: int = 0
+    root: int | None = None
+    to: Sequence[int] | None = None
+
+
 def template_of(like: Collective | str) -> Template:
     if isinstance(like, Collective):
         trace = like.node.meta.get("stack_trace")
@@ -43,13 +53,12 @@ def template_of(like: Collective | str) -> Template:
     return Template(like, len(groups[like]))
 
 
-def emit(
-    kind: str, inputs: Sequence[Node], like: Template, op: str | None, splits: Splits | None
-) -> list[Node]:
+def emit(kind: str, inputs: Sequence[Node], like: Template, details: Details) -> list[Node]:
     """A collective at the graph's insertion point. Returns its results.
 
     It is PyTorch's own op where that can carry it, so that later passes see what they expect.
     """
+    op, splits = details.op, details.splits
     first = _check_inputs(kind, inputs, like.group_size)
     plain = Spec(kind, like.group, like.group_size, first.device.type, _op(kind, op, like))
     options = dict(like.options)
