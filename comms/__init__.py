@@ -5,6 +5,7 @@ Importing this package registers `torch.ops.comms`, which is all that an exporte
 
 from comms.codecs import codec_dtypes
 from comms.dispatch import ops
+from comms.dispatch.sizes import unknown_size
 from comms.dispatch.all_reduce import all_reduce
 from comms.dispatch.plain import kernel  # noqa: F401
 from comms.errors import PeerError, RankMismatchError
@@ -21,6 +22,7 @@ __all__ = [
     "codec_dtypes",
     "ddp_hook",
     "init_comms",
+    "unknown_size",
 ]
 
 # Stored programs name this identity: a strict `torch.export` of a `data_parallel` model once put it

@@ -22,15 +22,15 @@ from disthooks.context import PassContext
 from disthooks.errors import unknown
 from disthooks.graph.moving import stable_order
 from disthooks.pass_base import Pass
-from disthooks.passes import Bucket, Compress, Merge, Overlap, SameHost
+from disthooks.passes import Bucket, Chunk, Compress, Merge, Overlap, SameHost
 
 Hook = Pass | Callable[[Graph, PassContext], object]
 STAGES = ("pre", "post")
 # In the order in which they run.
-BUILT_IN: dict[str, type[Pass]] = {p.name: p for p in (Merge, Bucket, Compress, SameHost, Overlap)}
+BUILT_IN: dict[str, type[Pass]] = {p.name: p for p in (Merge, Chunk, Bucket, Compress, SameHost, Overlap)}
 DEFAULT = ("merge", "bucket", "same_host", "overlap")
-# These join collectives, by what one rank's graph shows. Ranks that differ fall back without them.
-REGROUPING = ("merge", "bucket")
+# These join or cut collectives, by what one rank's graph shows. Ranks that differ do without them.
+REGROUPING = ("merge", "chunk", "bucket")
 _CARRYING = ("compress", "same_host")  # These change only how a collective travels.
 _REPEATABLE = ("compress",)  # The second is named `compress#2`, and so on.
 

@@ -349,3 +349,11 @@ def never_compile_alone(function: Any, nor_callees: bool = False) -> None:
     skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     strategy = frames._FrameExecStrategy(skip, skip if nor_callees else usual)
     frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def new_unknown_size() -> int:
+    """In a fake kernel: a data-dependent size, even if the compilation captures no others."""
+    shapes: Any = torch.library.get_ctx()._shape_env
+    size: int = shapes.create_unbacked_symint()
+    torch._check(size >= 0)
+    return size

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
 
 from comms.dispatch import ops
 from disthooks.compat import tracing
-from disthooks.graph import inlining, moving, order, replacing, values
+from disthooks.graph import inlining, moving, order, replacing, sizes, values
 from disthooks.graph.collectives import (
     STARTS,
     Collective,
@@ -37,6 +38,7 @@ class Editor:
         self._fences: dict[tuple[Node, object], bool] = {}
         self._unsorted = False
         self._keep_order: list[list[Node]] = []  # chains of nodes, for the next sort
+        self._sizes = sizes.SizeNodes(graph, self._add)
 
     def sort(self, always: bool = False) -> None:
         if self._unsorted or always:
@@ -47,6 +49,7 @@ class Editor:
         """Sorts the graph, and erases the unused inputs of erased collectives."""
         self.sort()
         replacing.erase_unused(self._orphaned)
+        sizes.fold_constants(self._graph)
 
     def require_present(self, node: Node) -> None:
         if not isinstance(node, Node):
@@ -82,9 +85,13 @@ class Editor:
         return order.independent_sets(members, everything, self.needs.edges(self._keep_order))
 
     def call(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = map_aggregate((args, kwargs), self._as_argument)  # type: ignore[misc]
         for each in inlining.nodes_in(args, kwargs):
             self.require_present(each)
         return inlining.inline(self._graph, self._add, target, args, kwargs)
+
+    def _as_argument(self, item: Any) -> Any:
+        return self._sizes.of(item) if isinstance(item, torch.SymInt) else item
 
     def _add(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Node:
         inputs = inlining.nodes_in(args, kwargs)
@@ -97,9 +104,7 @@ class Editor:
         return node
 
     def sizes(self, node: Node) -> list[values.Size]:
-        known = map(tracing.constant, values.value(node).shape)
-        size_of = torch.ops.aten.sym_size.int
-        return [self._add(size_of, (node, d), {}) if n is None else n for d, n in enumerate(known)]
+        return list(map(self._sizes.of, values.value(node).shape))
 
     def add_collective(
         self, make: Callable[[], list[Node]], inputs: Sequence[Any], earliest: Node | None

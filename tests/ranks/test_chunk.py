@@ -1,0 +1,66 @@
+"""`chunk` on real ranks, against the whole model or against eager."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests import tensor_parallel
+from tests.helpers import all_gather, all_reduce, all_to_all, on_ranks, reduce_scatter
+from tests.tensor_parallel import compiled
+
+CHUNK = "default,chunk:min_kb=0:pieces=3"
+
+
+def chunked(record):
+    return {phase: counts["chunked"] for phase, counts in record.counts.items()}
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_llama(size):
+    for record in on_ranks(tensor_parallel.llama, size, CHUNK):
+        assert chunked(record) == {"forward": 5, "backward": 4}
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_layer_norm_and_biases(size):
+    for record in on_ranks(tensor_parallel.blocks, size, CHUNK):
+        assert chunked(record) == {"forward": 4, "backward": 4}
+
+
+def test_dtensors_own_sequence_parallelism():
+    program = functools.partial(tensor_parallel.blocks, CHUNK, [(2, 9)], by_sequence=True)
+    for record in on_ranks(program, 3):
+        assert chunked(record) == {"forward": 8, "backward": 8}
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_experts(size):
+    for record in on_ranks(tensor_parallel.experts, size, CHUNK):
+        assert chunked(record) == {"forward": 2, "backward": 2}
+        assert len(record.graphs) == 2
+
+
+def every_kind(x, w):
+    size = dist.get_world_size()
+    gathered = all_gather(all_reduce(x @ w).sin(), size)
+    own = reduce_scatter((gathered @ w).relu() @ w, size) + x
+    return own.softmax(-1) @ w
+
+
+def one_graph_for_all_sizes(passes):
+    torch.manual_seed(dist.get_rank())
+    run, record = compiled(passes, every_kind)
+    w = torch.randn(8, 8, requires_grad=True)
+    for tokens in (10, 2, 3, 4, 64, 5, 101):
+        x = torch.randn(2, tokens, 8)
+        torch._dynamo.mark_dynamic(x, 1)
+        with torch.no_grad():
+            torch.testing.assert_close(run(x, w), every_kind(x, w), rtol=1e-4, atol=1e-4)
+    assert chunked(record) == {"inference": 3} and len(record.graphs) == 1
+
+
+@pytest.mark.parametrize("passes", [CHUNK, "chunk:min_kb=1"])
+def test_symbolic_sizes_take_one_graph(passes):
+    on_ranks(one_graph_for_all_sizes, 3, passes)
