@@ -5,9 +5,9 @@ Importing this package registers `torch.ops.comms`, which is all that an exporte
 
 from comms.codecs import codec_dtypes
 from comms.dispatch import ops
-from comms.dispatch.sizes import unknown_size
 from comms.dispatch.all_reduce import all_reduce
 from comms.dispatch.plain import kernel  # noqa: F401
+from comms.dispatch.sizes import unknown_size
 from comms.errors import PeerError, RankMismatchError
 from comms.job.world import World, init_comms
 from comms.training import shards  # noqa: F401

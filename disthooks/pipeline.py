@@ -22,15 +22,19 @@ from disthooks.context import PassContext
 from disthooks.errors import unknown
 from disthooks.graph.moving import stable_order
 from disthooks.pass_base import Pass
-from disthooks.passes import Bucket, Chunk, Compress, Merge, Overlap, SameHost
+from disthooks.passes import Bucket, Chunk, Compress, Merge, Overlap, SameHost, SequenceParallel
 
 Hook = Pass | Callable[[Graph, PassContext], object]
 STAGES = ("pre", "post")
 # In the order in which they run.
-BUILT_IN: dict[str, type[Pass]] = {p.name: p for p in (Merge, Chunk, Bucket, Compress, SameHost, Overlap)}
+BUILT_IN: dict[str, type[Pass]] = {
+    p.name: p for p in (Merge, SequenceParallel, Chunk, Bucket, Compress, SameHost, Overlap)
+}
 DEFAULT = ("merge", "bucket", "same_host", "overlap")
 # These join or cut collectives, by what one rank's graph shows. Ranks that differ do without them.
-REGROUPING = ("merge", "chunk", "bucket")
+REGROUPING = ("merge", "sequence_parallel", "chunk", "bucket")
+JOINT = ("sequence_parallel",)  # These also run on a training step's joint graph.
+BY_RANK = ("sequence_parallel",)  # These give each rank a graph of its own.
 _CARRYING = ("compress", "same_host")  # These change only how a collective travels.
 _REPEATABLE = ("compress",)  # The second is named `compress#2`, and so on.
 

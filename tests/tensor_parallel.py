@@ -24,7 +24,7 @@ WIDTH = 24  # Two ranks and three can share its 6 heads.
 
 
 class Record(disthooks.Instrument):
-    """What the passes counted in each phase, why they left collectives, and the kinds at the end."""
+    """What the passes counted in each phase, and why they left collectives alone."""
 
     def __init__(self):
         self.counts, self.reasons = defaultdict(Counter), defaultdict(list)
@@ -100,10 +100,10 @@ def split_blocks(dropout=0.0, by_sequence=False):
     mesh, whole = tensor_mesh(), nn.Sequential(Block(dropout), Block(dropout), nn.LayerNorm(WIDTH))
     nn.init.normal_(whole[-1].weight, 1, 0.3)
     layout = Shard(1) if by_sequence else Replicate()
-    plan = {f"*.{name}": ColwiseParallel(input_layouts=layout) for name in ("mix", "up")}
-    plan |= {f"*.{name}": RowwiseParallel(output_layouts=layout) for name in ("out", "down")}
+    plan = {f"[01].{name}": ColwiseParallel(input_layouts=layout) for name in ("mix", "up")}
+    plan |= {f"[01].{name}": RowwiseParallel(output_layouts=layout) for name in ("out", "down")}
     if by_sequence:
-        names = ("*.norm1", "*.norm2", "2")
+        names = ("[01].norm1", "[01].norm2", "2")
         plan |= {name: SequenceParallel(use_local_output=True) for name in names}
     return parallelize_module(copy.deepcopy(whole), mesh, plan), whole
 

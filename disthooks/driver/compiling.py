@@ -8,10 +8,10 @@ from torch.fx import Graph, GraphModule
 
 from comms.text import warn_once
 from disthooks.compat import custom_passes, foreign, inductor, tracing
-from disthooks.driver import capturing, installed, lowering  # noqa: F401
+from disthooks.driver import capturing, installed, joint, lowering  # noqa: F401
 from disthooks.driver.snapshot import Snapshot
 from disthooks.errors import PassError
-from disthooks.parallel.sharded import joint
+from disthooks.parallel.sharded import joint as sharded_joint
 
 _NO_PASSES = 'the hooks cannot run while use_post_grad_passes is off, as it is in mode="lite"'
 # By compilation, the installed hooks that its forward graph went through.
@@ -104,7 +104,8 @@ class _OurPass(foreign.GraphPass):
             return self._run_others(graph)
         if self.stage == "joint":
             self._run_others(graph)
-            return joint.prepare(graph)
+            joint.run(hooks.settings, graph)
+            return sharded_joint.prepare(graph)
         _keep_saved_tensors()
         post = _as_list(custom_passes.get("post"))
         if self.stage == "pre" and not any(isinstance(each, _OurPass) for each in post):

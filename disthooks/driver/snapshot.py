@@ -130,7 +130,8 @@ class Snapshot:
                 "in a graph that Dynamo did not trace"
             )
             return None
-        reads_rank = dist.is_initialized() and not all(step.built_in for step in settings.steps)
+        by_rank = (not step.built_in or step.name in pipeline.BY_RANK for step in settings.steps)
+        reads_rank = dist.is_initialized() and any(by_rank)
         world = (memberships(), state.attach() and group_aliases(), reads_rank and dist.get_rank())
         parts = (key, settings.check_ranks, world, gradients.replicated(), sources)
         return keys.digest(parts)

@@ -8,7 +8,6 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from comms.dispatch import ops
-from disthooks.compat import tracing
 from disthooks.graph import inlining, moving, order, replacing, sizes, values
 from disthooks.graph.collectives import (
     STARTS,
@@ -85,7 +84,7 @@ class Editor:
         return order.independent_sets(members, everything, self.needs.edges(self._keep_order))
 
     def call(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        args, kwargs = map_aggregate((args, kwargs), self._as_argument)  # type: ignore[misc]
+        args, kwargs = map_aggregate((args, kwargs), self._as_argument)
         for each in inlining.nodes_in(args, kwargs):
             self.require_present(each)
         return inlining.inline(self._graph, self._add, target, args, kwargs)

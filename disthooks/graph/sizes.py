@@ -88,7 +88,7 @@ def _has_unknown_input(node: Node) -> bool:
 
 def _inline_number(node: Node, number: int) -> None:
     for user in [user for user in node.users if user.op != "output"]:
-        user.args, user.kwargs = map_arg(  # type: ignore[assignment]
+        user.args, user.kwargs = map_arg(
             (user.args, user.kwargs), lambda each: number if each is node else each
         )
     if not node.users:

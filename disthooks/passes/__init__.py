@@ -6,5 +6,6 @@ from disthooks.passes.compress import Compress
 from disthooks.passes.merge import Merge
 from disthooks.passes.overlap import Overlap
 from disthooks.passes.same_host import SameHost
+from disthooks.passes.sequence_parallel import SequenceParallel
 
-__all__ = ["Bucket", "Chunk", "Compress", "Merge", "Overlap", "SameHost"]
+__all__ = ["Bucket", "Chunk", "Compress", "Merge", "Overlap", "SameHost", "SequenceParallel"]

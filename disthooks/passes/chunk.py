@@ -1,7 +1,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -15,14 +14,14 @@ from disthooks.passes.cuts import Cut
 from disthooks.passes.options import require_size
 from disthooks.passes.pieces import CutCollective, run_in_pieces
 from disthooks.passes.regions import Region
-from disthooks.passes.rows import MATMULS, Size, same, shape_of
+from disthooks.passes.rows import MATMULS, Size, is_decoding, shape_of, stretches
 
 _MOST_PIECES = 64
 
 
 @dataclass(frozen=True)
 class Chunk(Pass):
-    """Cut a collective and the work around it by tokens, so one piece travels as another is computed.
+    """Cut a collective and its work by tokens, so that one piece travels as another is computed.
 
     Which rows a piece of a collective holds depends on that collective alone. So ranks whose local
     work differs never add up different rows.
@@ -34,9 +33,8 @@ class Chunk(Pass):
     def __post_init__(self) -> None:
         require_size(self, "min_kb")
         if not isinstance(self.pieces, int) or not 2 <= self.pieces <= _MOST_PIECES:
-            raise ValueError(
-                f"chunk: pieces must be a whole number from 2 to {_MOST_PIECES}, not {self.pieces!r}"
-            )
+            wanted = f"a whole number from 2 to {_MOST_PIECES}"
+            raise ValueError(f"chunk: pieces must be {wanted}, not {self.pieces!r}")
 
     def apply(self, graph: Graph, ctx: PassContext) -> None:
         if not (collectives := ctx.collectives()):
@@ -49,19 +47,19 @@ class Chunk(Pass):
                 ctx.skip(each, "no later matmul needs its result, so overlap can hide it whole")
             else:
                 candidates.append(CutCollective(each, each.parts[0].result, *self._cuts(each)))
-        stretch = dict(zip(graph.nodes, accumulate(map(ctx.is_fence, graph.nodes)), strict=True))
-        region = Region(stretch, {each.collective.input: each.sent for each in candidates})
+        region = Region(stretches(graph, ctx), {c.collective.input: c.sent for c in candidates})
         chosen = []
-        for each in candidates:
-            is_fed = region.grow_to(each.collective.input, each.sent, each.collective.node)
-            if region.grow_from(each.result, each.received) or is_fed:
-                chosen.append(each)
+        for candidate in candidates:
+            each, result, sent, received = candidate
+            is_fed = region.grow_to(each.input, sent, each.node)
+            if region.grow_from(result, received) or is_fed:
+                chosen.append(candidate)
             else:
-                ctx.skip(each.collective, "no matmul is next to it, through work on single tokens")
+                ctx.skip(each, "no matmul is next to it, through work on single tokens")
         if chosen:
             run_in_pieces(graph, ctx, chosen, region.steps)
             ctx.count("chunked", len(chosen))
-            ctx.count("pieces", sum(each.sent.pieces for each in chosen))
+            ctx.count("pieces", sum(candidate.sent.pieces for candidate in chosen))
 
     @property
     def _min_bytes(self) -> int:
@@ -72,10 +70,10 @@ class Chunk(Pass):
             counts = _counts(collective)
             related = [c for c in others if c.kind == "all_to_all" and _counts(c) == counts]
         else:
-            related, (*_, tokens, _) = [collective], shape_of(collective.input)
+            related = [collective]
             if statically_known_true(_own_rows(collective) < 2):
-                return "it has one row for each piece to share"
-            if self._min_bytes and collective.nbytes is None and same(tokens, 1):
+                return "it has a single row, as in decoding"
+            if self._min_bytes and collective.nbytes is None and is_decoding(collective.input):
                 return "it has one token for each sequence, as in decoding, and a symbolic batch"
         if all(not statically_known_true(_nbytes(each) < self._min_bytes) for each in related):
             return None
@@ -87,7 +85,9 @@ class Chunk(Pass):
         if collective.splits:
             row_bytes = math.prod(fake.shape[1:]) * fake.itemsize
             received, sent = (list(map(_value, each)) for each in collective.splits)
-            return tuple(self._cut(each, row_bytes * ranks, self.pieces) for each in (sent, received))  # type: ignore[return-value]
+            return tuple(
+                self._cut(each, row_bytes * ranks, self.pieces) for each in (sent, received)
+            )  # type: ignore[return-value]
         rows, ways = _own_rows(collective), 1 if collective.kind == "all_reduce" else ranks
         pieces = min(self.pieces, rows) if isinstance(rows, int) else self.pieces
         row_bytes = fake.shape[-1] * fake.itemsize * ways

@@ -55,16 +55,16 @@ class Cutter:
 
     ctx: PassContext
     _unknown: dict[str, Size] = field(default_factory=dict)
-    _indices: dict[tuple[Cut, int, torch.device, str], Node] = field(default_factory=dict)
+    _indices: dict[tuple[Cut, int, torch.device], Node] = field(default_factory=dict)
 
     def counts(self, cut: Cut, piece: int) -> list[Size]:
         """How many rows the piece takes of each segment."""
-        shares = list(map(self._as_unknown, cut.shares))
+        shares = list(map(self.as_unknown, cut.shares))
         if piece < cut.pieces - 1:
             return shares
         return [rows - piece * share for rows, share in zip(cut.segments, shares, strict=True)]
 
-    def _as_unknown(self, size: Size) -> Size:
+    def as_unknown(self, size: Size) -> Size:
         if isinstance(size, int):
             return size
         if str(size) not in self._unknown:
@@ -81,14 +81,16 @@ class Cutter:
             whole = self._swap_leading(whole, shape)
         flat = self.reshaped(whole, [rows, *rest])
         if len(cut.segments) == 1 and same(rows, cut.segments[0]):
-            return self._split(flat, [self.counts(cut, n)[0] for n in range(cut.pieces)])
+            return self.parts(flat, [self.counts(cut, n)[0] for n in range(cut.pieces)])
         device = flat.meta["val"].device
-        indices = (self.row_numbers(cut, n, device, rows) for n in range(cut.pieces))
+        indices = [self.row_numbers(cut, n, device) for n in range(cut.pieces)]
+        if not same(cut.padding, 0):  # It repeats the last row.
+            indices = [call(torch.clamp_max, each, rows - 1) for each in indices]
         return [call(aten.index.Tensor, flat, [index]) for index in indices]
 
-    def row_numbers(self, cut: Cut, piece: int, device: torch.device, rows: Size) -> Node:
-        """Where each row of the piece lies in a tensor of `rows`. Padding repeats the last row."""
-        if (key := (cut, piece, device, str(rows))) not in self._indices:
+    def row_numbers(self, cut: Cut, piece: int, device: torch.device) -> Node:
+        """Where each row of the piece lies in the segments."""
+        if (key := (cut, piece, device)) not in self._indices:
             call, ranges, start = self.ctx.call, [], 0
             for segment, share, count in zip(
                 cut.segments, self.counts(cut, 0), self.counts(cut, piece), strict=True
@@ -96,17 +98,15 @@ class Cutter:
                 numbers = call(functools.partial(torch.arange, device=device), count)
                 ranges.append(call(aten.add.Tensor, numbers, start + piece * share))
                 start += segment
-            numbers = call(aten.cat.default, ranges)
-            is_padded = not same(cut.padding, 0) and same(rows, cut.rows)
-            self._indices[key] = call(torch.clamp_max, numbers, rows - 1) if is_padded else numbers
+            self._indices[key] = call(aten.cat.default, ranges)
         return self._indices[key]
 
     def join(self, pieces: Sequence[Node], cut: Cut, shape: Sequence[Size]) -> Node:
-        parts = [self._split(each, self.counts(cut, n)) for n, each in enumerate(pieces)]
+        parts = [self.parts(each, self.counts(cut, n)) for n, each in enumerate(pieces)]
         in_order = [part for segment in zip(*parts, strict=True) for part in segment]
         whole = self.ctx.call(aten.cat.default, in_order)
         if not same(cut.padding, 0):
-            whole = self._split(whole, [cut.rows, cut.padding])[0]
+            whole = self.parts(whole, [cut.rows, cut.padding])[0]
         if not same(cut.blocks, 1):
             leading = [len(cut.segments), cut.blocks, cut.segments[0] // cut.blocks]
             whole = self._swap_leading(whole, [*leading, *shape_of(whole)[1:]])
@@ -123,10 +123,12 @@ class Cutter:
         swapped = self.ctx.call(
             aten.permute.default, self.reshaped(tensor, shape), [1, 0, *range(2, len(shape))]
         )
-        node: Node = self.ctx.call(aten.clone.default, swapped, memory_format=torch.contiguous_format)
+        node: Node = self.ctx.call(
+            aten.clone.default, swapped, memory_format=torch.contiguous_format
+        )
         return node
 
-    def _split(self, tensor: Node, counts: Sequence[Size]) -> list[Node]:
+    def parts(self, tensor: Node, counts: Sequence[Size]) -> list[Node]:
         if len(counts) == 1:
             return [tensor]
         parts = self.ctx.call(aten.split_with_sizes.default, tensor, list(counts))
@@ -156,6 +158,26 @@ def regrouped(node: Node) -> tuple[Node, int, Size, Size] | None:
     if max(source_dim, own_dim) == len(shape) - 1:
         return None
     return split.args[0], len(parts), math.prod(shape[:source_dim]), math.prod(shape[:own_dim])
+
+
+def padded(node: Node) -> Node | None:
+    """The matrix to which the node adds rows of zeros, as `sequence_parallel` does."""
+    arguments: Any = node.args
+    if node.target is not aten.cat.default or _dim(node, 1) or len(shape_of(node)) != 2:
+        return None
+    source, *rest = arguments[0]
+    is_zeros = len(rest) == 1 and rest[0].target is aten.full.default and rest[0].args[1] == 0
+    return source if is_zeros and rest[0].meta["val"].dtype == source.meta["val"].dtype else None
+
+
+def trimmed(node: Node) -> Node | None:
+    """The tensor of which the node is the first rows."""
+    arguments: Any = node.args
+    if node.target is not operator.getitem or arguments[1] != 0:
+        return None
+    split = arguments[0]
+    is_split = split.target is aten.split_with_sizes.default and _dim(split, 2) == 0
+    return split.args[0] if is_split else None
 
 
 def _dim(node: Node, place: int) -> Any:

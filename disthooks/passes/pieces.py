@@ -10,7 +10,14 @@ from disthooks.context import PassContext
 from disthooks.graph.collectives import Collective
 from disthooks.passes.cuts import Cut, Cutter
 from disthooks.passes.regions import Step
-from disthooks.passes.rows import Rows, has_several_results, is_view, shape_of
+from disthooks.passes.rows import (
+    RowNumbers,
+    Rows,
+    is_view,
+    read_sizes_from_inputs,
+    shape_of,
+    start_of,
+)
 
 aten = torch.ops.aten
 
@@ -30,7 +37,11 @@ def run_in_pieces(
 
 class _Rewrite:
     def __init__(
-        self, graph: Graph, ctx: PassContext, chosen: Sequence[CutCollective], steps: dict[Node, Step]
+        self,
+        graph: Graph,
+        ctx: PassContext,
+        chosen: Sequence[CutCollective],
+        steps: dict[Node, Step],
     ) -> None:
         self._graph, self._ctx, self._steps = graph, ctx, steps
         self._cutter = Cutter(ctx)
@@ -39,6 +50,9 @@ class _Rewrite:
         self._cuts |= {each.result: each.received for each in chosen}
         self._pieces: dict[tuple[Node, Cut, str], list[Node]] = {}
         self._joined: dict[Node, Node] = {}
+        for node in self._cuts:
+            read_sizes_from_inputs(ctx, node)
+        ctx.collectives()  # This puts the new nodes in a valid order.
         self._shapes = {node: shape_of(node) for node in graph.nodes}
 
     def run(self) -> None:
@@ -51,20 +65,13 @@ class _Rewrite:
                 self._cut_work(node)
                 if node in read_whole and not is_view(node):
                     self._ctx.replace(node, self._whole(node))
-            elif node.target is aten.sym_size.int and node in read_whole and node.users:
-                dim: Any = node.args[1]
-                size = self._ctx.sizes(node.all_input_nodes[0])[dim]
-                if isinstance(size, Node) and size is not node:
-                    self._ctx.replace(node, size)
         self._reorder(stages)
 
     def _read_whole(self) -> set[Node]:
-        """The cut nodes that uncut work reads, directly or through views, and their sizes."""
+        """The cut nodes that uncut work reads, directly or through views."""
         found: set[Node] = set()
         for node in reversed(self._shapes):
-            if node.target is aten.sym_size.int and node.args[0] in self._cuts:
-                found.add(node)
-            elif node in self._steps and node in found and is_view(node):
+            if node in self._steps and node in found and is_view(node):
                 found.update(node.all_input_nodes)
             elif node not in self._steps and node not in self._chosen:
                 found.update(each for each in node.all_input_nodes if each in self._cuts)
@@ -80,7 +87,7 @@ class _Rewrite:
             ]
             results.append(self._ctx.emit(collective.kind, piece, like=collective, splits=splits))
         self._pieces[each.result, each.received, "None"] = results
-        self._pieces[collective.node, each.received, "None"] = [_start_of(n) for n in results]
+        self._pieces[collective.node, each.received, "None"] = [start_of(n) for n in results]
         self._ctx.replace(collective, self._whole(each.result))
 
     def _cut_work(self, node: Node) -> None:
@@ -94,7 +101,10 @@ class _Rewrite:
             for index in range(cut.pieces)
         ]
 
-    def _pieces_of(self, operand: Rows, cut: Cut, rows: Any = None) -> list[Node]:
+    def _pieces_of(self, operand: Rows | RowNumbers, cut: Cut, rows: Any = None) -> list[Node]:
+        if isinstance(operand, RowNumbers):
+            numbers = (self._cutter.row_numbers(cut, n, operand.device) for n in range(cut.pieces))
+            return list(numbers)
         if (key := (operand.node, cut, str(operand.broadcast_to))) not in self._pieces:
             whole = self._whole(operand.node)
             if operand.broadcast_to:
@@ -169,8 +179,3 @@ class _Rewrite:
 
 def _identity(size: Any) -> Any:
     return size
-
-
-def _start_of(result: Node) -> Node:
-    wait = result.all_input_nodes[0]
-    return wait.all_input_nodes[0] if has_several_results(wait) else wait

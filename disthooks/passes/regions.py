@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from disthooks.passes.cuts import Cut, regrouped
+from disthooks.passes.cuts import Cut, padded, regrouped, trimmed
 from disthooks.passes.rows import (
     MATMULS,
     Recipe,
+    RowNumbers,
     Rows,
     Shared,
     has_several_results,
@@ -17,6 +18,7 @@ from disthooks.passes.rows import (
     same,
     shape_of,
     token_dims,
+    zero_padding,
 )
 
 aten = torch.ops.aten
@@ -39,7 +41,7 @@ class Region:
     """The nodes that run in pieces. Each keeps the first cut that reaches it."""
 
     def __init__(self, stretch: dict[Node, int], ends: dict[Node, Cut]) -> None:
-        """`stretch` numbers the runs of nodes between fences. `ends` are the collectives' inputs."""
+        """`stretch` numbers the runs between fences. `ends` are the collectives' inputs."""
         self._stretch, self._ends = stretch, ends
         self.steps: dict[Node, Step] = {}
         self._feeding: set[Node] = set()  # the steps from which a matmul is reached
@@ -75,13 +77,13 @@ class Region:
     def grow_to(self, end: Node, cut: Cut, start: Node) -> bool:
         """Adds the work from matmuls to the input of the collective `start`, if there is any."""
         found: dict[Node, Step] = {}
-        pending, stops = [(end, cut)], set()
+        pending = [(end, cut)]
         while pending:
             node, cut = pending.pop()
             if node in found or self._stretch.get(node) != self._stretch[start]:
                 continue
             step = self.steps.get(node) or _step(node, cut)
-            if step and step.cut == cut and node not in stops:
+            if step and step.cut == cut:
                 found[node] = step
                 if node not in self._fed:
                     pending += [(each, step.input_cut) for each in step.recipe.row_inputs]
@@ -102,14 +104,23 @@ class Region:
 def _step(node: Node, cut: Cut) -> Step | None:
     """How to compute the node's pieces under this cut."""
     if moved := regrouped(node):
-        source, parts, source_blocks, blocks = moved
+        before, parts, blocks_before, blocks = moved
         is_even = parts == len(cut.segments) and all(same(n, cut.segments[0]) for n in cut.segments)
         lead = token_dims(node, cut.rows)
         if is_even and same(blocks, cut.blocks) and lead == len(shape_of(node)) - 1:
-            return Step(_unchanged(source), cut, cut.with_blocks(source_blocks))
+            return Step(_unchanged(before), cut, cut.with_blocks(blocks_before))
         return None
-    recipe = recipe_for(node, cut.rows)
-    return recipe and Step(recipe, cut, cut)
+    if recipe := recipe_for(node, cut.rows):
+        return Step(recipe, cut, cut)
+    if not (same(cut.blocks, 1) and token_dims(node, cut.rows) == 1):
+        return None
+    if (source := padded(node)) and same(cut.padding, 0):
+        rows, numbers = shape_of(source)[0], RowNumbers(source.meta["val"].device)
+        recipe = Recipe(zero_padding, (Rows(source), numbers, rows), {})
+        return Step(recipe, cut, cut.with_rows(rows))
+    if (source := trimmed(node)) and same(shape_of(source)[0], sum(cut.segments)):
+        return Step(_unchanged(source), cut, cut.with_rows(sum(cut.segments)))
+    return None
 
 
 def _unchanged(source: Node) -> Recipe:
@@ -126,8 +137,10 @@ def _readers(source: Node, cut: Cut) -> Iterator[tuple[Node, Step]]:
 
 def _candidates(source: Node, cut: Cut) -> Iterable[tuple[Node, Cut]]:
     for user in source.users:
-        yield user, cut
-        for part in list(user.users)[:1] if has_several_results(user) else ():
+        yield user, cut.with_rows(shape_of(user)[0]) if padded(user) else cut
+        for part in user.users if has_several_results(user) else ():
+            if trimmed(part):
+                yield part, cut.with_rows(shape_of(part)[0])
             for node in part.users:
                 if moved := regrouped(node):
                     yield node, cut.with_blocks(moved[3])

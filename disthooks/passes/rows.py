@@ -4,13 +4,14 @@ A tensor's rows are its tokens: its leading dimensions, flattened. A piece of th
 those rows in its first dimension, and all of its other dimensions.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
 
@@ -54,6 +55,17 @@ class RowCount:
 
 
 @dataclass(frozen=True)
+class RowNumbers:
+    """An argument that is the place of each row of the piece in the whole tensor."""
+
+    device: torch.device
+
+
+def _without_node(item: Any) -> Any:
+    return type(item).__name__ if isinstance(item, Rows | Shared | RowCount) else item
+
+
+@dataclass(frozen=True)
 class Recipe:
     """The call that computes a piece of a node."""
 
@@ -72,8 +84,19 @@ class Recipe:
         """The nodes whose rows are those of the result."""
         return [o.node for o in self.operands if isinstance(o, Rows) and not o.broadcast_to]
 
+    @property
+    def constants(self) -> list[str]:
+        """The numbers in pointwise work, as text."""
+        is_pointwise = torch.Tag.pointwise in getattr(self.target, "tags", ())
+        values = (*self.args, *self.kwargs.values()) if is_pointwise else ()
+        return [repr(each) for each in values if isinstance(each, int | float)]
+
+    def describe(self) -> str:
+        """The call as text, without its operands."""
+        return str((self.target, map_aggregate((self.args, self.kwargs), _without_node)))
+
     def call(
-        self, ctx: PassContext, piece: Callable[[Rows], Node], whole: Callable[[Node], Node]
+        self, ctx: PassContext, piece: Callable[[Any], Node], whole: Callable[[Node], Node]
     ) -> Node:
         """Adds the call to the graph. `piece` and `whole` give the nodes of its operands."""
 
@@ -84,7 +107,7 @@ class Recipe:
                 return whole(item.node)
             if isinstance(item, RowCount):
                 return shape_of(piece(self.args[0]))[0]
-            return piece(item) if isinstance(item, Rows) else item
+            return piece(item) if isinstance(item, Rows | RowNumbers) else item
 
         args: Any = map_aggregate(self.args, argument)
         kwargs: Any = map_aggregate(self.kwargs, argument)
@@ -117,8 +140,39 @@ def row_shape(node: Node, rows: Size) -> tuple[Size, ...]:
     return shape_of(node)[token_dims(node, rows) :]
 
 
+def stretches(graph: Graph, ctx: PassContext) -> dict[Node, int]:
+    """Numbers the runs of nodes between fences."""
+    fences = (int(ctx.is_fence(node)) for node in graph.nodes)
+    return dict(zip(graph.nodes, itertools.accumulate(fences), strict=True))
+
+
+def is_decoding(node: Node) -> bool:
+    """Whether the tensor is a batch of sequences with one token each."""
+    shape = shape_of(node)
+    return len(shape) > 2 and same(shape[-2], 1)
+
+
+def read_sizes_from_inputs(ctx: PassContext, node: Node) -> None:
+    """Frees a tensor from the nodes that only read its sizes."""
+    for user in [user for user in node.users if user.target is aten.sym_size.int]:
+        dim: Any = user.args[1]
+        if isinstance(size := ctx.sizes(node)[dim], Node) and size is not user:
+            ctx.replace(user, size)
+
+
+def zero_padding(rows: torch.Tensor, numbers: torch.Tensor, count: int) -> torch.Tensor:
+    """Zeros the rows whose `numbers` are `count` or more."""
+    return torch.where((numbers < count)[(..., *[None] * (rows.dim() - 1))], rows, 0)
+
+
 def has_several_results(node: Node) -> bool:
     return isinstance(node.meta.get("val"), list | tuple)
+
+
+def start_of(result: Node) -> Node:
+    """The node that starts the collective of which this is the result."""
+    wait = result.all_input_nodes[0]
+    return wait.all_input_nodes[0] if has_several_results(wait) else wait
 
 
 def is_view(node: Node) -> bool:
@@ -226,5 +280,7 @@ def _view(node: Node, rows: Size, lead: int) -> Recipe | None:
         given: Any = node.args[1]
         order = [dim % len(given) for dim in given]
         if order[:lead] == list(range(lead)):
-            return Recipe(node.target, (Rows(source), [0, *(d - lead + 1 for d in order[lead:])]), {})
+            return Recipe(
+                node.target, (Rows(source), [0, *(d - lead + 1 for d in order[lead:])]), {}
+            )
     return None

@@ -48,6 +48,7 @@ def surface(fake_groups):
         made = [hooks, installation, comms.init_comms(), comms.PeerError("")]
     made += [disthooks.PassContext(torch.fx.Graph(), "post", "inference", 0)]
     made += [instruments.Bisect(0), instruments.PrintGraphs(), instruments.Statistics()]
+    made += [disthooks.PassState(torch.nn.Module())]
     instances = {type(each): each for each in made}
     return [
         *describe("comms", comms, instances),

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests import tensor_parallel
-from tests.helpers import all_gather, all_reduce, all_to_all, on_ranks, reduce_scatter
+from tests.helpers import all_gather, all_reduce, on_ranks, reduce_scatter
 from tests.tensor_parallel import compiled
 
 CHUNK = "default,chunk:min_kb=0:pieces=3"
