@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from disthooks.errors import PassError
     from disthooks.graph.collectives import Collective, Part
     from disthooks.instruments import Instrument, PassInfo
+    from disthooks.parallel.pass_state import PassState
     from disthooks.parallel.wrap import data_parallel
     from disthooks.pass_base import Pass
     from disthooks.registry import HookRegistry
@@ -26,6 +27,7 @@ __all__ = [
     "PassContext",
     "PassError",
     "PassInfo",
+    "PassState",
     "PeerError",
     "RankMismatchError",
     "data_parallel",
@@ -44,6 +46,7 @@ _HOMES = {
     "PassContext": "disthooks.context",
     "PassError": "disthooks.errors",
     "PassInfo": "disthooks.instruments",
+    "PassState": "disthooks.parallel.pass_state",
     "PeerError": "comms",
     "RankMismatchError": "comms",
     "data_parallel": "disthooks.parallel.wrap",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple, NotRequired, TypedDict, Unpack, overload
 
+import torch
 import torch.distributed as dist
 from torch.fx import Graph, Node
 from torch.fx.node import Target
@@ -23,6 +24,7 @@ from disthooks.graph.collectives import (
 )
 from disthooks.graph.editor import Editor
 from disthooks.graph.emitting import Splits
+from disthooks.graph.state import PassStates
 from disthooks.graph.values import Size
 
 Item = Node | Collective | Part
@@ -46,7 +48,9 @@ class _EmitOptions(TypedDict):
 class PassContext:
     """Facts about the graph, tools to edit it, and ways to say what was done."""
 
-    def __init__(self, graph: Graph, stage: str, phase: str, graph_id: int) -> None:
+    def __init__(
+        self, graph: Graph, stage: str, phase: str, graph_id: int, pass_name: str = ""
+    ) -> None:
         self.rank: int = dist.get_rank() if dist.is_initialized() else 0
         self.world_size: int = dist.get_world_size() if dist.is_initialized() else 1
         self.stage = stage
@@ -54,6 +58,7 @@ class PassContext:
         self.graph_id = graph_id
         self._graph = graph
         self._editor = Editor(graph)
+        self._states = PassStates(graph, self._editor, pass_name)
         self._knows_buckets = False  # The pass has asked for `parts`.
         self._counts: Counter[str] = Counter()
         self._skipped: list[Skip] = []
@@ -193,7 +198,9 @@ class PassContext:
         replacements = [new] if isinstance(new, Node) else list(new)
         if len(olds) != len(replacements):
             raise ValueError(f"replace needs {len(olds)} new nodes, but got {len(replacements)}")
-        self._editor.replace(dict(zip(olds, replacements, strict=True)))
+        # A write stands for itself, so that a state's next value goes on reading the old nodes.
+        writes = {write: write for write in self._states.computed_from(olds)}
+        self._editor.replace(dict(zip(olds, replacements, strict=True)) | writes)
 
     def move(self, node: Item, *, before: Item | None = None, after: Item | None = None) -> None:
         """Move a node, or a collective with its wait. What has to go along does.
@@ -211,6 +218,34 @@ class PassContext:
     def reorder(self, nodes: Sequence[Node]) -> None:
         """Put all of the graph's nodes in this order. Raises ValueError as `move` does."""
         self._editor.reorder(list(nodes))
+
+    # Keeping state
+
+    def state(
+        self,
+        part: Part,
+        name: str,
+        initial: Node | float = 0,
+        *,
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+        scaled: bool = False,
+    ) -> Node:
+        """The node of a tensor that lasts from step to step, for the parameter of a gradient.
+
+        Each parameter has its own on each rank, and so has each pass. It starts as the node
+        `initial`, or is filled with that number and by default shaped like `part.input`. `scaled`
+        says that it is proportional to the gradient, and so must follow a `GradScaler`'s scale.
+        """
+        return self._states.read(part, name, initial, shape, dtype, scaled)
+
+    def set_state(self, state: Node, value: Node) -> None:
+        """Give the value that a node from `state` has in the next step."""
+        self._states.write(state, value)
+
+    def warm_up(self, part: Part, steps: int) -> None:
+        """Have a gradient averaged exactly in its first steps, in which no pass applies to it."""
+        self._states.warm_up(part, steps)
 
     # Reporting
 

@@ -73,6 +73,9 @@ class GraphCall:
         """`prepare` gives what to send for those live gradients that do not go as they are."""
         self.selection, self.prepare = selection, prepare
         self.kept: dict[int, Tensor] = {}  # local gradients, where hooks rewrote the all-reduce
+        # By the text of a state's declaration: what copies its present value, and its next value.
+        self.states: Mapping[str, Callable[[], Tensor]] = {}
+        self.next_states: dict[str, Tensor] = {}
 
     def start(self, bound: BoundSpec, inputs: list[Tensor], splits: Sequence[int]) -> Outcome:
         spec = bound.spec

@@ -16,6 +16,7 @@ from comms.job import state
 from comms.job.job import Attachment
 from comms.text import warn
 from comms.training.replicas.in_graph import Averaging, CompiledGraph, Slot
+from comms.training.replicas.stateful import GraphStates, WarmUp
 from comms.training.shards import Blocks
 from disthooks import pipeline
 from disthooks.compat import unhooked
@@ -132,7 +133,8 @@ def _averaging(call: CompiledGraph, description: dict[str, Any]) -> CompiledGrap
     runner = getattr(call, "__self__", None)
     unrecorded = copy.copy(runner).call if runner else call
     slots = [Slot(*each) for each in description["slots"]]
-    return Averaging(call, unrecorded, slots, description["gradient_forms"])
+    states = GraphStates(description["states"], [WarmUp(*w) for w in description["warm_ups"]])
+    return Averaging(call, unrecorded, slots, description["gradient_forms"], states)
 
 
 class _FallBacks(Attachment):

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import torch
 from torch.fx import Node
 
-from comms.dispatch import ops
+from comms.dispatch import ops, state_ops
 from disthooks.compat import codegen
 from disthooks.compat.tracing import ENTRY
 
@@ -91,5 +91,12 @@ def _is_private(node: Node) -> bool:
     return False
 
 
+def _lower_state(op: Any, node: Node, arguments: dict[str, Any]) -> Any:
+    _wrap_generated_code(node.graph.output_node().meta.get(ENTRY))
+    return codegen.call(op, arguments, "")[1]
+
+
+for _op in (state_ops.READ, state_ops.WRITE):
+    codegen.register(_op, functools.partial(_lower_state, _op))
 for _op in (ops.CHECK, ops.WAIT, ops.GRADIENT, *ops.BLOCKING.values(), *ops.START.values()):
     codegen.register(_op, functools.partial(_lower, _op))

@@ -15,6 +15,7 @@ from comms.agreement.plan import Pipeline
 from comms.job import state
 from comms.text import log
 from comms.training.replicas.in_graph import Slot
+from comms.training.replicas.stateful import WarmUp
 from disthooks import pipeline
 from disthooks.compat import tracing
 from disthooks.context import PassContext
@@ -22,6 +23,7 @@ from disthooks.driver import fallback, no_collectives
 from disthooks.driver.recording import Recorder, write_reproducer
 from disthooks.errors import PassError
 from disthooks.graph import moving, values
+from disthooks.graph import state as pass_states
 from disthooks.graph.collectives import LIBRARIES, OPTIONS, OURS, Collective, find_collectives
 from disthooks.graph.validation import collapse_waits, validate
 from disthooks.instruments import Instrument, PassInfo
@@ -75,6 +77,7 @@ class Runner:
         self._plain_form: list[form.Item] | None = None  # as the first regrouping pass found it
         self._plain_graph: dict[Node, values.State] | None = None  # None if a hook has changed it
         collectives = find_collectives(graph)
+        pass_states.name_gradients(collectives)
         self._lineage = Lineage(collectives)
         self._before = _totals(collectives)
         self._job = state.attach()
@@ -104,10 +107,11 @@ class Runner:
     def finish(self) -> None:
         """Put what run time needs into the graph, whatever the pipeline was."""
         graph, started = self._graph, time.perf_counter()
+        warm_ups = pass_states.take_warm_ups(graph)
         slots = gradients.make_conditional(graph)
         collectives = find_collectives(graph)
         if self._outermost:
-            graph.output_node().meta[tracing.ENTRY] = self._describe(collectives, slots)
+            graph.output_node().meta[tracing.ENTRY] = self._describe(collectives, slots, warm_ups)
         if self._settings.check_ranks:
             totals = {"before": self._before, "after": _totals(collectives)}
             checks.add_checks(
@@ -115,10 +119,13 @@ class Runner:
             )
         cuda_graphs.prepare(graph, bool(slots))
         chain.chain(graph)
+        pass_states.write_early(graph)
         if self._recorder:
             self._recorder.finish(graph, time.perf_counter() - started)
 
-    def _describe(self, collectives: list[Collective], slots: list[Slot]) -> dict[str, Any]:
+    def _describe(
+        self, collectives: list[Collective], slots: list[Slot], warm_ups: list[WarmUp]
+    ) -> dict[str, Any]:
         """What `entry.py` needs. Ranks that are not checked settle nothing."""
         checked = collectives if self._settings.check_ranks else []
         items = form.program_form(checked)
@@ -128,6 +135,8 @@ class Runner:
         return {
             "wrapper": f"{__package__}.entry",
             "slots": slots,
+            "states": pass_states.declarations(self._graph),
+            "warm_ups": warm_ups,
             "gradient_forms": gradients.gradient_forms(checked, [slot.argument for slot in slots]),
             "counts": Counter(item.group for item in items),
             "forms": forms,
@@ -141,7 +150,7 @@ class Runner:
 
     def _run(self, step: Step, index: int) -> None:
         graph, instruments = self._graph, self._settings.instruments
-        ctx = PassContext(graph, step.stage, self._phase, self._id)
+        ctx = PassContext(graph, step.stage, self._phase, self._id, step.name)
         info = PassInfo(step.name, step.stage, self._phase, self._id, ctx.rank, index)
         # Every instrument is asked, even after one has said no.
         if False in [instrument.should_run(graph, info) is not False for instrument in instruments]:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from comms import compat
 from comms.compat import autograd
 from comms.dispatch.step_guard import follow_closure
+from comms.training.replicas import stateful
 from comms.training.replicas.comparing import check_gradients
 from comms.training.replicas.gradient import by_parameter
 from disthooks.compat.hooks import Traced
@@ -58,3 +59,4 @@ def check_step(optimizer: Optimizer) -> None:
         all_sharded = all(map(directory.is_sharded, others))
         late.refuse(set(map(id, others)), () if all_sharded else directory.unsharded())
     check_gradients(stepped)
+    stateful.before_step(optimizer)

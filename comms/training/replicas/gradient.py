@@ -10,6 +10,7 @@ from torch import Tensor
 from comms import compat
 from comms.compat import autograd
 from comms.shapes import memory_order
+from comms.training.replicas.carried import Carried
 
 TRACED = (
     "data_parallel needs autograd to run the backward pass, but it was traced into a graph: turn "
@@ -28,6 +29,7 @@ SEVERAL = (
 SUBCLASS = "they are DTensors with tensor hooks"
 PREHOOK = "their `AccumulateGrad` nodes have prehooks, which must see a rank's own gradient"
 CHANGED = "a hook changes their `.grad` after it has been averaged, so it is averaged again"
+WARMING_UP = "a pass has asked for that in their first steps"
 REFUSED = (
     "the ranks' backward graphs differ, as when one rank alone has a graph break or runs uncompiled"
 )
@@ -59,6 +61,7 @@ class GradientState:
         """A tied parameter has several `names`."""
         self.names, self.parameter, self.replica = names, parameter, replica
         self.title = names[0] + replica.suffix  # unique among the models of the group
+        self.carried = Carried()  # what passes keep for it from step to step
         self.local = False  # `.grad` holds values that have not been averaged.
         self.cause = UNHOOKED  # why no graph averaged the latest gradient; empty if one did
         # A digest of the buckets in which it was last averaged. A rank may reuse only those without

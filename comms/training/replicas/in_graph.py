@@ -14,7 +14,15 @@ from comms.compat import autograd
 from comms.dispatch.communicator import Communicator, communicator_for
 from comms.dispatch.conditional import GraphCall, Selection, this_thread
 from comms.text import warn_once
-from comms.training.replicas.gradient import REFUSED, UNHOOKED, GradientState, by_parameter, inverse
+from comms.training.replicas.gradient import (
+    REFUSED,
+    UNHOOKED,
+    WARMING_UP,
+    GradientState,
+    by_parameter,
+    inverse,
+)
+from comms.training.replicas.stateful import GraphStates
 
 CompiledGraph = Callable[[list[Any]], Sequence[Any]]
 _MOST_SELECTIONS = 4096
@@ -40,33 +48,40 @@ class Averaging:
         unrecorded: CompiledGraph,
         slots: Sequence[Slot],
         forms: dict[str, int],
+        carried: GraphStates,
     ) -> None:
         """A CUDA graph replays only a run that averages all slots as they are.
 
         Any other run calls `unrecorded`.
         """
         self._call, self._unrecorded, self._slots, self._forms = call, unrecorded, slots, forms
+        self._carried = carried
         self._groups = list(dict.fromkeys(slot.group for slot in slots))
         self._selections: dict[tuple[object, ...], Selection] = {}
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
         states, causes = self._find_gradients()
-        selection = self._select({slot: states[slot] for slot in states if slot not in causes})
+        due = {slot: states[slot] for slot in states if slot not in causes}
+        self._carried.claim(due)
+        causes |= dict.fromkeys(self._carried.warming_up(due), WARMING_UP)
+        selection = self._select({slot: due[slot] for slot in due if slot not in causes})
         prepare = {s: states[s].prepare for s in selection.labels if states[s].needs_preparing()}
         call, outer = GraphCall(selection, prepare), this_thread.call
+        call.states = self._carried.readers({slot: due[slot] for slot in selection.labels})
         usual = len(selection.labels) == len(self._slots) and not prepare
         this_thread.call = call
         try:
             results = list((self._call if usual else self._unrecorded)(arguments))
         finally:
             this_thread.call = outer
+        self._carried.keep(due, call.next_states)
         backward = autograd.backward_id()
         for slot, result, _, order in self._slots:
             if slot in call.kept:
                 results[result] = call.kept[slot].permute(inverse(order))
             if state := states.get(slot):
                 cause = "" if slot in selection.labels else causes.get(slot, REFUSED)
-                if slot in call.kept and state.replica.syncing:
+                if slot in call.kept and state.replica.syncing and cause != WARMING_UP:
                     warn_once(f"{_PASS_SKIPPED} {cause}")
                 results[result] = state.after_graph(results[result], backward, cause)
         return results

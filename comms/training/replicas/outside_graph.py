@@ -18,7 +18,7 @@ from comms.dispatch.communicator import Communicator, communicator_for
 from comms.shapes import memory_order
 from comms.spec import spec_of
 from comms.text import warn
-from comms.training.replicas.gradient import REFUSED, GradientState
+from comms.training.replicas.gradient import REFUSED, WARMING_UP, GradientState
 
 _BUCKET_BYTES = 32 << 20  # bounds the copy that averaging takes
 _MOST_PLANS = 1024
@@ -47,7 +47,8 @@ class Reducer:
         for each in local:
             each.form = form
         if self._missed is not None:
-            self._missed.update((each, each.cause) for each in local if each.cause)
+            missed = (each for each in local if each.cause not in ("", WARMING_UP))
+            self._missed.update((each, each.cause) for each in missed)
 
     def warn_of_missed_passes(self, states: Sequence[GradientState]) -> None:
         """Warns once if most gradient bytes were averaged here, or if the group refused a graph."""

@@ -7,7 +7,7 @@ averaged when the backward pass ends, or on arrival if a hook reads them sooner;
 
 import functools
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from comms import compat
 from comms.compat import autograd
 from comms.dispatch.communicator import communicator_for
 from comms.training.buffers import Buffers, copy_all
+from comms.training.replicas.carried import Carried, Next
 from comms.training.replicas.comparing import make_equal
 from comms.training.replicas.gradient import CHANGED, TRACED, GradientState, by_parameter
 from comms.training.replicas.outside_graph import Reducer
@@ -106,6 +107,9 @@ class Replica:
             make_equal(list(backward.averaged_early))  # A write through `.data` leaves no trace.
             self._buffers_missed |= self._forward_syncs is None
             copy_all(self.group_name)
+        while backward.next_states:
+            carried, following = backward.next_states.popitem()
+            carried.advance(following)
         del self._running[backward.number]
         self._forward_is_used, self._kept_local = True, not syncing
         if autograd.running_node() is None:  # Otherwise reentrant checkpointing nested this pass.
@@ -145,6 +149,7 @@ class BackwardPass:
     def __init__(self, replica: Replica, number: int) -> None:
         self._replica, self.number = replica, number
         self.averaged_early: dict[GradientState, object] = {}  # with the version of `.grad` then
+        self.next_states: dict[Carried, dict[str, Next]] = defaultdict(dict)
         self._ledger = communicator_for(replica.group_name).ledger
         self._position, self._has_ended = self._ledger.next_position(), False
 

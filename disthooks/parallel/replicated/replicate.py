@@ -51,6 +51,8 @@ def _take_parameters(replica: Replica, ignored: set[str]) -> None:
             del earlier.replica.gradients[key], by_parameter[key]
         if averaged and (parameter.is_floating_point() or parameter.is_complex()):
             state = GradientState(names[key], parameter, replica)
+            if earlier:
+                state.carried = earlier.carried
             replica.gradients[key] = by_parameter[key] = state
             hooks.connect(key)
 
