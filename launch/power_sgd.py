@@ -28,6 +28,10 @@ class PowerSGD(Pass):
     min_compression_rate: float = 2
     seed: int = 0
 
+    def __post_init__(self) -> None:
+        if self.rank < 1:
+            raise ValueError(f"rank must be 1 or more, not {self.rank}")
+
     def apply(self, graph: Graph, ctx: PassContext) -> None:
         by_shape: dict[tuple[int, int], list[Part]] = {}  # PyTorch draws them in this order.
         for part in ctx.parts("all_reduce"):

@@ -7,6 +7,7 @@ is, and whether the next values are kept. Both ops copy, since Inductor reuses t
 import functools
 import json
 from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 import torch
 from torch import Tensor
@@ -26,7 +27,9 @@ class Declaration(NamedTuple):
     scaled: bool = False  # It is proportional to the loss scale.
 
     def to_text(self) -> str:
-        return json.dumps(self)
+        """It has no quotation marks, which `cpp_wrapper` would put into C++ unescaped."""
+        details = [self.slot, self.shape, self.fill, self.scaled]
+        return f"{quote(self.name)} {self.dtype} {self.device} {json.dumps(details)}"
 
     def empty(self) -> Tensor:
         return torch.empty(self.shape, dtype=getattr(torch, self.dtype), device=self.device)
@@ -34,7 +37,9 @@ class Declaration(NamedTuple):
 
 @functools.lru_cache(1 << 14)
 def declared(text: str) -> Declaration:
-    return Declaration(*json.loads(text))
+    name, dtype, device, details = text.split(" ", 3)
+    slot, shape, fill, scaled = json.loads(details)
+    return Declaration(slot, unquote(name), shape, dtype, device, fill, scaled)
 
 
 def _read(gradient: Tensor, initial: Tensor | None, text: str) -> Tensor:

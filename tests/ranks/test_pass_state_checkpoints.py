@@ -89,6 +89,22 @@ def test_the_sample_of_format_1_loads():
     on_ranks(from_the_sample, 2)
 
 
+def beside_another_scaler():
+    """The first step cannot know its scaler, and takes the one that began last."""
+    run, other = Run(), torch.amp.GradScaler("cpu")
+    run.scaler.scale(torch.ones(())), other.scale(torch.ones(()))
+    run.saved["passes"].load_state_dict(
+        with_records(lambda record: {"value": torch.tensor(2)} if "warm" in record["name"] else {})
+    )
+    with messages_logged() as warnings:
+        run.train([0])
+    assert ["GradScaler that did not take the step" in each for each in warnings] == [True]
+
+
+def test_a_loaded_state_that_took_the_wrong_scale_is_reported():
+    on_ranks(beside_another_scaler, 2)
+
+
 def with_records(change):
     saved, key = sample(), f"rank{dist.get_rank()}"
     return saved | {key: tuple(record | change(record) for record in saved[key])}

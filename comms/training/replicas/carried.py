@@ -41,7 +41,7 @@ class Carried:
 
     def load(self, values: Mapping[str, Value]) -> None:
         self.values, self._unclaimed = dict(values), set(values)
-        self._earlier, self._scaled = None, set()
+        self._earlier, self._scaled, self._scaler = None, set(), lambda: None
 
     def claim(self, parameter: str, states: Sequence[Declaration], warm_ups: Sequence[str]) -> None:
         """Raises unless the values fit what a graph declares, and moves them to its device."""
