@@ -7,9 +7,10 @@ from torch import Tensor
 
 from comms.agreement.plan import Entry
 
-KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")  # that a graph can hold
+# Those that a graph can hold.
+KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "permute")
 # In these, each rank has its own number of bytes for each peer. The last two are only ever plain.
-EXCHANGES = ("all_to_all", "gather", "scatter")
+EXCHANGES = ("all_to_all", "permute", "gather", "scatter")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,19 @@ class Spec:
     # is to be averaged in this backward pass.
     slots: str = ""
     direct: int = 0  # 1 if its inputs are those gradients, and its results their averages
+    root: int = -1  # of a graph's broadcast: its place in the group
+    to: str = ""  # of a permute: the place that each rank sends to, like "1+2+0"
+
+    @functools.cached_property
+    def targets(self) -> tuple[int, ...]:
+        return tuple(int(place) for place in self.to.split("+") if place)
+
+    @property
+    def action(self) -> str:
+        """Its op, its root or its targets, as the `op` of an entry has them."""
+        if self.root >= 0:
+            return f"with root {self.root}"
+        return f"to {list(self.targets)}" if self.to else self.op
 
     @functools.cached_property
     def slot_numbers(self) -> tuple[int, ...]:

@@ -32,7 +32,7 @@ class Entry:
 
     kind: str
     group: str = ""
-    op: str = ""
+    op: str = ""  # the reduction, or words that give a root or a permute's targets
     dtype: str = ""
     numel: int | None = 0  # of all inputs; of one row for an all-to-all; None if symbolic
     parts: tuple[int, ...] = ()  # of each input, in a bucket

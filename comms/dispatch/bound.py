@@ -17,6 +17,7 @@ from comms.dispatch.communicator import UNSTARTED, communicator_for
 from comms.job import state
 from comms.job.job import GroupTable
 from comms.spec import EXCHANGES, Spec, parse_spec
+from comms.transport import copying
 from comms.transport.base import HeadersDiffer, Outcome, Transfer, Transport
 from comms.transport.compressed import Compressed
 from comms.transport.hierarchical import Hierarchical
@@ -36,11 +37,13 @@ class BoundSpec:
         self.communicator = communicator_for(spec.group, spec.device, plain)
         self.group = self.communicator.group
         self.communicator.ledger.replayed |= bool(spec.recorded)
-        if (size := compat.group_named(spec.group).size()) != spec.size:
+        group = compat.group_named(spec.group)
+        if (size := group.size()) != spec.size:
             raise RuntimeError(
                 f"this program was made for a group of {spec.size} ranks, "
                 f"but group {spec.group!r} has {size}"
             )
+        self._ignores_inputs = spec.root not in (-1, group.rank())  # They may hold anything.
         self.transports: dict[object, Transport] = {}  # by `_key`
         self.site: Site | None = None  # of an eager call. A graph's sites come from its plans.
         self._sites: dict[object, Site | None] = {}
@@ -55,8 +58,9 @@ class BoundSpec:
     ) -> Outcome:
         """Takes contiguous `inputs`. Unless it is `asynchronous`, it may wait for peers.
 
-        `splits` has what an exchange receives from each rank and sends to it, or a broadcast's
-        root. The results may be written straight `into` these tensors, and are then those.
+        `splits` has what an exchange receives from each rank and sends to it, or the root of a
+        plain broadcast. The results may be written straight `into` these tensors, and are then
+        those.
         """
         communicator, asynchronous = self.communicator, asynchronous or self.spec.asynchronous > 0
         recorder, site, nbytes = communicator.recorder, None, 0
@@ -71,7 +75,7 @@ class BoundSpec:
             outcome = self._start(inputs, splits, donated, False, into, site)
             recorder.write(site, nbytes, began)
             return outcome
-        if site:
+        if site and not self._ignores_inputs:
             recorder.sample_codec_error(site, inputs)
         timer = recorder.begin(site, nbytes)
         outcome = self._start(inputs, splits, donated, asynchronous, into, site)
@@ -184,7 +188,11 @@ class BoundSpec:
             return transport.all_gather(inputs, tag)
         if kind == "reduce_scatter":
             return transport.reduce_scatter(inputs, spec.op, tag)
-        if kind == "broadcast":
+        if kind == "permute":
+            return copying.permute(transport, inputs, spec.targets, tag)
+        if spec.root >= 0:
+            return copying.broadcast(transport, inputs, spec.root, tag)
+        if kind == "broadcast":  # A plain one, which works in place.
             return transport.broadcast(inputs[0], splits[0], tag)
         if kind not in EXCHANGES:  # A barrier and a reduce are all-reduces too.
             return transport.all_reduce(inputs, spec.op or "max", tag, donated)
@@ -242,8 +250,12 @@ class BoundSpec:
 
 def _require_fit(spec: Spec, inputs: list[Tensor], splits: Sequence[int]) -> None:
     if spec.kind == "reduce_scatter":
-        if any(not value.dim() or len(value) % spec.size for value in inputs):
-            raise ValueError(f"reduce_scatter needs a length that {spec.size} ranks divide")
+        for value in inputs:
+            if not value.dim() or len(value) % spec.size:
+                raise ValueError(
+                    f"reduce_scatter needs a length that {spec.size} ranks divide, but got the "
+                    f"shape {list(value.shape)}. Pad the tensor to a multiple of {spec.size}"
+                )
     elif spec.kind == "all_to_all":
         received, sent = splits[: spec.size], splits[spec.size :]
         if len(sent) != spec.size or sum(sent) != len(inputs[0]) or min(splits) < 0:

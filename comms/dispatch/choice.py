@@ -18,6 +18,8 @@ def choose(spec: Spec, links: Links, inputs: Sequence[Tensor]) -> Transport:
     """Without a codec, the choice depends on nothing of the inputs but their dtype."""
     may_bypass = spec.route == "same_host"
     by_hosts = may_bypass and spec.kind not in EXCHANGES
+    if spec.kind == "broadcast" and not links.gloo:  # The route's trial on a GPU has no broadcast.
+        by_hosts = False
     if spec.codec and not links.fake and _worth_encoding(spec, links, inputs):
         codec = codec_named(spec.codec)
         if by_hosts and links.hierarchy:

@@ -11,7 +11,6 @@ from torch import Tensor, empty_like
 
 from comms import native
 from comms.shapes import gathered_shape, row_numel, scattered_shape
-from comms.spec import KINDS
 from comms.text import warn_once
 from comms.transport import memory_file
 from comms.transport.base import Outcome
@@ -27,7 +26,7 @@ REDUCERS = {
     for index, (dtype, op) in enumerate(itertools.product(_DTYPES, _OPS))
     if dtype.is_floating_point or op != "avg"
 }
-_ALL_REDUCE, _ALL_GATHER, _REDUCE_SCATTER, _ALL_TO_ALL = range(len(KINDS))
+_ALL_REDUCE, _ALL_GATHER, _REDUCE_SCATTER, _ALL_TO_ALL = range(4)  # as in shm.cpp
 
 
 class Watcher(Protocol):
