@@ -14,15 +14,20 @@ from torch.fx import Graph, Node
 
 import comms
 from comms import compat
-from comms.agreement.ledger import rank_set_of
 from comms.codecs import CODECS, payload_bytes
 from comms.dispatch import ops
 from comms.job import state
 from comms.spec import Spec, parse_spec
 from comms.text import warn_once
 from disthooks.compat import tracing
-from disthooks.errors import unknown
 from disthooks.graph import values
+from disthooks.graph.groups import (  # noqa: F401
+    Groups,
+    group_aliases,
+    group_called,
+    known_groups,
+    memberships,
+)
 from disthooks.graph.origin import GRADIENT, WEIGHT, Origin, inputs_of, origins_of
 from disthooks.graph.values import Size, value
 
@@ -34,17 +39,19 @@ STOCK: dict[Any, str] = {
     _c10d.all_gather_into_tensor.default: "all_gather",
     _c10d.reduce_scatter_tensor.default: "reduce_scatter",
     _c10d.all_to_all_single.default: "all_to_all",
+    _c10d.broadcast.default: "broadcast",
 }
 OURS: dict[Any, str] = {op: kind for kind, op in ops.START.items()}
 STARTS = STOCK | OURS
 WAITS = (STOCK_WAIT, ops.WAIT)
 CHAINED = {ops.CHECK, ops.WAIT, *OURS, *ops.BLOCKING.values()}  # A finished graph links these.
-Groups = dict[str, tuple[int, str]]  # the size and the rank set of each, by name
 LIBRARIES = tuple(
     os.path.dirname(path) + os.sep
     for path in (torch.__file__, comms.__file__, os.path.dirname(__file__))
 )
 OPTIONS = "disthooks_options"  # in the meta of a collective's node: what `ctx.update` has set
+# In the meta of a node that only lays out a collective's result again, for `emit` with a `dim`.
+REARRANGES = "disthooks_rearranges"
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +105,7 @@ class Collective:
 
     @property
     def kind(self) -> str:
-        """`all_reduce`, `all_gather`, `reduce_scatter` or `all_to_all`."""
+        """`all_reduce`, `all_gather`, `reduce_scatter`, `all_to_all`, `broadcast` or `permute`."""
         return self._spec.kind
 
     @property
@@ -119,9 +126,27 @@ class Collective:
         return self._spec.size
 
     @property
+    def group_rank(self) -> int:
+        """This rank's place in the group.
+
+        Built-in passes must not read it: without a user's hook, ranks share their cached graphs.
+        """
+        return compat.group_named(self.group).rank()
+
+    @property
     def op(self) -> str | None:
-        """The reduction, like `sum`; None for an all-gather or an all-to-all."""
+        """The reduction, like `sum`; None for a kind that reduces nothing."""
         return self._spec.op or None
+
+    @property
+    def root(self) -> int | None:
+        """For a broadcast: the place in the group of the rank that sends."""
+        return self._spec.root if self.kind == "broadcast" else None
+
+    @property
+    def to(self) -> tuple[int, ...] | None:
+        """For a permute: the rank at place `i` of the group sends to place `to[i]`."""
+        return self._spec.targets or None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -210,7 +235,7 @@ class Collective:
     def __repr__(self) -> str:
         first, *others = self.inputs
         shapes = f"of {len(others) + 1} tensors" if others else values.describe(value(first))
-        return " ".join(word for word in (self.kind, self.op, shapes) if word)
+        return " ".join(word for word in (self.kind, self._spec.action, shapes) if word)
 
 
 @dataclass(frozen=True)
@@ -281,6 +306,13 @@ def results_of(wait: Node) -> tuple[Node | None, ...]:
 
 
 def carrier_of(result: Node) -> tuple[Node, int] | None:
+    """Like `place_of`, and also for what `emit` gives along another dimension than the first."""
+    while result.meta.get(REARRANGES):
+        result = result.all_input_nodes[0]
+    return place_of(result)
+
+
+def place_of(result: Node) -> tuple[Node, int] | None:
     """If the node is a collective's result: the node that starts that, and the tensor's place."""
     wait: Any = result.args[0] if result.target is operator.getitem else result
     if wait.target is not (STOCK_WAIT if wait is result else ops.WAIT):
@@ -298,30 +330,6 @@ def source_of(node: Node) -> str:
     )
     own = next(filter(None, choices), frames)
     return f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else ""
-
-
-def memberships() -> dict[str, list[int]]:
-    """The members of each of this rank's groups. Passes leave a group alone if those can change."""
-    groups = (item for item in compat.groups().items() if compat.has_fixed_members(item[0]))
-    return {name: dist.get_process_group_ranks(group) for group, name in groups}
-
-
-def group_aliases() -> dict[str, str]:
-    """PyTorch's name of each group, by every name that a user may know it by."""
-    groups = compat.groups().items()
-    names = {name: name for _, name in groups}
-    names |= {group.group_desc.removeprefix("mesh_"): name for group, name in groups}
-    return names | state.current().reporter.group_names
-
-
-def group_called(name: str) -> str:
-    if name not in (groups := group_aliases()):
-        raise unknown("group", name, groups)
-    return groups[name]
-
-
-def known_groups() -> Groups:
-    return {name: (len(ranks), rank_set_of(ranks)) for name, ranks in memberships().items()}
 
 
 def find_collectives(graph: Graph, nodes: Sequence[Node] | None = None) -> list[Collective]:
@@ -349,6 +357,9 @@ def recognize(node: Node, groups: Groups) -> Collective | None:
     splits = (*args[1], *args[2]) if kind == "all_to_all" else ()
     if kind == "all_to_all" and len(splits) != 2 * size:
         return None
+    if kind == "broadcast" and args[1] not in range(size):
+        return None
     op = args[1] if kind in ("all_reduce", "reduce_scatter") else ""
-    spec = Spec(kind, group, size, value(args[0]).device.type, op)
+    root = args[1] if kind == "broadcast" else -1
+    spec = Spec(kind, group, size, value(args[0]).device.type, op, root=root)
     return Collective(node, wait, spec, rank_set, splits)

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from comms.dispatch import ops
 from disthooks.graph import order, values
-from disthooks.graph.collectives import OPTIONS, carrier_of, results_of
+from disthooks.graph.collectives import OPTIONS, place_of, results_of
 from disthooks.graph.origin import ORIGINS, Origin, inputs_of, origins_of
 
 aten = torch.ops.aten
@@ -47,7 +47,7 @@ def _trace(ends: Iterable[Node], known: set[Node]) -> dict[Node, Successors]:
     pending = [end for end in ends if end not in known]
     while pending:
         node = pending[-1]
-        place = carrier_of(node)
+        place = place_of(node)
         inputs = [place[0].args[0]] if place else node.all_input_nodes
         if place and not isinstance(inputs[0], Node):  # Only its own tensor of a bucket feeds it.
             inputs = [inputs[0][place[1]]]  # type: ignore[index]
@@ -71,7 +71,7 @@ def _erase_unused(end: Node, kept: set[Node]) -> Freed:
         node, permutes = pending.pop()
         if node.users or node in kept or values.is_erased(node):
             continue
-        if place := carrier_of(node):
+        if place := place_of(node):
             freed.setdefault(place, permutes)
         elif _can_go(node):
             permutes += (f"permuted{node.args[1:]}",) if node.target in _PERMUTES else ()
@@ -111,7 +111,7 @@ def _inherit(swaps: Sequence[tuple[Freed, Successors, Node]], fresh: set[Node]) 
     for old, successors in pieces.items():
         kinds = {start: (depth, *_traits(start)) for (start, _), depth in successors.items()}
         alike = Counter(kinds.values())
-        for number, successor in enumerate(successors, 1):
+        for number, successor in enumerate(_numbered(successors), 1):
             origin = _noted(_origin(old), [f"piece {number}"] * (len(successors) > 1))
             inherited[successor][old] = (origin, permutes[old])
             if alike[kinds[successor[0]]] > 1:  # It was cut up, and no later pass is to undo that.
@@ -125,6 +125,15 @@ def _inherit(swaps: Sequence[tuple[Freed, Successors, Node]], fresh: set[Node]) 
         updated[start][index] = _noted(joined, notes if len(terms) > 1 else [])
     for start, origins in updated.items():
         start.meta[ORIGINS] = tuple(origins)
+
+
+def _numbered(successors: Successors) -> list[Place]:
+    """The pieces in the order in which the result uses them, which ranks must then agree on.
+
+    Each rank uses the results of permutes in an order of its own, so those go by their starts.
+    """
+    permutes = {place for place in successors if place[0].target is ops.START["permute"]}
+    return [place for place in successors if place not in permutes] + sorted(permutes)
 
 
 def _traits(start: Node) -> tuple[object, ...]:
@@ -147,7 +156,7 @@ def _duplicate(old: Place, new: Node, fresh: set[Node]) -> Node | None:
     start = old[0]
     made = order.ancestors([new], fresh.__contains__)
     for node in (new, *(each for copy in made for each in copy.all_input_nodes)):
-        other = (carrier_of(node) or old)[0]
+        other = (place_of(node) or old)[0]
         if other is not start and (other.target, other.args) == (start.target, start.args):
             return other if len(inputs_of(other)) == 1 else None
     return None

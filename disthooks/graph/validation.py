@@ -3,18 +3,14 @@
 import operator
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from comms.dispatch import ops
 from comms.shapes import result_shapes
 from comms.spec import parse_spec
 from disthooks.compat import tracing
-from disthooks.graph import values
+from disthooks.graph import normalizing, values
 from disthooks.graph.collectives import CHAINED, OURS, STARTS, STOCK, STOCK_WAIT, WAITS
-
-aten = torch.ops.aten
-_SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
 
 def validate(graph: Graph, before: dict[Node, values.State]) -> None:
@@ -24,7 +20,7 @@ def validate(graph: Graph, before: dict[Node, values.State]) -> None:
         raise ValueError("the graph must end in its one output node")
     if graph.find_nodes(op="placeholder") != [node for node in before if node.op == "placeholder"]:
         raise ValueError("the graph's inputs changed")
-    collapse_waits(graph)
+    _leave_one_wait(graph)
     _require_waits(graph, before)
     values.refresh(graph, before)
     for wait in graph.find_nodes(op="call_function", target=ops.WAIT):
@@ -62,6 +58,13 @@ def _require_waits(graph: Graph, before: dict[Node, values.State]) -> None:
 
 
 def collapse_waits(graph: Graph) -> None:
+    """Ahead of all passes: leave each collective with one tensor, and one wait."""
+    _leave_one_wait(graph)
+    normalizing.normalize(graph)
+    _leave_one_wait(graph)
+
+
+def _leave_one_wait(graph: Graph) -> None:
     """Leave each collective with one reader, its wait.
 
     An explicit `wait_tensor` traces as a second wait, and a symbolic size may be read off the
@@ -73,7 +76,7 @@ def collapse_waits(graph: Graph) -> None:
             graph.erase_node(wait)
     for node in [node for node in graph.nodes if node.target in STOCK and len(node.users) > 1]:
         waits = sorted(user for user in node.users if user.target is STOCK_WAIT)
-        queries = [user for user in node.users if user.target in _SIZE_QUERIES]
+        queries = [user for user in node.users if user.target in normalizing.SIZE_QUERIES]
         if waits and len(waits) + len(queries) == len(node.users):
             node.append(waits[0])
             for query in queries:

@@ -27,7 +27,9 @@ class Bucket(Pass):
 
     def apply(self, graph: Graph, ctx: PassContext) -> None:
         classes: dict[object, list[Collective]] = defaultdict(list)
+        broadcasts = 0  # No bucket spans one, as only its root's graph shows what it depends on.
         for each in ctx.collectives():
+            broadcasts += each.kind == "broadcast"
             if reason := _why_not(each):
                 ctx.skip(each, reason)
             else:
@@ -36,17 +38,20 @@ class Bucket(Pass):
                     each.kind,
                     each.group,
                     each.op,
+                    each.to,
                     each.dtype,
                     each.device,
                     bool(each.parameters),
                     bool(each.weights),
+                    broadcasts,
                 )
                 classes[traits, frozenset(each.options.items())].append(each)
         # One class at a time: buckets chosen together could each need the other's result. Larger
         # groups go first, as not all of their ranks see a smaller one.
         for members in sorted(classes.values(), key=lambda members: -members[0].group_size):
             if len(members) == 1:
-                ctx.skip(members[0], "no other has its kind, group, op, dtype and options")
+                reason = "no other has its kind, group, op, dtype and options"
+                ctx.skip(members[0], reason + ", or a broadcast parts them" * bool(broadcasts))
                 continue
             for independent in ctx.independent(members):
                 for bucket in self._fill(independent):
@@ -93,6 +98,8 @@ def _buckets(
 def _why_not(collective: Collective) -> str | None:
     if collective.kind == "all_to_all":
         return "an all-to-all's size differs from rank to rank"
+    if collective.kind == "broadcast":
+        return "only a broadcast's root can tell what it depends on"
     if collective.options.get("alone"):
         return "an earlier pass has cut it from a larger one, or has set alone=True"
     if collective.nbytes is None:

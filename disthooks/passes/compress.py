@@ -66,6 +66,8 @@ class Compress(Pass):
             return f"an earlier pass has made it {collective.codec or 'exact'}"
         if collective.group_size == 1:
             return "its group has one rank"
+        if collective.kind == "broadcast":
+            return "it is a broadcast, which is to give all ranks the root's own values"
         if collective.op not in (None, "sum", "avg"):
             return f"it is a {collective.op}, not a sum or an average"
         if collective.dtype not in codec_dtypes(self.codec):

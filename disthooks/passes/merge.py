@@ -63,6 +63,8 @@ def _is_linear(collective: Collective) -> bool:
 def _first_reason(collective: Collective) -> str:
     if not _is_free(collective):
         return "an earlier pass has bucketed it, or asked for it to travel alone"
+    if collective.kind == "broadcast":
+        return "only a broadcast's root can tell whether it repeats another"
     if collective.op not in ("sum", "avg"):
         return "it is no sum or average, and repeats no other"
     if not _is_linear(collective):
@@ -71,12 +73,17 @@ def _first_reason(collective: Collective) -> str:
 
 
 def _traits(each: Collective) -> object:
-    return (each.kind, each.group, each.op, each.device, frozenset(each.options.items()))
+    return (each.kind, each.group, each.op, each.to, each.device, frozenset(each.options.items()))
 
 
 def _regions(graph: Graph, ctx: PassContext) -> dict[Node, int]:
-    """Numbers the stretches between fences."""
-    return dict(zip(graph.nodes, accumulate(map(ctx.is_fence, graph.nodes)), strict=True))
+    """Numbers the stretches between fences and broadcasts.
+
+    Only the root's graph shows what a broadcast sends. Other ranks may give one buffer to several.
+    """
+    broadcasts = {each.node for each in ctx.collectives() if each.kind == "broadcast"}
+    ends = (node in broadcasts or ctx.is_fence(node) for node in graph.nodes)
+    return dict(zip(graph.nodes, accumulate(ends), strict=True))
 
 
 def _reuse_duplicates(graph: Graph, ctx: PassContext, left: Left) -> None:

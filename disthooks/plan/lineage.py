@@ -161,7 +161,7 @@ def _entry(collective: Collective, origins: tuple[int, ...]) -> Entry:
     return Entry(
         spec.kind,
         spec.group,
-        spec.op,
+        spec.action,
         str(collective.dtype).removeprefix("torch."),
         numel,
         parts=numels if numels and len(numels) > 1 else (),

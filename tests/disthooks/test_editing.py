@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections import Counter
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from disthooks.compat import inductor
 from disthooks.driver.runner import Runner, Settings
 from disthooks.graph import order
 from disthooks.testing import apply_passes
-from tests.helpers import all_gather, all_reduce, all_to_all, collectives
+from tests.helpers import all_gather, all_reduce, all_to_all, c10d, collectives
 
 pytestmark = pytest.mark.usefixtures("fake_groups")
 aten = torch.ops.aten
@@ -108,6 +109,18 @@ def test_emit_places_itself_and_takes_after_like():
         (lambda ctx, c: ctx.emit("all_reduce", [c.input, half(ctx, c)], like=c), "one dtype"),
         (lambda ctx, c: ctx.emit("reduce_scatter", rows(ctx, c, 3), like=c), "4 ranks divide"),
         (lambda ctx, c: ctx.emit("all_to_all", c.input, like=c, splits=([1] * 4,) * 2), "send 4"),
+        (lambda ctx, c: ctx.emit("broadcast", c.input, like=c), "needs root=.* 0 to 3, not None"),
+        (lambda ctx, c: ctx.emit("broadcast", c.input, like="pair", root=2), "0 to 1, not 2"),
+        (lambda ctx, c: ctx.emit("broadcast", c.input, like=c, root=0, op="sum"), "takes no op"),
+        (lambda ctx, c: ctx.emit("permute", c.input, like=c), "needs to="),
+        (lambda ctx, c: ctx.emit("permute", c.input, like=c, to=1), "a list that has each place"),
+        (lambda ctx, c: ctx.emit("permute", c.input, like="pair", to=[1, 1]), "0 to 1 once"),
+        (lambda ctx, c: ctx.emit("all_gather", c.input, like=c, root=0), "takes no root"),
+        (lambda ctx, c: ctx.emit("all_gather", c.input, like=c, to=[0]), "takes no to="),
+        (lambda ctx, c: ctx.emit("all_reduce", c.input, like=c, dim=1), "takes no dim"),
+        (lambda ctx, c: ctx.emit("all_gather", c.input, like=c, dim=-3), "has no dim -3"),
+        (lambda ctx, c: ctx.emit("all_gather", c.input, like=c, dim=None), "a whole number"),
+        (lambda ctx, c: ctx.emit("all_to_all", narrow(ctx, c), like=c, dim=1), "in dimension 1"),
         (lambda ctx, c: ctx.update(c, codec="int9"), "no codec 'int9'"),
         (lambda ctx, c: (ctx.replace(c, c.input), ctx.update(c, alone=True)), "replaced already"),
         (lambda ctx, c: ctx.replace(c, rows(ctx, c, 4)), r"was float32\[8, 4\]"),
@@ -137,6 +150,10 @@ def rows(ctx, collective, count):
     return ctx.call(aten.slice.Tensor, collective.input, 0, 0, count)
 
 
+def narrow(ctx, collective):
+    return ctx.call(aten.slice.Tensor, collective.input, 1, 0, 3)
+
+
 def swapped(one, other):
     return [{one: other, other: one}.get(node, node) for node in one.graph.nodes]
 
@@ -164,6 +181,86 @@ def test_call_takes_any_function_of_tensors(dynamic):
     compiled = HookRegistry([rebuild]).compile(lambda x: x.sin(), dynamic=dynamic)
     for x in (torch.randn(8, 4), torch.randn(6, 4))[: 1 + dynamic]:
         torch.testing.assert_close(compiled(x), whole(x), atol=2e-3, rtol=2e-3)
+
+
+def test_emit_takes_the_root_and_the_targets_of_like():
+    def add(graph, ctx):
+        x = ctx.collectives()[0].input
+        ctx.emit("broadcast", x, like="0", root=2)
+        ctx.emit("permute", x, like="0", to=[1, 2, 3, 0])
+        for each in ctx.collectives():
+            ctx.emit(each.kind, x, like=each)
+
+    found = Counter((c.kind, c.root, c.to) for c in after(add, all_reduce))
+    assert found == {
+        ("all_reduce", None, None): 2,
+        ("broadcast", 2, None): 2,
+        ("permute", None, (1, 2, 3, 0)): 2,
+    }
+
+
+def test_only_permutes_with_the_same_targets_are_joined():
+    def add(graph, ctx):
+        for part in ctx.parts():
+            moved = [ctx.emit("permute", part.input, like="pair", to=t) for t in ([1, 0], [0, 1])]
+            ctx.replace(part, ctx.call(torch.add, *moved))
+
+    found = after([add, "merge,bucket"])
+    assert sorted((c.to, len(c.inputs)) for c in found) == [((0, 1), 2), ((1, 0), 2)]
+
+
+@pytest.mark.parametrize(
+    ("length", "guards"),
+    [
+        (lambda n: n, 1),
+        (lambda n: n + -n % 2, 1),
+        (lambda n: 4 * n, 0),
+        (lambda n: n + -n % 4, 0),
+        (lambda n: n + (4 - n % 4) % 4, 0),
+        (lambda n: n + 8 - n % 8, 0),
+        (lambda n: (n + 3) // 4 * 4, 0),
+    ],
+)
+@pytest.mark.parametrize(("kind", "op"), [("reduce_scatter", "sum"), ("all_to_all", None)])
+def test_only_a_length_that_may_not_divide_gets_a_guard(length, guards, kind, op):
+    class Done(Exception):
+        pass
+
+    def scatter(graph, ctx):
+        x = ctx.call(lambda x: x.new_ones(3, length(x.shape[0]), 5), ctx.parts()[0].input)
+        known = x.meta["val"].fake_mode.shape_env.guards
+        before = len(known)
+        ctx.emit(kind, x, like="0", op=op, dim=1)
+        raise Done(f"{len(known) - before} guards: {[each.expr for each in known[before:]]}")
+
+    with pytest.raises(PassError, match=f"Done: {guards} guards"):
+        HookRegistry([scatter]).compile(all_reduce, dynamic=True)(torch.ones(12))
+
+
+@pytest.mark.parametrize(
+    "collective",
+    [
+        lambda x: c10d.broadcast(x, 0, "0"),
+        lambda x: c10d.all_reduce_coalesced([x], "sum", "0")[0],
+    ],
+)
+def test_readers_of_a_result_keep_the_strides_that_were_traced(collective):
+    graph = apply_passes("same_host", lambda x: c10d.wait_tensor(collective(x.T)), X).after.graph
+    assert "comms" in str(graph)
+    assert graph.output_node().args[0][0].meta["val"].stride() == X.T.stride()
+
+
+def test_a_collective_that_a_hook_has_coalesced_stays_so():
+    def coalesce(graph, ctx):
+        parts = ctx.parts()
+        with graph.inserting_before(graph.output_node()):
+            inputs = [part.input for part in parts]
+            both = graph.call_function(c10d.all_reduce_coalesced.default, (inputs, "sum", "0"))
+            picks = [graph.call_function(operator.getitem, (both, index)) for index in (0, 1)]
+            waits = [graph.call_function(c10d.wait_tensor.default, (each,)) for each in picks]
+        ctx.replace(parts, waits)
+
+    assert "all_reduce_coalesced" in apply_passes([coalesce, "default"], two, X).after.code
 
 
 def test_reorder_crosses_no_fence():
