@@ -287,6 +287,10 @@ class _Communicator:
         (both,) = tensors
         return self._run(both, both, lambda output, _: self._real.allreduce([output], options))
 
+    def broadcast(self, tensors, options):
+        (both,) = tensors
+        return self._run(both, both, lambda output, _: self._real.broadcast([output], options))
+
     def alltoall_base(self, output, value, *rest):
         assert not _overlap(output, value), "an all-to-all cannot work in place"
         return self._run(output, value, lambda *pair: self._real.alltoall_base(*pair, *rest))

@@ -1,0 +1,46 @@
+"""A graph's broadcasts and permutes, on the model of CUDA's streams and memory."""
+
+import functools
+import itertools
+
+import pytest
+import torch.distributed as dist
+
+from comms.dispatch.bound import bind
+from comms.spec import Spec
+from tests.helpers import cpu_only, needs_fbgemm
+from tests.ranks import test_stream_order as model
+
+pytestmark = [cpu_only, needs_fbgemm]
+SCHEDULES = (
+    model.blocking,
+    model.overlapped,
+    model.from_two_streams,
+    model.finished_on_another_stream,
+    model.beside_other_users_of_the_streams,
+)
+
+
+class Copy(model.Collective):
+    def __init__(self, kind, codec, number):
+        rank, size = dist.get_rank(), dist.get_world_size()
+        shapes = [(20, 67), (9,)] if number % 2 else [(8, 256)]
+        everyone = [model.values_of_all_ranks(number, *shape) for shape in shapes]
+        source, details = 1, {"root": 1}
+        if kind == "permute":
+            source, details = rank - 1, {"to": "+".join(map(str, [*range(1, size), 0]))}
+        self._tolerance = model.TOLERANCES[codec]
+        self._expected = [each[source].tolist() for each in everyone]
+        bound = bind(str(Spec(kind, "0", size, "cpu", "", "same_host", codec, **details)))
+        inputs = [each[rank].clone() for each in everyone]
+        self.pending = bound.communicator.track(bound.start(inputs, []))
+        for each in inputs:  # The graph may use their memory for something else.
+            each.zero_()
+
+
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_broadcasts_and_permutes(backend):
+    both = itertools.product(("broadcast", "permute"), model.TOLERANCES)
+    starts = [functools.partial(Copy, *each) for each in both]
+    cases = (functools.partial(*each) for each in itertools.product(SCHEDULES, starts))
+    model.assert_clean(backend, "aaa", *cases)
