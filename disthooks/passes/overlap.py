@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Graph, Node
 
 from disthooks.context import PassContext
@@ -72,6 +73,10 @@ def _prefetching(
     return sorted(place, key=place.__getitem__)
 
 
+def _is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt)
+
+
 class _Schedule:
     """A new order for the graph's nodes, with at most `cap` bytes in flight."""
 
@@ -87,7 +92,7 @@ class _Schedule:
         self._position = {node: index for index, node in enumerate(self._nodes)}
         self._missing = {node: len(earlier) for node, earlier in self._earlier.items()}
         self._starts = {collective.node: collective for collective in collectives}
-        self._waits = {collective.wait for collective in collectives}
+        self._waits = {collective.wait: collective for collective in collectives}
         self._cap = cap
         self._in_flight: dict[Node, float] = {}  # by wait, oldest first
         self._bytes = 0.0
@@ -117,8 +122,11 @@ class _Schedule:
 
     def _start(self, collective: Collective) -> None:
         size, position = self._size(collective), self._position[collective.node]
-        if not self._waits.isdisjoint(self._needs(collective.node)):
+        if not self._waits.keys().isdisjoint(self._needs(collective.node)):
             self._work(before=position)  # It must wait for another, so hide that one first.
+            for node in self._made_from(collective):
+                if node in self._in_flight:
+                    self._use_what_is_sent(self._waits[node])
             for node in self._needs(collective.node)[:-1]:
                 self._emit(node)
         while self._in_flight and self._bytes + size > self._cap:
@@ -129,6 +137,34 @@ class _Schedule:
         self._emit_with_inputs(collective.node)
         self._in_flight[collective.wait] = size
         self._bytes += size
+
+    def _made_from(self, collective: Collective) -> list[Node]:
+        """Its inputs, and the tensors that each comes from alone, as by a view or a cast."""
+        found = list(collective.inputs)
+        for node in found:
+            tensors = [each for each in node.all_input_nodes if not _is_size(each)]
+            found += tensors if len(tensors) == 1 and node not in self._waits else []
+        return found
+
+    def _use_what_is_sent(self, hop: Collective) -> None:
+        """Runs the work on the tensors that `hop` sends, wherever it stood in the graph.
+
+        It is for a collective whose result the next one passes on, as in a ring. The work on each
+        piece then hides the hop that sends it, and leaves the work on later pieces to later hops.
+        """
+        seen = {each for node in self._made_from(hop) for each in self._later[node]}
+        pending = sorted(map(self._position.__getitem__, seen))
+        while pending and pending[0] < self._stop:
+            node = self._nodes[heapq.heappop(pending)]
+            if node in self._starts or node in self._waits or _is_size(node):
+                continue
+            if node not in self._done:
+                if any(each in self._starts or each in self._waits for each in self._needs(node)):
+                    continue
+                self._emit_with_inputs(node)
+            for each in (each for each in self._later[node] if each not in seen):
+                seen.add(each)
+                heapq.heappush(pending, self._position[each])
 
     def _size(self, collective: Collective) -> float:
         if collective.nbytes is None:

@@ -12,6 +12,7 @@ from disthooks.driver.runner import Runner, Settings
 from disthooks.graph import order
 from disthooks.graph.collectives import find_collectives
 from disthooks.testing import apply_passes
+from launch.ring_all_gather import ring_all_gather
 from tests.helpers import (
     all_gather,
     all_reduce,
@@ -31,6 +32,10 @@ def after(passes, function, *inputs):
 
 def sizes(passes, function, *inputs):
     return [len(each.inputs) for each in after(passes, function, *inputs)]
+
+
+def broadcast(x):
+    return c10d.wait_tensor(c10d.broadcast(x, 0, "0"))
 
 
 @torch.library.custom_op("tests::note", mutates_args=())
@@ -83,10 +88,15 @@ def fenced(a, b):
                 c10d.wait_tensor(c10d.broadcast(a, 0, "0")),
                 all_reduce(b),
             ),
-            [1, 1],
+            [1, 1, 1],
         ),
         (lambda a, b: (c10d.wait_tensor(all_reduce(a)), all_reduce(b)), [2]),
         (fenced, [1, 1]),
+        (lambda a, b: (broadcast(a), broadcast(b)), [1, 1]),
+        (
+            lambda a, b: list(map(c10d.wait_tensor, c10d.all_reduce_coalesced([a, b], "sum", "0"))),
+            [2],
+        ),
     ],
 )
 def test_bucket(function, expected):
@@ -156,6 +166,9 @@ def test_buckets_of_gradients_get_smaller_towards_the_end(kib, expected):
         # On other ranks, the lone group's collective is a real one.
         (lambda a, b, c: all_reduce(all_reduce(a), group="lone") + all_reduce(b), 2),
         (lambda a, b, c: fenced(a, b), 2),
+        # On the root, these may be broadcasts of different tensors, or of the first sum.
+        (lambda a, b, c: (broadcast(a), broadcast(a)), 2),
+        (lambda a, b, c: all_reduce(a) + broadcast(c) + all_reduce(b), 3),
     ],
 )
 def test_merge(function, expected):
@@ -167,7 +180,14 @@ def test_each_collective_is_changed_or_has_a_reason(name):
     def program(a, b, big):
         untouchable = all_to_all(a.int(), [2] * 4, [2] * 4), all_reduce(b.double(), "max")
         lone, repeated = all_reduce(a, group="lone"), [all_gather(big, 4) for _ in range(2)]
-        results = [*untouchable, lone, *repeated, all_reduce(a) + all_reduce(b), all_reduce(a @ b)]
+        results = [
+            broadcast(big),
+            *untouchable,
+            lone,
+            *repeated,
+            all_reduce(a) + all_reduce(b),
+            all_reduce(a @ b),
+        ]
         return all_reduce(sum(each.sum() for each in results))
 
     class Tally(Instrument):
@@ -192,7 +212,7 @@ def generated_order(passes, function, *inputs):
     torch._dynamo.reset()
     _, (code,) = run_and_get_code(HookRegistry(passes).compile(function), *inputs)
     words = re.findall(
-        r"= torch.ops.comms.(?:\w+\.(start)|(wait)|(?:all|reduce)_\w+)|kernels\.(mm)", code
+        r"= torch.ops.comms.(?:\w+\.(start)|(wait)|(?:all|reduce|permute)\w*)|kernels\.(mm)", code
     )
     return "".join("".join(word)[:1] or "r" for word in words)
 
@@ -218,6 +238,36 @@ def test_overlap_survives_into_the_generated_code(rows):
     steps = [str(node.target) for node in graph.nodes if re.search("mm|c10d", str(node.target))]
     assert [step.split(".")[1][0] for step in steps] == list("mrmmw")
     assert generated_order("overlap", late, x, torch.ones(512, 512)) == "msmmw"
+
+
+def hops_first(x, w):
+    pieces = [x]
+    for _ in range(3):
+        pieces.append(all_to_all(pieces[-1], [0, 0, 0, 8], [0, 8, 0, 0]))
+    return [piece @ w for piece in reversed(pieces)]
+
+
+@pytest.mark.parametrize("passes", ["overlap", "overlap:max_in_flight_mb=0", "default"])
+def test_overlap_hides_each_hop_of_a_ring(passes):
+    def gathers(x, w):
+        return all_gather(x, 4) @ w.T
+
+    assert generated_order(passes, hops_first, A, B) == "smwsmwsmwm"
+    assert generated_order([ring_all_gather, passes], gathers, A, B) == "smwsmwsmwm"
+    chained = generated_order(
+        [ring_all_gather, passes], lambda x, w: gathers(gathers(x, w), w), A, B
+    )
+    assert chained == "smwsmwsmwm" * 2
+
+
+def test_overlap_keeps_a_rings_work_behind_a_fence():
+    def program(x, w):
+        last = all_to_all(all_to_all(x, [2] * 4, [2] * 4), [2] * 4, [2] * 4)
+        note(w, 1)
+        return x @ w, last
+
+    graph = apply_passes("overlap", program, A, B).after.graph
+    assert [node.name for node in graph.nodes][-3:-1] == ["note", "mm"]
 
 
 def test_overlap_crosses_no_fence_to_get_under_its_cap():
