@@ -35,8 +35,8 @@ def along_rows():
 
     def program(x, w, bias):
         whole = all_gather(x, size)
-        columns = all_gather(x.T, size)
-        return whole @ w, torch.addmm(bias, whole, w), whole + 1, columns.sum()
+        columns = torch.cat(all_gather(x * 2, size).chunk(size), 1)  # Its pieces are no rows.
+        return whole @ w, torch.addmm(bias, whole, w), whole + 1, columns @ w.repeat(size, 1)
 
     hooks, kinds = with_ring()
     compiled = hooks.compile(program)
