@@ -22,7 +22,7 @@ from comms.job.job import Job
 
 T = TypeVar("T")
 # On NCCL, a rank can finish these although some peer has not started them.
-_MAY_END_EARLY = ("send", "broadcast", "reduce", "gather", "scatter")
+_MAY_END_EARLY = ("send", "broadcast", "permute", "reduce", "gather", "scatter")
 _TIMED_OUT = re.compile("timed out|timeout|monitoredBarrier", re.IGNORECASE)
 
 

@@ -281,7 +281,8 @@ def fake_world(rank: int, size: int, groups: dict[str, list[int]]) -> Iterator[N
         for name, members in groups.items():
             if name not in state.pg_names.values():
                 state.group_count = len(state.pg_names) + 10**9  # clear of the wanted names
-                group = dist.new_group(members)
+                order: Any = {} if members == sorted(members) else {"sort_ranks": False}
+                group = dist.new_group(members, **order)
                 group._set_group_name(name)
                 state.pg_names[group] = name
                 private.native_c10d._register_process_group(name, group)  # type: ignore[arg-type]

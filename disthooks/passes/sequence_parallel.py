@@ -97,7 +97,7 @@ class _Rewrite:
             self._count = self._cutter.as_unknown((self._tokens + ranks - 1) // ranks)
         self._padding = ranks * self._count - self._tokens
         numbers = ctx.call(torch.arange, self._count, device=like.device)
-        self._numbers = ctx.call(aten.add.Tensor, numbers, ctx.rank * self._count)
+        self._numbers = ctx.call(aten.add.Tensor, numbers, like.group_rank * self._count)
         self._own: dict[tuple[Node, str], Node] = {}
         self._assumed_equal: dict[Node, bool] = {}  # with whether it has rows
         self._recipes: list[Recipe] = []

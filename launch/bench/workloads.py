@@ -11,13 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
-from chunked_overlap import chunked_overlap
 from experts import ExpertLayer, make_expert
 from models import Block
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import comms
@@ -26,6 +26,13 @@ from bench.case import Step
 
 Variants = dict[str, Callable[[], Step]]
 Models = dict[str, Callable[[], Any]]
+# The variants of the tensor-parallel workloads, with the passes that each adds to `default`.
+_CUTTING = {
+    "disthooks": "",
+    "disthooks, chunk": "chunk",
+    "disthooks, sequence_parallel": "sequence_parallel",
+    "disthooks, both": "sequence_parallel,chunk",
+}
 
 
 def _everyone() -> Any:
@@ -65,9 +72,7 @@ def local_input(world: comms.World, *shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(world.rank)).to(world.device)
 
 
-def _tensor_parallel(
-    world: comms.World, codec: str | None, x: Tensor, depth: int, **more_passes: list[Any]
-) -> Variants:
+def _tensor_parallel(world: comms.World, codec: str | None, x: Tensor, depth: int) -> Variants:
     torch.manual_seed(world.rank)
     alone = nn.Sequential(*(Block(x.shape[-1], world.size) for _ in range(depth))).to(world.device)
     # One set of weights for all variants: this step's time depends on where they lie in memory.
@@ -78,17 +83,14 @@ def _tensor_parallel(
     def inference(compiled: Any) -> Step:
         return torch.no_grad()(lambda: [compiled(x)])
 
-    def ours(*passes: Any) -> Step:
-        return inference(hooked(model, codec, *passes))
+    def ours(passes: str) -> Step:
+        return inference(hooked(model, codec, passes))
 
-    variants: Variants = {
+    return {
         "floor": lambda: inference(torch.compile(alone)),
         "torch.compile": lambda: inference(torch.compile(model)),
-        "disthooks": ours,
+        **{name: functools.partial(ours, passes) for name, passes in _CUTTING.items()},
     }
-    for name, passes in more_passes.items():
-        variants[f"disthooks, {name}"] = functools.partial(ours, *passes)
-    return variants
 
 
 def decode(world: comms.World, codec: str | None, width: int = 512) -> Variants:
@@ -99,7 +101,22 @@ def decode(world: comms.World, codec: str | None, width: int = 512) -> Variants:
 def prefill(world: comms.World, codec: str | None, width: int = 1024) -> Variants:
     """Tensor parallel: one block, 4 prompts of 512 tokens, 2 all-reduces."""
     x = torch.randn(4, 512, width, device=world.device)
-    return _tensor_parallel(world, codec, x, depth=1, chunked=[chunked_overlap])
+    return _tensor_parallel(world, codec, x, depth=1)
+
+
+def tensor_training(world: comms.World, codec: str | None, width: int = 1024) -> Variants:
+    """Tensor parallel by DTensor: 2 blocks, a batch of 2 x 512, forward and backward."""
+    x = torch.randn(2, 512, width, device=world.device, requires_grad=True)
+    alone = nn.Sequential(*(Block(width, world.size) for _ in range(2))).to(world.device)
+    plan: dict[str, Any] = {f"*.{name}": ColwiseParallel() for name in ("qkv", "up")}
+    plan |= {f"*.{name}": RowwiseParallel() for name in ("out", "down")}
+    model = parallelize_module(blocks(world, width, depth=2), world.mesh, plan)
+    models: Models = {
+        "floor": lambda: torch.compile(alone),
+        "torch.compile": lambda: torch.compile(model),
+    }
+    models |= {name: functools.partial(hooked, model, codec, p) for name, p in _CUTTING.items()}
+    return training_each(models, x)
 
 
 class _Averaged(torch.autograd.Function):
@@ -272,7 +289,9 @@ def no_collectives(world: comms.World, codec: str | None, width: int = 384) -> V
     }
 
 
-def _exchanging(model: Any, replica: str, codec: str | None, *inputs: Any) -> Variants:
+def _exchanging(
+    model: Any, replica: str, codec: str | None, *inputs: Any, chunked: bool = False
+) -> Variants:
     """For a model with an `exchange` method, whose submodule `replica` is data parallel."""
 
     def variant(wrap: Callable[[nn.Module], nn.Module]) -> Any:
@@ -288,6 +307,9 @@ def _exchanging(model: Any, replica: str, codec: str | None, *inputs: Any) -> Va
         )
         return _capturing(step) if capture else step
 
+    def ours(*passes: str) -> Step:
+        return training(hooked(variant(disthooks.data_parallel), codec, *passes), *inputs)
+
     alone = variant(lambda part: part)
     alone.exchange = lambda rows, *splits: rows
     return {
@@ -295,7 +317,8 @@ def _exchanging(model: Any, replica: str, codec: str | None, *inputs: Any) -> Va
         "torch.compile": lambda: stock(False),
         "torch.compile, one graph": lambda: stock(True),
         "Inductor's bucketing": lambda: stock(True, bucket_all_reduces_fx="all"),
-        "disthooks": lambda: training(hooked(variant(disthooks.data_parallel), codec), *inputs),
+        "disthooks": ours,
+        **({"disthooks, chunk": functools.partial(ours, "chunk")} if chunked else {}),
     }
 
 
@@ -308,12 +331,18 @@ def _capturing(step: Step) -> Step:
     return step
 
 
-def experts(world: comms.World, codec: str | None, width: int = 384) -> Variants:
+def experts(world: comms.World, codec: str | None, width: int = 384, tokens: int = 512) -> Variants:
     """The layer of experts.py, on 512 tokens a rank."""
     router = nn.Linear(width, world.size)
     torch.manual_seed(world.rank + 1)
     layer = ExpertLayer(router, make_expert(width), world).to(world.device)
-    return _exchanging(layer, "router", codec, local_input(world, 512, width).requires_grad_())
+    x = local_input(world, tokens, width).requires_grad_()
+    return _exchanging(layer, "router", codec, x, chunked=True)
+
+
+def busy_experts(world: comms.World, codec: str | None, width: int = 768) -> Variants:
+    """A wider layer on 4,096 tokens a rank, which takes longer to compute than to send."""
+    return experts(world, codec, width, tokens=4096)
 
 
 def recommender(world: comms.World, codec: str | None, width: int = 64) -> Variants:
@@ -331,6 +360,7 @@ WORKLOADS: dict[str, Callable[..., Variants]] = {
     for each in (
         decode,
         prefill,
+        tensor_training,
         data_parallel,
         codecs,
         llama,
@@ -339,6 +369,7 @@ WORKLOADS: dict[str, Callable[..., Variants]] = {
         stock_fsdp,
         no_collectives,
         experts,
+        busy_experts,
         recommender,
     )
 }

@@ -17,7 +17,7 @@ from comms import compat, fbgemm
 from comms.dispatch.bound import bind
 from comms.dispatch.communicator import communicator_for
 from comms.job import state
-from comms.spec import KINDS, Spec
+from comms.spec import Spec
 from comms.training import ddp
 from comms.transport import custom_all_reduce
 from comms.transport.base import Transfer, then
@@ -35,6 +35,8 @@ SETUPS = [
     *(("nccl", hosts) for hosts in ("aa", "aaa", "aabb", "aba")),
     ("gloo", "aaa"),
 ]
+# test_stream_order_of_copies.py has the other two.
+KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 TOLERANCES = {"": 1e-5, "int8": 0.03}
 GRADIENTS = "default,compress:min_kb=0"
 WEIGHTS_TOO = f"{GRADIENTS},compress:min_kb=0:phase=forward"

@@ -198,7 +198,7 @@ def _remedies(
         yield "Add same_host to the pipeline, so that {what} can use shared memory.", cost.wire
     if cost.sent and large:
         encodable = place.dtype in _FLOATS and place.op in ("", "sum", "avg")
-        encodable &= not (place.codec or keeps_exact)
+        encodable &= not (place.codec or keeps_exact or place.kind == "broadcast")
         yield _SLOW_LINK + (_how_to_encode(place, site) if encodable else _LESS_OFTEN), cost.wire
     if not shared and cost.overlapped < cost.wire / 10:
         remedy = " Give the step independent work to do meanwhile, as by cutting it in chunks."
