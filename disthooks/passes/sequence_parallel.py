@@ -98,7 +98,7 @@ class _Rewrite:
         self._padding = ranks * self._count - self._tokens
         numbers = ctx.call(torch.arange, self._count, device=like.device)
         self._numbers = ctx.call(aten.add.Tensor, numbers, like.group_rank * self._count)
-        self._own: dict[tuple[Node, str], Node] = {}
+        self._own: dict[Node | tuple[Node, str], Node] = {}  # with the shape, if it is broadcast
         self._assumed_equal: dict[Node, bool] = {}  # with whether it has rows
         self._recipes: list[Recipe] = []
 
@@ -109,7 +109,7 @@ class _Rewrite:
             self._compute(stream)
             gathers: dict[Node, Node] = {}
             for node in stream.gathered:
-                if (own := self._own[node, "None"]) not in gathers:
+                if (own := self._own[node]) not in gathers:
                     gathers[own] = self._gather(own, stream.all_reduces[0])
                 new[node] = self._cutter.reshaped(gathers[own], shape_of(node))
             new |= {node: self._sum_over_tokens(node) for node in stream.sums}
@@ -132,7 +132,7 @@ class _Rewrite:
         own = self._emit("reduce_scatter", rows, all_reduce)
         read_sizes_from_inputs(self._ctx, result := all_reduce.parts[0].result)
         shape = [self._count, *row_shape(result, self._tokens)]
-        self._own[result, "None"] = self._cutter.reshaped(own, shape)
+        self._own[result] = self._cutter.reshaped(own, shape)
         return own
 
     def _compute(self, stream: Stream) -> None:
@@ -143,7 +143,7 @@ class _Rewrite:
             operands = [self._operand(each, stream) for each in recipe.operands]
             if (call := f"{recipe.describe()} of {operands}") not in calls:
                 calls[call] = self._run(recipe, stream)
-            self._own[node, "None"] = calls[call]
+            self._own[node] = calls[call]
 
     def _run(self, recipe: Recipe, stream: Stream) -> Node:
         self._recipes.append(recipe)
@@ -154,7 +154,8 @@ class _Rewrite:
         if isinstance(operand, Shared):
             self._assumed_equal.setdefault(node, False)
             return node
-        if (key := (node, str(operand.broadcast_to))) not in self._own:
+        key = (node, str(operand.broadcast_to)) if operand.broadcast_to else node
+        if key not in self._own:
             is_noise = node in stream.noise and not operand.broadcast_to
             if recipe := is_noise and recipe_for(node, self._tokens):
                 self._own[key] = self._run(recipe, stream)
@@ -183,7 +184,7 @@ class _Rewrite:
     def _sum_over_tokens(self, node: Node) -> Node:
         """Each rank adds up its own tokens, as for the gradient of a norm's weight."""
         call, dtype = self._ctx.call, node.meta["val"].dtype
-        terms = self._own[node.all_input_nodes[0], "None"]
+        terms = self._own[node.all_input_nodes[0]]
         if not same(self._padding, 0):
             terms = call(zero_padding, terms, self._numbers, self._tokens)
         wide = torch.promote_types(dtype, torch.float32)
