@@ -37,6 +37,8 @@ JOINT = ("sequence_parallel",)  # These also run on a training step's joint grap
 BY_RANK = ("sequence_parallel",)  # These give each rank a graph of its own.
 _CARRYING = ("compress", "same_host")  # These change only how a collective travels.
 _REPEATABLE = ("compress",)  # The second is named `compress#2`, and so on.
+# A hook may have the name of any other built-in pass, in a pipeline without that pass.
+_RESERVED = ("default", *DEFAULT, *_REPEATABLE)
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,9 @@ class Step:
         return type(self.hook) in BUILT_IN.values()
 
     @property
-    def family(self) -> str:
-        """The name that it shares with the other steps of the same built-in pass."""
-        return self.hook.name if self.built_in else self.name  # type: ignore[union-attr]
+    def family(self) -> str | None:
+        """The name of its built-in pass, which several steps may share. None for a user's hook."""
+        return self.hook.name if self.built_in else None  # type: ignore[union-attr]
 
     @functools.cached_property
     def is_inductors(self) -> bool:
@@ -125,7 +127,7 @@ def make_step(
     if step.built_in and (step.name, stage) != (own, "post"):
         runs = "runs" if own in _REPEATABLE else "runs once,"
         raise ValueError(f"the built-in pass {own!r} {runs} under its name, at the post stage")
-    if not step.built_in and step.name in (*BUILT_IN, "default"):
+    if not step.built_in and step.name in _RESERVED:
         raise ValueError(f"{step.name!r} is the name of a built-in pass; choose another")
     return step
 
@@ -268,7 +270,8 @@ def in_order(steps: Sequence[Step], complete: bool = True) -> list[Step]:
     """
     by_name = {step.name: step for step in steps}
     # A built-in pass that is left out still marks a place.
-    families = {n: [step.name for step in steps if step.family == n] or [n] for n in BUILT_IN}
+    places = (n for n in BUILT_IN if n not in by_name or by_name[n].built_in)
+    families = {n: [step.name for step in steps if step.family == n] or [n] for n in places}
     built_in = [name for family in families.values() for name in family]
     names = [step.name for step in steps if not step.built_in] + built_in
     edges = set(itertools.pairwise(built_in))

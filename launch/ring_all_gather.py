@@ -27,6 +27,7 @@ def ring_all_gather(graph: fx.Graph, ctx: PassContext) -> None:
         ring, arrived = [(place + 1) % size for place in range(size)], [part.input]
         for _ in range(size - 1):
             arrived.append(ctx.emit("permute", arrived[-1], like=part, to=ring))
+            ctx.update(arrived[-1], codec=None)  # Rounding at each hop would leave ranks unequal.
         pieces = [arrived[(me - place) % size] for place in range(size)]  # in the group's order
         new = {whole: ctx.call(torch.cat, pieces, dim)}  # for other readers, such as backward
         for mm in matmuls:

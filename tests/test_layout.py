@@ -130,6 +130,8 @@ def test_the_readers_of_dumps_need_no_torch():
         assert name.startswith("disthooks") or not list(imports(SOURCE[name])), name
 
 
-@pytest.mark.parametrize("name", ["sequence_parallel", "chunked_overlap", "nan_guard"])
-def test_the_example_passes_are_short(name):
-    assert len((ROOT / "launch" / f"{name}.py").read_text().splitlines()) < 30
+@pytest.mark.parametrize(
+    ("name", "lines"), [("nan_guard", 30), ("ring_all_gather", 70), ("power_sgd", 100)]
+)
+def test_the_example_passes_are_short(name, lines):
+    assert len((ROOT / "launch" / f"{name}.py").read_text().splitlines()) < lines

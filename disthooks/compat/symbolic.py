@@ -5,7 +5,10 @@ import math
 from typing import Any
 
 import torch
+from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from disthooks.compat import tracing
 
 
 def can_be_multiple(size: int | torch.SymInt, divisor: int) -> bool:
@@ -46,6 +49,12 @@ def without_guards(fake: Any) -> contextlib.AbstractContextManager[None]:
     """For ops whose results have one layout at all sizes. PyTorch asks whether a size is 0 or 1."""
     shapes = getattr(getattr(fake, "fake_mode", None), "shape_env", None)
     return shapes.suppress_guards() if shapes else contextlib.nullcontext()
+
+
+def guards_of(graph: Graph) -> list[Any]:
+    """The list in which the graph's compilation collects its guards on sizes."""
+    shapes = getattr(tracing.fake_mode_of(graph), "shape_env", None)
+    return shapes.guards if shapes else []
 
 
 def is_surely_contiguous(fake: torch.Tensor) -> bool:

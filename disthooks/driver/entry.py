@@ -44,7 +44,7 @@ class _Graph:
         self._own = self._call = _averaging(call, description)
         self._communicator: Communicator | None = None  # of one group, once the form is settled
         self._counts: dict[Ledger, int] = {}  # how many collectives the graph runs on each group
-        self._regrouped: dict[Ledger, int] = {}  # how many of those `merge` and `bucket` changed
+        self._regrouped: dict[Ledger, int] = {}  # how many of those were joined or cut
 
     def run(self, arguments: list[Any]) -> Sequence[Any]:
         if first := self._description["first_weight"]:
@@ -88,7 +88,9 @@ class _Graph:
         self._communicator = next(iter(communicators.values()))
         results = self._run(arguments)
         if falls_back:  # Only now, since the check may yet find that the programs disagree.
-            state.current().attachment(_FallBacks).report(description["where"])
+            state.current().attachment(_FallBacks).report(
+                description["where"], description["pipeline"][1]
+            )
         return results
 
 
@@ -107,7 +109,7 @@ def _accepted(forms: list[tuple[Communicator, int, int]]) -> bool:
 
 
 def _fall_back(description: dict[str, Any]) -> tuple[CompiledGraph, dict[str, Any]]:
-    """Compiles the graph again without `merge` and `bucket`. Returns it with its description."""
+    """Compiles the graph again without the regrouping passes. Gives its description too."""
     module = fallback.from_text(description["source"])
     steps = tuple(pipeline.parse(description["plain_passes"]))
     settings = Settings(steps, reproduce=False, pipeline=Pipeline(*description["pipeline"]))
@@ -140,13 +142,13 @@ def _averaging(call: CompiledGraph, description: dict[str, Any]) -> CompiledGrap
 class _FallBacks(Attachment):
     _reported = False
 
-    def report(self, where: str) -> None:
+    def report(self, where: str, passes: Sequence[str]) -> None:
         if self._reported:
             return
         self._reported = True
         warn(
             "the ranks run the same collectives but their graphs differ, first around "
-            f"{where or 'an unknown line'}, so such graphs run without merge and bucket. The "
-            "values are the same. To keep those passes, have all ranks read the same results and "
-            "break the graph alike"
+            f"{where or 'an unknown line'}, so such graphs run without {' and '.join(passes)}. "
+            "The values are the same. To keep those passes, have all ranks read the same results "
+            "and break the graph alike"
         )

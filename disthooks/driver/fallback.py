@@ -1,4 +1,4 @@
-"""Stores a graph as it was before `merge` and `bucket`, for ranks whose graphs differ.
+"""Stores a graph as it was before passes joined or cut its collectives, for ranks that differ.
 
 The compiled graph holds that copy as text, so it can fall back even when it comes from the cache.
 """

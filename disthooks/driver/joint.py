@@ -14,7 +14,7 @@ from disthooks.errors import PassError
 from disthooks.graph import values
 from disthooks.graph.collectives import OPTIONS
 from disthooks.graph.origin import ORIGINS
-from disthooks.graph.validation import collapse_waits, validate
+from disthooks.graph.validation import normalize, validate
 from disthooks.instruments import PassInfo
 
 _CHECKPOINT_TAGS = ("recompute", "ac_graph_id")
@@ -26,13 +26,13 @@ def run(settings: Settings, graph: Graph) -> None:
     if not any("tangents" in str(node.target) for node in inputs):
         return
     for index, step in enumerate(settings.steps):
-        if not (step.built_in and step.name in pipeline.JOINT):
+        if step.family not in pipeline.JOINT:
             continue
-        ctx = PassContext(graph, step.stage, "joint", -1)
+        ctx = PassContext(graph, step.stage, "joint", -1, step.name)
         info = PassInfo(step.name, step.stage, ctx.phase, ctx.graph_id, ctx.rank, index)
         if False in [each.should_run(graph, info) is not False for each in settings.instruments]:
             continue
-        collapse_waits(graph)
+        normalize(graph)
         for instrument in settings.instruments:
             instrument.before(graph, info)
         before, started = values.states(graph), time.perf_counter()

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from comms.agreement.plan import Pipeline
 from comms.job import state
-from comms.text import log
+from comms.text import log, warn_once
 from comms.training.replicas.in_graph import Slot
 from comms.training.replicas.stateful import WarmUp
 from disthooks import pipeline
@@ -25,7 +25,7 @@ from disthooks.errors import PassError
 from disthooks.graph import moving, values
 from disthooks.graph import state as pass_states
 from disthooks.graph.collectives import LIBRARIES, OPTIONS, OURS, Collective, find_collectives
-from disthooks.graph.validation import collapse_waits, validate
+from disthooks.graph.validation import normalize, validate
 from disthooks.instruments import Instrument, PassInfo
 from disthooks.parallel.replicated import gradients
 from disthooks.parallel.sharded import collectives as sharded
@@ -38,6 +38,11 @@ _AFTER_REWRITING = (
     "Earlier passes have rewritten this graph's collectives, so one may carry several tensors, and "
     "its `wait` gives a list. If the pass expects otherwise, loop over each collective's `parts` "
     'and change it with ctx.update and ctx.replace, or register the pass with before="bucket"'
+)
+_GUARDED = (
+    "ctx.call in the pass {name!r} has added the guard {guard}, so the graph compiles again for "
+    "sizes that fail it. Use x.shape[0] rather than len(x), and pass computed sizes through "
+    "comms.unknown_size"
 )
 
 
@@ -68,7 +73,7 @@ class Runner:
         self._settings, self._graph, self._phase = settings, graph, phase
         self._id = replaying["graph"] if replaying else next(_graph_ids)
         self._pipeline = settings.pipeline or pipeline.summary(settings.steps)
-        collapse_waits(graph)
+        normalize(graph)
         self._outermost = outermost
         self._first_weight = None if phase == "backward" else sharded.first_weight(graph)
         sharded.expand(graph)
@@ -158,7 +163,7 @@ class Runner:
         for instrument in instruments:
             instrument.before(graph, info)
         before, started = values.states(graph), time.perf_counter()
-        if step.name in pipeline.REGROUPING and self._plain_form is None:
+        if step.family in pipeline.REGROUPING and self._plain_form is None:
             self._plain_form = form.program_form(ctx.collectives())
             self._plain_graph = None if self._lineage.has_gaps else before
         problem = "raised"
@@ -177,6 +182,8 @@ class Runner:
                 instrument.failed(graph, replace(info, error=error))
             raise error from cause
         seconds = time.perf_counter() - started
+        if guards := ctx._editor.guards:
+            warn_once(_GUARDED.format(name=step.name, guard=guards[0]))
         # Falling back cannot run a user's hook again.
         if self._plain_graph and not step.built_in and values.has_changed(graph, before, OPTIONS):
             self._plain_graph = None

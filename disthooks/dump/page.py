@@ -61,10 +61,7 @@ def _columns(columns: Sequence[tuple[list[int], str]]) -> str:
 
 def _summary(graphs: Sequence[GraphDump]) -> str:
     html = html_table(report.effects(graphs), report.HEADINGS)
-    for title, rows in (
-        ("Rewritten", report.rewritten(graphs)),
-        ("Left alone", report.left_alone(graphs)),
-    ):
+    for title, rows in report.listings(graphs):
         html += (
             f"<details><summary>{title} ({len(rows)})</summary>{html_table(rows)}</details>"
             if rows

@@ -1,11 +1,13 @@
 """`disthooks report`: what each pass did."""
 
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from disthooks.dump import cutting
 from disthooks.dump.diff import StepKey, conclusion, key_of, step_keys
 from disthooks.dump.layout import printable, size_text, table
 from disthooks.dump.reader import Dump, GraphDump
@@ -88,6 +90,28 @@ def left_alone(graphs: Sequence[GraphDump]) -> list[tuple[str, ...]]:
     return [(f"{count} x", *row) for row, count in rows.items()]
 
 
+def exposed(graphs: Sequence[GraphDump]) -> list[tuple[str, ...]]:
+    """The collectives beside which no matmul runs, where a pass could change that."""
+    rows: Counter[tuple[str, ...]] = Counter()
+    for graph in (graph for graph in graphs if graph.steps[-1]["work"]):
+        passes = re.split("[,:]", graph.record["pipeline"])
+        for each in carried(graph.steps[-1]):
+            entry, (start, wait) = each["entry"], each["span"]
+            kind, op, names = map(entry.get, ("kind", "op", "names"))
+            advice = cutting.advice(kind, op, names, each["bytes"] or 0, passes)
+            if advice and start == wait:
+                rows[each["text"], str(entry.get("source", "")), advice.strip()] += 1
+    return [(f"{count} x", *row) for row, count in rows.items()]
+
+
+def listings(graphs: Sequence[GraphDump]) -> list[tuple[str, list[tuple[str, ...]]]]:
+    return [
+        ("Rewritten", rewritten(graphs)),
+        ("Left alone", left_alone(graphs)),
+        ("Exposed, which costs time between hosts or GPUs", exposed(graphs)),
+    ]
+
+
 def between_hosts(dump: Dump) -> str:
     """What the run sent out of each host. A payload alone does not tell."""
     hosts = dict.fromkeys(tuple(traffic["host"]) for traffic in dump.traffic.values())
@@ -130,6 +154,6 @@ def render_report(dump: Dump) -> str:
             parts.append(
                 NO_COLLECTIVES if dump.world_size > 1 else "One rank has no one to talk to."
             )
-        for heading, rows in (("Rewritten", rewritten(graphs)), ("Left alone", left_alone(graphs))):
+        for heading, rows in listings(graphs):
             parts += [f"{heading}:\n{table(rows)}"] if rows else []
     return "\n\n".join(filter(None, [*parts, between_hosts(dump), conclusion(dump)[1]]))

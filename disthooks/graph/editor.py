@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from comms.dispatch import ops
+from disthooks.compat import symbolic
 from disthooks.graph import inlining, moving, order, replacing, sizes, values
 from disthooks.graph.collectives import (
     STARTS,
@@ -37,6 +38,7 @@ class Editor:
         self._fences: dict[tuple[Node, object], bool] = {}
         self._unsorted = False
         self._keep_order: list[list[Node]] = []  # chains of nodes, for the next sort
+        self.guards: list[str] = []  # those on symbolic sizes that `call` has added
         self._sizes = sizes.SizeNodes(graph, self._add)
 
     def sort(self, always: bool = False) -> None:
@@ -87,7 +89,11 @@ class Editor:
         args, kwargs = map_aggregate((args, kwargs), self._as_argument)
         for each in inlining.nodes_in(args, kwargs):
             self.require_present(each)
-        return inlining.inline(self._graph, self._add, target, args, kwargs)
+        guards = symbolic.guards_of(self._graph)
+        before = len(guards)
+        result = inlining.inline(self._graph, self._add, target, args, kwargs)
+        self.guards += [str(guard.expr) for guard in guards[before:]]
+        return result
 
     def _as_argument(self, item: Any) -> Any:
         return self._sizes.of(item) if isinstance(item, torch.SymInt) else item

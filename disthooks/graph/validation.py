@@ -57,7 +57,7 @@ def _require_waits(graph: Graph, before: dict[Node, values.State]) -> None:
             raise ValueError(f"{node} gives a list of results, and cannot be read as a tensor")
 
 
-def collapse_waits(graph: Graph) -> None:
+def normalize(graph: Graph) -> None:
     """Ahead of all passes: leave each collective with one tensor, and one wait."""
     _leave_one_wait(graph)
     normalizing.normalize(graph)

@@ -54,7 +54,7 @@ def surface(fake_groups):
         *describe("comms", comms, instances),
         *describe("disthooks", disthooks, instances),
         *list(describe("disthooks.HookRegistry.install()", type(installation), instances))[1:],
-        *sorted(str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("comms::")),
+        *sorted(str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("comms")),
     ]
 
 

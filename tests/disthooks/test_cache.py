@@ -283,14 +283,13 @@ import torch
 import torch.distributed as dist
 
 import disthooks
-from launch.chunked_overlap import chunked_overlap
 from launch.nan_guard import nan_guard
-from launch.sequence_parallel import sequence_parallel
+from launch.ring_all_gather import ring_all_gather
 from tests.helpers import cache_hits
 
 world = disthooks.init_comms()
 group, lock, data = world.group("dp"), threading.Lock(), torch.randn(1024, 1024)
-hooks = disthooks.HookRegistry("default,compress:codec=bf16")
+hooks = disthooks.HookRegistry("default,sequence_parallel,chunk,compress:codec=bf16")
 model = disthooks.data_parallel(torch.nn.Linear(32, 32, bias=False))
 
 {hooks}
@@ -298,7 +297,7 @@ model = disthooks.data_parallel(torch.nn.Linear(32, 32, bias=False))
 def by_group(graph, ctx):
     ctx.count("ranks", dist.get_world_size(group) + world.size + world.mesh.size())
 
-for hook in (small_first, GatherInBf16(1), by_group, chunked_overlap, nan_guard, sequence_parallel):
+for hook in (small_first, GatherInBf16(1), by_group, nan_guard, ring_all_gather):
     hooks.register(hook)
 x = torch.full((1, 32), 1.0 + world.rank)
 hooks.compile(model)(x).backward(torch.ones_like(x))

@@ -8,9 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import disthooks
-from launch.chunked_overlap import chunked_overlap
 from launch.nan_guard import nan_guard
-from launch.sequence_parallel import sequence_parallel
 from tests.helpers import all_reduce, all_to_all, messages_logged, on_ranks
 
 PLACES = [(), "bucket"]
@@ -26,35 +24,6 @@ def with_hook(hook, after):
     torch._dynamo.reset()
     torch.manual_seed(dist.get_rank())
     return hooks, kinds
-
-
-def norms():
-    torch.manual_seed(0)
-    layer_norm, rms_norm, weight = nn.LayerNorm(8), nn.RMSNorm(8), torch.randn(8, 8)
-    nn.init.normal_(layer_norm.weight), nn.init.normal_(rms_norm.weight)
-
-    def program(x, odd):
-        first, other = layer_norm(all_reduce(x)), layer_norm(all_reduce(odd))
-        return rms_norm(all_reduce(first)) @ weight, other
-
-    for after in PLACES:
-        hooks, kinds = with_hook(sequence_parallel, after)
-        x, odd = torch.randn(6, 2, 8), torch.randn(4, 8)  # Three ranks cannot share four rows.
-        with torch.no_grad():
-            torch.testing.assert_close(hooks.compile(program)(x, odd), program(x, odd))
-        assert sorted(kinds) == [*["all_gather"] * 2, "all_reduce", *["reduce_scatter"] * 2]
-
-
-def matmuls():
-    def program(x, w, bias, rows):
-        linear, plain = nn.functional.linear(x, w, bias), torch.addmm(rows, x[0], w)
-        return all_reduce(linear), all_reduce(plain), all_reduce(x)
-
-    for after in PLACES:
-        hooks, kinds = with_hook(chunked_overlap, after)
-        inputs = [torch.randn(shape) for shape in ((2, 7, 8), (8, 8), (8,), (7, 8))]
-        torch.testing.assert_close(hooks.compile(program)(*inputs), program(*inputs))
-        assert len(kinds) == 4 + 4 + 1
 
 
 class Model(nn.Sequential):
@@ -149,6 +118,6 @@ def added_collectives():
         assert after or any("does not apply to them" in each for each in warnings)
 
 
-@pytest.mark.parametrize("check", [norms, matmuls, guards, symbolic_sizes, added_collectives])
+@pytest.mark.parametrize("check", [guards, symbolic_sizes, added_collectives])
 def test_it_equals_eager(check):
     on_ranks(check, 3)

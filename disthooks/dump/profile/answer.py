@@ -2,9 +2,10 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from disthooks.dump import cutting
 from disthooks.dump.layout import size_text, table
 from disthooks.dump.profile.codec_errors import ERROR_HEADINGS, codec_errors
 from disthooks.dump.profile.costs import Cost, by_place, costs_of, early_ranks, late_ranks, total
@@ -201,9 +202,11 @@ def _remedies(
         encodable &= not (place.codec or keeps_exact or place.kind == "broadcast")
         yield _SLOW_LINK + (_how_to_encode(place, site) if encodable else _LESS_OFTEN), cost.wire
     if not shared and cost.overlapped < cost.wire / 10:
-        remedy = " Give the step independent work to do meanwhile, as by cutting it in chunks."
+        remedy = " Give the step independent work to do meanwhile, as by cutting it in pieces."
         if site["pipeline"] is not None and not {"default", "overlap"} & {*passes}:
             remedy = " Add overlap to the pipeline."
+        elif site["pipeline"] is not None and (advice := _how_to_cut(place, cost, passes)):
+            remedy = advice
         elif site["library"]:  # It chooses when to wait.
             remedy = ""
         yield _EXPOSED + remedy, cost.wire
@@ -215,6 +218,11 @@ def _remedies(
         )
     if not large and cost.calls >= 1:
         yield "Small collectives take {time} a step: {what}. Send fewer, larger ones.", cost.wire
+
+
+def _how_to_cut(place: Place, cost: Cost, passes: Sequence[str]) -> str:
+    """For a graph's collective."""
+    return cutting.advice(place.kind, place.op, place.names, cost.nbytes / cost.calls, passes)
 
 
 def _how_to_encode(place: Place, site: Mapping[str, Any]) -> str:
