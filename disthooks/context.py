@@ -114,6 +114,8 @@ class PassContext:
         `target` is an op, like `torch.ops.aten.mul.Tensor`, or any function of tensors, like
         `torch.relu` or a lambda. A function is traced, and may return a tuple.
         """
+        if any(isinstance(each, Part | Collective) for each in (*args, *kwargs.values())):
+            raise TypeError("call takes nodes, such as part.input or part.result, and not a part")
         return self._editor.call(target, args, kwargs)
 
     def sizes(self, node: Node) -> list[Size]:

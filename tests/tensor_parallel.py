@@ -14,11 +14,14 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
+from torch.nn.functional import layer_norm
+from torch.utils.checkpoint import checkpoint
 
 import comms
 import disthooks
 from launch.experts import ExpertLayer, in_one_process, make_expert
-from tests.helpers import relative_error, use_device_of
+from tests.helpers import all_reduce, relative_error, use_device_of
+from tests.sharded import flat
 
 WIDTH = 24  # Two ranks and three can share its 6 heads.
 
@@ -34,6 +37,10 @@ class Record(disthooks.Instrument):
         self.counts[info.phase].update(info.counts)
         self.reasons[info.name] += [each.reason for each in info.skipped]
         self.graphs.add((info.phase, info.graph_id))
+
+
+def counted(record, what):
+    return {phase: counts[what] for phase, counts in record.counts.items() if counts[what]}
 
 
 def compiled(passes, function, **options):
@@ -61,7 +68,7 @@ def assert_like_whole(split, whole, results, expected):
 def llama(passes):
     mesh = tensor_mesh()
     sizes = {"hidden_size": WIDTH, "intermediate_size": 48, "num_attention_heads": 6}
-    config = transformers.LlamaConfig(**sizes, vocab_size=60, num_hidden_layers=2)
+    config = transformers.LlamaConfig(**sizes, vocab_size=60, num_hidden_layers=1)
     whole = transformers.LlamaForCausalLM(config)
     for name, parameter in whole.named_parameters():
         nn.init.normal_(parameter, *((1, 0.3) if "norm" in name else (0, 0.2)))
@@ -82,28 +89,27 @@ def llama(passes):
 class Block(nn.Module):
     """LayerNorm, biases, and a mixing of tokens that is not row-wise."""
 
-    def __init__(self, dropout=0.0):
+    def __init__(self):
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
         self.mix, self.out = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
         self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
-        self.dropout = nn.Dropout(dropout)
         for parameter in (*self.norm1.parameters(), *self.norm2.parameters()):
             nn.init.normal_(parameter, 0.5, 0.3)
 
     def forward(self, x):
-        x = x + self.dropout(self.out(self.mix(self.norm1(x)).cumsum(1).tanh()))
-        return x + self.dropout(self.down(nn.functional.gelu(self.up(self.norm2(x)))))
+        x = x + self.out(self.mix(self.norm1(x)).cumsum(1).tanh())
+        return x + self.down(nn.functional.gelu(self.up(self.norm2(x))))
 
 
-def split_blocks(dropout=0.0, by_sequence=False):
-    mesh, whole = tensor_mesh(), nn.Sequential(Block(dropout), Block(dropout), nn.LayerNorm(WIDTH))
+def split_blocks(by_sequence=False):
+    mesh, whole = tensor_mesh(), nn.Sequential(Block(), nn.LayerNorm(WIDTH))
     nn.init.normal_(whole[-1].weight, 1, 0.3)
     layout = Shard(1) if by_sequence else Replicate()
-    plan = {f"[01].{name}": ColwiseParallel(input_layouts=layout) for name in ("mix", "up")}
-    plan |= {f"[01].{name}": RowwiseParallel(output_layouts=layout) for name in ("out", "down")}
+    plan = {f"0.{name}": ColwiseParallel(input_layouts=layout) for name in ("mix", "up")}
+    plan |= {f"0.{name}": RowwiseParallel(output_layouts=layout) for name in ("out", "down")}
     if by_sequence:
-        names = ("[01].norm1", "[01].norm2", "2")
+        names = ("0.norm1", "0.norm2", "1")
         plan |= {name: SequenceParallel(use_local_output=True) for name in names}
     return parallelize_module(copy.deepcopy(whole), mesh, plan), whole
 
@@ -146,3 +152,45 @@ def experts(passes):
         for module in (layer, everyones):
             module.zero_grad()
     return record
+
+
+class Share(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, gradient: all_reduce(gradient.contiguous()))
+
+
+class Combine(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: all_reduce(x))
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+class ByHand(nn.Module):
+    """Two of Megatron's blocks. Each rank has its own matmuls, and all have the same norms."""
+
+    def __init__(self, dropout=0.0, checkpointed=False):
+        super().__init__()
+        torch.manual_seed(dist.get_rank())
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+        torch.manual_seed(0)
+        self.gains = nn.Parameter(torch.randn(2, WIDTH))
+        self.dropout, self.checkpointed = nn.Dropout(dropout), checkpointed
+
+    def block(self, x, number):
+        normed = layer_norm(x, (WIDTH,), self.gains[number])
+        return x + self.dropout(Combine.apply(self.layers[number](Share.apply(normed))))
+
+    def forward(self, x):
+        for number in range(2):
+            if self.checkpointed:
+                x = checkpoint(self.block, x, number, use_reentrant=False)
+            else:
+                x = self.block(x, number)
+        return x
+
+
+def step(model, x):
+    """The output and all gradients."""
+    model.zero_grad()
+    torch.manual_seed(1)
+    (output := model(x := x.detach().requires_grad_())).sin().sum().backward()
+    return flat([output, x.grad, *(each.grad for each in model.parameters())])

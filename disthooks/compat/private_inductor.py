@@ -7,6 +7,7 @@ from types import ModuleType
 
 from torch._inductor import config, custom_graph_pass, ir, pattern_matcher, utils
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.replace_random import replace_random_passes
 from torch._inductor.lowering import lowerings, register_lowering
 from torch._inductor.virtualized import V
 

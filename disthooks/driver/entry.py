@@ -146,9 +146,10 @@ class _FallBacks(Attachment):
         if self._reported:
             return
         self._reported = True
+        named = " and ".join(filter(None, (", ".join(passes[:-1]), *passes[-1:])))
         warn(
             "the ranks run the same collectives but their graphs differ, first around "
-            f"{where or 'an unknown line'}, so such graphs run without {' and '.join(passes)}. "
+            f"{where or 'an unknown line'}, so such graphs run without {named}. "
             "The values are the same. To keep those passes, have all ranks read the same results "
             "and break the graph alike"
         )

@@ -1,6 +1,7 @@
 """Takes one graph through a pipeline: checks it after each pass, and tells who is watching."""
 
 import itertools
+import re
 import time
 import traceback
 from collections import Counter
@@ -39,6 +40,7 @@ _AFTER_REWRITING = (
     "its `wait` gives a list. If the pass expects otherwise, loop over each collective's `parts` "
     'and change it with ctx.update and ctx.replace, or register the pass with before="bucket"'
 )
+_NO_TENSOR = "A node is not a tensor. Compute with it through ctx.call(function, node)"
 _GUARDED = (
     "ctx.call in the pass {name!r} has added the guard {guard}, so the graph compiles again for "
     "sizes that fail it. Use x.shape[0] rather than len(x), and pass computed sizes through "
@@ -222,6 +224,8 @@ class Runner:
         rewritten = any(node.target in OURS for node in before.values())
         if rewritten and not (step.built_in or ctx._knows_buckets):
             message += f"\n{_AFTER_REWRITING}"
+        if isinstance(cause, TypeError | AttributeError) and re.search(r"\bNode\b", str(cause)):
+            message += f"\n{_NO_TENSOR}"
         if self._job:
             self._job.reporter.pass_failed(f"PassError: {message}"[:500])
         if self._recorder:

@@ -14,7 +14,7 @@ from comms.job import state
 from comms.text import warn_once
 from disthooks import pipeline
 from disthooks.compat import caching, tracing
-from disthooks.driver import no_collectives
+from disthooks.driver import joint, no_collectives
 from disthooks.driver.cache_key import steps as keys
 from disthooks.driver.routing import routing_for
 from disthooks.driver.runner import Runner, Settings
@@ -91,6 +91,8 @@ class Snapshot:
     def _run(self, graph: Graph, stage: str, others: Callable[[Graph], None] | None) -> None:
         runner = graph.__dict__.pop(_RUNNER, None)
         if runner is None:
+            if tracing.phase() == "backward":
+                joint.drop_copies(graph)
             runner = Runner(self.settings, graph, tracing.phase(), tracing.is_outermost(graph))
             if stage == "post":  # Someone has set Inductor's pre pass after `install`.
                 if any(step.stage == "pre" for step in self.settings.steps):

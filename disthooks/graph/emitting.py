@@ -38,6 +38,7 @@ class Template(NamedTuple):
     stack_trace: str | None = None
     root: int | None = None
     to: Sequence[int] | None = None
+    dtype: torch.dtype | None = None
 
 
 class Details(NamedTuple):
@@ -52,7 +53,7 @@ class Details(NamedTuple):
 
 def template_of(like: Collective | str) -> Template:
     if isinstance(like, Collective):
-        rest = (like.options, like.node.meta.get("stack_trace"), like.root, like.to)
+        rest = (like.options, like.node.meta.get("stack_trace"), like.root, like.to, like.dtype)
         return Template(like.group, like.group_size, like.op, like.splits, *rest)
     if like not in (groups := memberships()):
         raise ValueError(f"the members of group {like!r} can change, so passes leave it alone")
@@ -64,9 +65,12 @@ def emit(kind: str, inputs: Sequence[Node], like: Template, details: Details) ->
 
     A collective works along the first dimension. Any other is swapped with that one, and back.
     """
-    device = _check_inputs(kind, inputs).device.type
+    first = _check_inputs(kind, inputs)
     dims = [_dim(kind, details.dim, each) for each in inputs]
-    op = _op(kind, details.op, like)
+    op, device = _op(kind, details.op, like), first.device.type
+    is_whole = not (first.is_floating_point() or first.is_complex())
+    if (op, device) == ("avg", "cpu") and is_whole and first.dtype != like.dtype:
+        raise ValueError(f'{first.dtype} cannot be averaged: pass op="sum", and divide the result')
     root, to = _root(kind, details.root, like), _to(kind, details.to, like)
     for each, dim in zip(inputs, dims, strict=True) if kind == "reduce_scatter" else ():
         _require_even(each, dim, like.group_size, kind)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from disthooks.compat import decomposing, tracing
+from disthooks.compat import decomposing, private, tracing
 from disthooks.graph import order
 from disthooks.graph.values import value
 
@@ -41,7 +41,7 @@ def inline(graph: Graph, add: Add, target: Any, args: Any, kwargs: dict[str, Any
     fakes = [fake.detach() if torch.is_tensor(fake) else fake for fake in map(value, inputs)]
     try:
         traced = decomposing.decomposed(function, fakes, graph)
-    except GuardOnDataDependentSymNode as error:
+    except (GuardOnDataDependentSymNode, private.DataDependentOutputException) as error:
         raise ValueError(
             "a function for call cannot branch on a tensor's values: use torch.where"
         ) from error
@@ -49,7 +49,7 @@ def inline(graph: Graph, add: Add, target: Any, args: Any, kwargs: dict[str, Any
     for node in traced.nodes:
         if node.op == "get_attr" or order.has_effect(node):
             raise ValueError(
-                "a function for call must not mutate, communicate or hold a tensor of its own, "
+                "a function for call must not mutate an argument, communicate or hold a tensor, "
                 f"but this one has {node.target}. For a constant, use a number or torch.full"
             )
         if node.op == "call_function":

@@ -15,7 +15,7 @@ from disthooks.passes.rows import Recipe
 _LEAST_TOLERANCE = 1e-4  # Replicas may differ by rounding, since some kernels add in any order.
 _MESSAGE = (
     "sequence_parallel cannot be used here. The work behind the all-reduce at {source} must be the "
-    "same on all ranks of group {group}, but a residual, a weight or a number in it differs"
+    "same on all ranks of group {group}, but a residual, a weight, an op or a number in it differs"
 )
 
 
@@ -28,11 +28,11 @@ def require_equal(
 ) -> None:
     """Adds one small all-reduce for each phase. `tensors` says of each whether it is large.
 
-    The numbers that are written into the `recipes` are compared too.
+    The ops of the `recipes` are compared too, with the numbers that are written into them.
     """
-    numbers = sorted({number for recipe in recipes for number in recipe.constants})
-    code = zlib.crc32(repr(numbers).encode()) % 2**24  # A float32 holds it exactly.
-    in_backward = _behind_tangents(graph)
+    work = [each.describe() for each in recipes if not getattr(each.target, "is_view", False)]
+    code = zlib.crc32(repr(work).encode()) % 2**24  # A float32 holds it exactly.
+    in_backward = behind_tangents(graph)
     for is_backward in (False, True):
         prints, small = [], defaultdict(list)
         for node, is_large in tensors.items():
@@ -53,7 +53,7 @@ def require_equal(
             ctx.call(torch.ops.aten._assert_async.msg, ctx.call(_agree, largest), message)
 
 
-def _behind_tangents(graph: Graph) -> set[Node]:
+def behind_tangents(graph: Graph) -> set[Node]:
     """In a joint graph, the nodes that need the gradients of its results."""
     found: set[Node] = set()
     for node in graph.nodes:
@@ -85,4 +85,4 @@ def _stacked(device: torch.device, code: int, *prints: Tensor) -> Tensor:
 def _agree(largest: Tensor) -> Tensor:
     """A NaN passes, so that a step with an overflow can be skipped as usual."""
     highest, negated_lowest, tolerance = largest.view(-1, 3).unbind(1)
-    return ~(highest + negated_lowest > tolerance).any()
+    return (highest + negated_lowest > tolerance).any().logical_not()

@@ -84,13 +84,6 @@ class Recipe:
         """The nodes whose rows are those of the result."""
         return [o.node for o in self.operands if isinstance(o, Rows) and not o.broadcast_to]
 
-    @property
-    def constants(self) -> list[str]:
-        """The numbers in pointwise work, as text."""
-        is_pointwise = torch.Tag.pointwise in getattr(self.target, "tags", ())
-        values = (*self.args, *self.kwargs.values()) if is_pointwise else ()
-        return [repr(each) for each in values if isinstance(each, int | float)]
-
     def describe(self) -> str:
         """The call as text, without its operands."""
         return str((self.target, map_aggregate((self.args, self.kwargs), _without_node)))
@@ -162,7 +155,8 @@ def read_sizes_from_inputs(ctx: PassContext, node: Node) -> None:
 
 def zero_padding(rows: torch.Tensor, numbers: torch.Tensor, count: int) -> torch.Tensor:
     """Zeros the rows whose `numbers` are `count` or more."""
-    return torch.where((numbers < count)[(..., *[None] * (rows.dim() - 1))], rows, 0)
+    column = numbers.view(numbers.shape[0], *[1] * (rows.dim() - 1))
+    return torch.where(column < count, rows, 0)
 
 
 def has_several_results(node: Node) -> bool:
@@ -197,6 +191,10 @@ def recipe_for(node: Node, rows: Size) -> Recipe | None:
         return _matmul(node) if lead == 1 else None
     if torch.Tag.pointwise in tags or node.target in _POINTWISE:
         return _with_operands(node, lambda each: _broadcast(each, shape_of(node), lead))
+    if node.target is aten._to_copy.default and "device" not in node.kwargs:
+        return _with_operands(node, Rows)
+    if node.target is aten.native_layer_norm.default:
+        return _layer_norm(node, lead)
     if node.target in _ALONG_DIM:
         return _along_dim(node, rows, lead)
     return _view(node, rows, lead)
@@ -244,6 +242,14 @@ def _matmul(node: Node) -> Recipe:
     *bias, left, right = arguments
     added = [_broadcast(each, shape_of(node), 1) for each in bias]
     return Recipe(node.target, (*added, Rows(left), Shared(right)), dict(node.kwargs))
+
+
+def _layer_norm(node: Node, lead: int) -> Recipe | None:
+    """Inductor decomposes this op, but the graphs of `apply_passes` hold it."""
+    arguments: Any = node.args
+    if lead + len(arguments[1]) > len(shape_of(node)):
+        return None
+    return _with_operands(node, lambda each: Rows(each) if each is arguments[0] else Shared(each))
 
 
 def _along_dim(node: Node, rows: Size, lead: int) -> Recipe | None:

@@ -30,6 +30,7 @@ from disthooks.passes.streams import Stream, streams_behind
 
 aten = torch.ops.aten
 _ADDED = "sequence_parallel"  # in the meta of a collective's node: its role
+_CHECKPOINT_TAGS = ("recompute", "ac_graph_id")
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ class _Rewrite:
 
     def __init__(self, graph: Graph, ctx: PassContext, like: Collective) -> None:
         self._graph, self._ctx, self._like = graph, ctx, like
+        self._old = set(graph.nodes)
+        self._rewritten: set[Node] = set()
         self._cutter, self._tokens = Cutter(ctx), _tokens(like)
         ranks = like.group_size
         if same(self._tokens % ranks, 0):
@@ -107,20 +110,50 @@ class _Rewrite:
         scattered = {each: self._scatter(each) for stream in streams for each in stream.all_reduces}
         for stream in streams:
             self._compute(stream)
-            gathers: dict[Node, Node] = {}
+            self._rewritten.update(
+                stream.work, (each.parts[0].result for each in stream.all_reduces)
+            )
             for node in stream.gathered:
-                if (own := self._own[node]) not in gathers:
-                    gathers[own] = self._gather(own, stream.all_reduces[0])
-                new[node] = self._cutter.reshaped(gathers[own], shape_of(node))
+                whole = self._gather(self._own[node], stream.all_reduces[0])
+                new[node] = self._cutter.reshaped(whole, shape_of(node))
             new |= {node: self._sum_over_tokens(node) for node in stream.sums}
         require_equal(self._graph, ctx, self._like, self._assumed_equal, self._recipes)
+        ctx.collectives()  # This puts the new nodes in a valid order.
+        self._checkpoint_alike([*self._own.items(), *new.items()])
+        # These only record what each reduce-scatter stands for. Their readers are replaced next.
+        stand_ins = []
         for each, own in scattered.items():
-            # This only records that the reduce-scatter stands for it. Its readers go next.
-            stand_in = ctx.call(
-                aten.expand.default, ctx.call(torch.sum, own), ctx.sizes(each.input)
-            )
-            ctx.replace(each, stand_in)
-        ctx.replace(list(new), list(new.values()))
+            total = ctx.call(torch.sum, own)
+            stand_ins.append(ctx.call(aten.expand.default, total, ctx.sizes(each.input)))
+            ctx.replace(each, stand_ins[-1])
+        for node in sorted(new):  # One by one, as a later one may be computed from an earlier one.
+            ctx.replace(node, new[node])
+        if self._is_needed(stand_ins):
+            raise AssertionError("an all-reduce's result is still read whole")
+
+    def _checkpoint_alike(self, pairs: Sequence[tuple[Any, Node]]) -> None:
+        """Has activation checkpointing treat each new node like the old one that it computes."""
+        origins = {new: old for old, new in reversed(pairs) if old in self._rewritten}
+        origins = {new: old for new, old in origins.items() if isinstance(new, Node)}
+        for node in reversed(self._graph.nodes):
+            readers = [each for each in node.users if each in origins]
+            if node not in self._old and node not in origins and readers:
+                origins[node] = origins[min(readers)]
+        for node, old in origins.items():
+            is_size = not shape_of(node) or "unbacked_bindings" in node.meta
+            if node not in self._old and not is_size:
+                node.meta.update(
+                    {tag: old.meta[tag] for tag in _CHECKPOINT_TAGS if tag in old.meta}
+                )
+
+    def _is_needed(self, nodes: Sequence[Node]) -> bool:
+        reached, starts = set(nodes), {each.node for each in self._ctx.collectives()}
+        for node in self._graph.nodes:
+            if not reached.isdisjoint(node.all_input_nodes):
+                if node.op == "output" or node in starts or self._ctx.is_fence(node):
+                    return True
+                reached.add(node)
+        return False
 
     def _scatter(self, all_reduce: Collective) -> Node:
         width, call = shape_of(all_reduce.input)[-1], self._ctx.call
@@ -136,24 +169,18 @@ class _Rewrite:
         return own
 
     def _compute(self, stream: Stream) -> None:
-        """Runs the stream's work on this rank's tokens. Identical calls share their result."""
-        calls: dict[str, Node] = {}
         for node, recipe in stream.work.items():
             read_sizes_from_inputs(self._ctx, node)
-            operands = [self._operand(each, stream) for each in recipe.operands]
-            if (call := f"{recipe.describe()} of {operands}") not in calls:
-                calls[call] = self._run(recipe, stream)
-            self._own[node] = calls[call]
+            self._own[node] = self._run(recipe, stream)
 
     def _run(self, recipe: Recipe, stream: Stream) -> Node:
         self._recipes.append(recipe)
+        for shared in (each for each in recipe.operands if isinstance(each, Shared)):
+            self._assumed_equal.setdefault(shared.node, False)
         return recipe.call(self._ctx, lambda rows: self._operand(rows, stream), lambda node: node)
 
-    def _operand(self, operand: Any, stream: Stream) -> Node:
-        node: Node = operand.node
-        if isinstance(operand, Shared):
-            self._assumed_equal.setdefault(node, False)
-            return node
+    def _operand(self, operand: Rows, stream: Stream) -> Node:
+        node = operand.node
         key = (node, str(operand.broadcast_to)) if operand.broadcast_to else node
         if key not in self._own:
             is_noise = node in stream.noise and not operand.broadcast_to

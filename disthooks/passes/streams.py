@@ -18,16 +18,23 @@ from disthooks.passes.rows import (
     is_view,
     recipe_for,
     row_shape,
+    same,
     shape_of,
     stretches,
     token_dims,
 )
 
 aten = torch.ops.aten
-_NORMS = (aten.mean.dim, aten.var_mean.correction, aten.var.correction, aten.sum.dim_IntList)
+_CAST = torch.ops.prims.convert_element_type.default
+_ROOTS = (aten.rsqrt.default, aten.sqrt.default)
+# A rank may well take its own columns of a tensor that all ranks share, so these end a stream.
+_PICKING = (
+    *(op.default for op in (aten.cat, aten.permute, aten.slice_scatter, aten.split_with_sizes)),
+    *(aten.select.int, aten.slice.Tensor, aten.split.Tensor),
+)
 _SYMBOLIC_WIDTH = 1 << 16  # stands in for any width that is not known
 _NO_NORM = "no norm follows it, through work on single tokens"
-_NEEDED_WHOLE = "gathering the work behind it would take more bytes than its own result does"
+_NEEDED_WHOLE = "its result is needed whole, or more would have to be gathered in its place"
 
 
 class Stream(NamedTuple):
@@ -65,8 +72,8 @@ def streams_behind(
         for node in nodes:
             if any(each in cut and each not in gathered for each in flow.predecessors(node)):
                 cut.add(node)
-        has_norm = any(node.target in _NORMS for node in nodes)
-        if not any(node.target in _NORMS for node in cut):
+        has_norm = any(map(_is_norm, nodes))
+        if not any(map(_is_norm, cut)):
             scattered = []
         reason = _NEEDED_WHOLE if has_norm else _NO_NORM
         left |= {results[n]: reason for n in nodes if n in results and n not in scattered}
@@ -81,17 +88,33 @@ def streams_behind(
     return streams, left
 
 
+def _is_norm(node: Node) -> bool:
+    """Whether it is the square root of one number for each token, or an op that has one."""
+    if node.target is aten.native_layer_norm.default:
+        return True
+    is_root = node.target is aten.pow.Tensor_Scalar and node.args[1] in (0.5, -0.5)
+    return (is_root or node.target in _ROOTS) and same(shape_of(node)[-1], 1)
+
+
 def _row_wise_behind(
     graph: Graph, ctx: PassContext, results: set[Node], tokens: Size
 ) -> dict[Node, Recipe]:
     """The work that reads the results row by row, up to matmuls and fences."""
     stretch = stretches(graph, ctx)
     recipes: dict[Node, Recipe] = {}
-    for node in graph.nodes:
+    casts: dict[object, Node] = {}
+    for node in list(graph.nodes):
         reached = [each for each in node.all_input_nodes if each in recipes or each in results]
-        if not reached or node.target in MATMULS or not (recipe := recipe_for(node, tokens)):
+        if not reached or node.target in (*MATMULS, *_PICKING):
             continue
-        if all(each in recipe.row_inputs and stretch[each] == stretch[node] for each in reached):
+        if not (recipe := recipe_for(node, tokens)):
+            continue
+        if any(each not in recipe.row_inputs or stretch[each] != stretch[node] for each in reached):
+            continue
+        # Autocast casts a norm's result once for each matmul that reads it. One gather will do.
+        if node.target is _CAST and (first := casts.setdefault(node.args, node)) is not node:
+            ctx.replace(node, first)
+        else:
             recipes[node] = recipe
     return recipes
 
@@ -99,7 +122,7 @@ def _row_wise_behind(
 def _cheapest_gathers(
     flow: Any, nodes: Sequence[Node], results: dict[Node, Collective], tokens: Size
 ) -> set[Node]:
-    """The fewest bytes to gather, from which all that is needed whole can be computed.
+    """The fewest values to gather, from which all that is needed whole can be computed.
 
     It is a minimum cut. Of equal ones, networkx gives the latest, which leaves the most work cut.
     """
@@ -108,7 +131,7 @@ def _cheapest_gathers(
     for node in nodes:
         # A view is gathered as its base, so that the two go on sharing their memory.
         is_tensor = not has_several_results(node) and not is_view(node)
-        cost = {"capacity": _row_bytes(node, tokens)} if is_tensor else {}
+        cost = {"capacity": _row_size(node, tokens)} if is_tensor else {}
         network.add_edge((node, "in"), (node, "out"), **cost)
         network.add_edges_from(((node, "out"), (user, "in")) for user in flow.successors(node))
         if node in results:
@@ -119,10 +142,10 @@ def _cheapest_gathers(
     return {node for node in nodes if (node, "in") in cut and (node, "out") in whole}
 
 
-def _row_bytes(node: Node, tokens: Size) -> int:
+def _row_size(node: Node, tokens: Size) -> int:
+    """In values. In bytes, one float32 result at the end would keep a whole bf16 model uncut."""
     widths = (n if isinstance(n, int) else _SYMBOLIC_WIDTH for n in row_shape(node, tokens))
-    nbytes: int = math.prod(widths) * node.meta["val"].itemsize
-    return max(nbytes, 1)
+    return max(math.prod(widths), 1)
 
 
 def _reads_whole(user: Node, flow: Any, tokens: Size) -> bool:

@@ -128,6 +128,12 @@ def test_emit_places_itself_and_takes_after_like():
         (lambda ctx, c: ctx.emit("all_reduce", c.input, like="pair"), "no op for this all_reduce"),
         (lambda ctx, c: ctx.emit("all_gather", c.input, like="pear"), "did you mean 'pair'"),
         (lambda ctx, c: ctx.call(lambda x: x if x.sum() > 0 else -x, c.input), "use torch.where"),
+        (lambda ctx, c: ctx.call(torch.sign, c.parts[0]), "such as part.input"),
+        (lambda ctx, c: c.input + c.input, "A node is not a tensor"),
+        (
+            lambda ctx, c: ctx.emit(c.kind, ctx.call(torch.Tensor.char, c.input), like=c, op="avg"),
+            "torch.int8 cannot be averaged",
+        ),
         (lambda ctx, c: ctx.call(aten.mul_.Tensor, c.input, 2), "must not mutate"),
         (lambda ctx, c: ctx.replace(c.input, half(ctx, c)), "emit a new collective"),
         (lambda ctx, c: ctx.update(c, same_host="no"), "True or False"),

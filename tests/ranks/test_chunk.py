@@ -8,37 +8,33 @@ import torch.distributed as dist
 
 from tests import tensor_parallel
 from tests.helpers import all_gather, all_reduce, on_ranks, reduce_scatter
-from tests.tensor_parallel import compiled
+from tests.tensor_parallel import compiled, counted
 
 CHUNK = "default,chunk:min_kb=0:pieces=3"
-
-
-def chunked(record):
-    return {phase: counts["chunked"] for phase, counts in record.counts.items()}
 
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_llama(size):
     for record in on_ranks(tensor_parallel.llama, size, CHUNK):
-        assert chunked(record) == {"forward": 5, "backward": 4}
+        assert counted(record, "chunked") == {"forward": 3, "backward": 2}
 
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_layer_norm_and_biases(size):
     for record in on_ranks(tensor_parallel.blocks, size, CHUNK):
-        assert chunked(record) == {"forward": 4, "backward": 4}
+        assert counted(record, "chunked") == {"forward": 2, "backward": 2}
 
 
 def test_dtensors_own_sequence_parallelism():
     program = functools.partial(tensor_parallel.blocks, CHUNK, [(2, 9)], by_sequence=True)
     for record in on_ranks(program, 3):
-        assert chunked(record) == {"forward": 8, "backward": 8}
+        assert counted(record, "chunked") == {"forward": 4, "backward": 4}
 
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_experts(size):
     for record in on_ranks(tensor_parallel.experts, size, CHUNK):
-        assert chunked(record) == {"forward": 2, "backward": 2}
+        assert counted(record, "chunked") == {"forward": 2, "backward": 2}
         assert len(record.graphs) == 2
 
 
@@ -58,9 +54,31 @@ def one_graph_for_all_sizes(passes):
         torch._dynamo.mark_dynamic(x, 1)
         with torch.no_grad():
             torch.testing.assert_close(run(x, w), every_kind(x, w), rtol=1e-4, atol=1e-4)
-    assert chunked(record) == {"inference": 3} and len(record.graphs) == 1
+    assert counted(record, "chunked") == {"inference": 3} and len(record.graphs) == 1
 
 
 @pytest.mark.parametrize("passes", [CHUNK, "chunk:min_kb=1"])
 def test_symbolic_sizes_take_one_graph(passes):
     on_ranks(one_graph_for_all_sizes, 3, passes)
+
+
+def sizes_that_are_symbolic_on_one_rank():
+    run, record = compiled("default,chunk:min_kb=1", lambda x, w: all_reduce(x @ w).sin() @ w)
+    torch.manual_seed(dist.get_rank())
+    for tokens in (67, 5):  # Of the second, only the rank with a symbolic size makes pieces.
+        x, w = torch.randn(tokens, 8), torch.randn(8, 8)
+        if dist.get_rank() == 1:
+            torch._dynamo.mark_dynamic(x, 0)
+        else:
+            torch._dynamo.mark_static(x, 0)
+        wanted = all_reduce(x @ w).sin() @ w
+        torch.testing.assert_close(run(x, w), wanted, rtol=1e-4, atol=1e-4)
+    assert counted(record, "chunked") == {"inference": 1}
+
+
+def test_ranks_need_not_agree_on_which_sizes_are_symbolic():
+    on_ranks(sizes_that_are_symbolic_on_one_rank, 2)
+
+
+def test_between_hosts():
+    on_ranks(tensor_parallel.blocks, "aab", CHUNK)

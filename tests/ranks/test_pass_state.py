@@ -360,3 +360,58 @@ def test_a_dump_shows_the_state_and_can_be_replayed(tmp_path, capsys, monkeypatc
     for folder in ("dump", "again"):
         (text,) = (tmp_path / folder).glob("rank0/*/*backward/*hold_back.txt")
         assert text.read_text().count("hold_back.error") == 6  # a read and a write for each
+
+
+def keep_the_largest_with_noise(graph, ctx):
+    def largest(x):
+        kept, place = torch.zeros_like(x).flatten(), x.flatten().argmax(0, keepdim=True)
+        kept[place] = 1 + torch.rand(1, device=x.device)
+        return kept.view_as(x)
+
+    for part in ctx.parts():
+        ctx.replace(part, ctx.call(largest, part.result))
+
+
+def random_and_in_place():
+    torch.manual_seed(0)
+    compiled = hooked(layer := nn.Linear(4, 1, bias=False), keep_the_largest_with_noise)
+    drawn = set()
+    for _ in range(3):
+        compiled(torch.tensor([[1.0, 2, 9, 3]])).sum().backward()
+        *zeros, value = layer.weight.grad[0, [0, 1, 3, 2]].tolist()
+        assert zeros == [0] * 3 and 1 <= value < 2
+        drawn.add(value), layer.zero_grad()
+    assert len(drawn) == 3
+
+
+def test_a_call_may_draw_random_numbers_and_write_to_its_own_tensors():
+    on_ranks(random_and_in_place, 2)
+
+
+def a_step_late(graph, ctx):
+    for part in ctx.parts():
+        last = ctx.state(part, "last", scaled=True)
+        ctx.set_state(last, part.result)
+        ctx.replace(part, ctx.call(torch.clone, last))
+
+
+def misused():
+    compiled = hooked(model := two_layers(), a_step_late)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with messages_logged() as warnings:
+        for passes in (1, 2):
+            assert not warnings
+            for _ in range(passes):
+                compiled(batch()).sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert "under no_sync" in warnings[0]
+    scaler = torch.amp.GradScaler("cpu")
+    with pytest.raises(RuntimeError, match=r"a_step_late\.last has kept an infinity"):
+        for factor in (1, torch.inf, 1):
+            scaler.scale(compiled(batch()).sum() * factor).backward()
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+
+
+@cpu_only
+def test_accumulating_without_no_sync_and_hiding_an_overflow_are_not_silent():
+    on_ranks(misused, 2)

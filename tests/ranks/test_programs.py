@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import disthooks
-from tests import programs
+from tests import programs, row_programs
 from tests.helpers import CLUSTERS, all_reduce, cpu_only, on_ranks, reduce_scatter
 
 
@@ -15,6 +15,24 @@ from tests.helpers import CLUSTERS, all_reduce, cpu_only, on_ranks, reduce_scatt
 def test_random_programs(size, passes):
     seeds = range(40 * size, 40 * size + 40)
     programs.assert_passes_fired(on_ranks(programs.check, size, seeds, False, passes))
+
+
+def test_random_programs_with_the_passes_that_cut():
+    passes = "default,sequence_parallel,chunk:min_kb=0"
+    programs.assert_passes_fired(on_ranks(programs.check, 3, range(120, 160), False, passes))
+
+
+@pytest.mark.parametrize(
+    ("size", "passes", "counts"),
+    [
+        (2, "chunk:min_kb=0:pieces=3", ["chunked"]),
+        (3, "default,sequence_parallel", ["cut by tokens"]),
+        (3, "default,sequence_parallel,chunk:min_kb=0:pieces=2", ["cut by tokens", "chunked"]),
+    ],
+)
+def test_random_programs_of_matmuls_and_norms(size, passes, counts):
+    for found in on_ranks(row_programs.check, size, range(16), passes):
+        assert all(found[what] >= 3 for what in counts), found
 
 
 @cpu_only

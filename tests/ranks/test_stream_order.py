@@ -35,7 +35,7 @@ SETUPS = [
     *(("nccl", hosts) for hosts in ("aa", "aaa", "aabb", "aba")),
     ("gloo", "aaa"),
 ]
-# test_stream_order_of_copies.py has the other two.
+# test_stream_order_of_passes.py has the other two.
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 TOLERANCES = {"": 1e-5, "int8": 0.03}
 GRADIENTS = "default,compress:min_kb=0"

@@ -12,9 +12,18 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from comms.compat import grad_scaler
+from comms.compat import autograd, grad_scaler
 from comms.dispatch.state_ops import Declaration
 from comms.text import warn_once
+
+_ADVANCED_AGAIN = (
+    "the state of a pass has advanced more than once in one step, and the pass has seen the "
+    "earlier gradients again. To accumulate, run all backward passes but the last under no_sync"
+)
+_STUCK = (
+    "disthooks: the state {} has kept an infinity or a NaN of an earlier step, so GradScaler would "
+    "skip every step from now on. Have the pass let those reach the gradient that it returns"
+)
 
 
 class Value(NamedTuple):
@@ -37,6 +46,7 @@ class Carried:
         self._unclaimed: set[str] = set()  # loaded, and not yet compared with a graph's
         self._earlier: dict[str, Value] | None = None  # to go back to if the step is skipped
         self._scaled: set[str] = set()  # those that take the scale of the step in progress
+        self._advances = 0  # since the last step of an optimizer
         self._scaler: Callable[[], GradScaler | None] = lambda: None  # a weak reference
 
     def load(self, values: Mapping[str, Value]) -> None:
@@ -83,6 +93,7 @@ class Carried:
         return int(self.values[name].tensor) if name in self.values else 0
 
     def advance(self, following: Mapping[str, Next]) -> None:
+        self._advances += 1
         if self._earlier is None and grad_scaler.newest():
             self._earlier = dict(self.values)
         for name, (tensor, scaled) in following.items():
@@ -98,6 +109,9 @@ class Carried:
         for name, new in list(self.values.items()):
             if (old := earlier.get(name)) is new:
                 continue
+            if old and old.scale is not None and (not skipped.is_cpu or skipped):
+                is_stuck = skipped.to(old.tensor.device) & ~old.tensor.isfinite().all()
+                autograd.assert_on_device(~is_stuck, _STUCK.format(name))
             if old and (old.scale is None) == (new.scale is None):
                 self.values[name] = _either(skipped, old, new)
             elif skipped:  # The host waits for the device here, but only in a state's first step.
@@ -111,6 +125,9 @@ class Carried:
         self._end_step(None, None)
 
     def _end_step(self, scaler: GradScaler | None, scale: Tensor | None) -> dict[str, Value] | None:
+        if self._advances > 1:
+            warn_once(_ADVANCED_AGAIN)
+        self._advances = 0
         if self._scaled:
             if self._scaler() not in (None, scaler):
                 warn_once(

@@ -30,13 +30,13 @@ _INTEGERS = {1: torch.int8, 2: torch.int16}
 _ROW = 1021  # It is odd, so a change to the sign or the exponent of every value cannot cancel out.
 _DIFFER = (
     "disthooks: the replicas of a data_parallel model have different gradients. Something other "
-    "than a backward pass has written to .grad: average what it writes over the ranks"
+    "than a backward pass has written to .grad, or a pass has: average that over the ranks"
 )
 _AVERAGED_AGAIN = (
     "the replicas had different gradients for {} as they were about to be used, so those are now "
     "averaged once more, with no overlap. Something other than a backward pass wrote different "
-    "values to `.grad` on each rank. Whatever read them before, such as clipping, saw the rank's "
-    "own values"
+    "values to `.grad` on each rank, or a pass of yours gave each rank another result. Whatever "
+    "read them before, such as clipping, saw the rank's own values"
 )
 
 

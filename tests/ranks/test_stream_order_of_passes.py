@@ -1,15 +1,17 @@
-"""A graph's broadcasts and permutes, on the model of CUDA's streams and memory."""
+"""What passes add to a graph, on the model of CUDA's streams and memory."""
 
 import functools
 import itertools
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from comms.dispatch.bound import bind
 from comms.spec import Spec
-from tests.helpers import cpu_only, needs_fbgemm
+from tests.helpers import cpu_only, needs_fbgemm, relative_error
 from tests.ranks import test_stream_order as model
+from tests.tensor_parallel import WIDTH, ByHand, compiled, counted, step
 
 pytestmark = [cpu_only, needs_fbgemm]
 SCHEDULES = (
@@ -44,3 +46,19 @@ def test_broadcasts_and_permutes(backend):
     starts = [functools.partial(Copy, *each) for each in both]
     cases = (functools.partial(*each) for each in itertools.product(SCHEDULES, starts))
     model.assert_clean(backend, "aaa", *cases)
+
+
+def cut_in_pieces(passes, gpu):
+    """`model.assert_clean` finds races and early frees. This checks the values."""
+    torch.compiler.reset()
+    block, x = ByHand(), model.values_of_all_ranks(0, 7, WIDTH)[:1]
+    run, record = compiled(f"default,{passes}", block)
+    assert relative_error(step(run, x), step(block, x)) < 1e-5
+    assert counted(record, "chunked" if "chunk" in passes else "cut by tokens")
+
+
+@pytest.mark.parametrize("hosts", ["aaa", "aba"])
+def test_chunk_and_sequence_parallel(hosts):
+    chunk = "chunk:min_kb=0:pieces=2"
+    pipelines = (chunk, "sequence_parallel", f"sequence_parallel,{chunk}")
+    model.assert_clean("nccl", hosts, *(functools.partial(cut_in_pieces, p) for p in pipelines))
