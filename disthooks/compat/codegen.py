@@ -44,7 +44,9 @@ def call(op: Any, arguments: dict[str, Any], suffix: str) -> tuple[Any, Any]:
 
 def contiguous_buffer(value: Any) -> Any:
     """The value in a contiguous buffer. `require_contiguous` alone skips a single value."""
-    return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(value))
+    buffer = ir.ExternKernel.realize_input(value)
+    # It fails on a contiguous stride of 0, which only an empty tensor has.
+    return buffer if buffer.is_zero_elements() else ir.ExternKernel.require_contiguous(buffer)
 
 
 def append_to_module(lines: Callable[[list[dict[str, list[int]]]], str]) -> bool:

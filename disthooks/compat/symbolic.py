@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from disthooks.compat import tracing
+from disthooks.compat import private, tracing
 
 
 def can_be_multiple(size: int | torch.SymInt, divisor: int) -> bool:
@@ -55,6 +55,13 @@ def guards_of(graph: Graph) -> list[Any]:
     """The list in which the graph's compilation collects its guards on sizes."""
     shapes = getattr(tracing.fake_mode_of(graph), "shape_env", None)
     return shapes.guards if shapes else []
+
+
+def note_sizes_are_not_negative(fake: Any) -> None:
+    """PyTorch cannot tell that of a difference of data-dependent sizes, and some ops ask."""
+    for size in fake.shape if isinstance(fake, torch.Tensor) else ():
+        if tracing.has_unbacked_symbols(size) and not statically_known_true(size >= 0):
+            private.check(size >= 0)
 
 
 def is_surely_contiguous(fake: torch.Tensor) -> bool:

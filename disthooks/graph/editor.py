@@ -103,6 +103,7 @@ class Editor:
         point = moving.insertion_point(inputs, next(iter(self._graph.nodes)))
         with self._graph.inserting_before(point):
             node = values.call(self._graph, target, *args, **kwargs)
+        symbolic.note_sizes_are_not_negative(values.value(node))
         if not order.has_effect(node):
             self._unplaced.add(node)
         self._unsorted |= any(each > node for each in inputs)
@@ -122,7 +123,10 @@ class Editor:
         while values.is_erased(earliest):  # An erased node still knows what followed it.
             earliest = earliest.next
         with self._graph.inserting_before(self._bring(nodes, earliest)):
-            return make()
+            results = make()
+        for each in results:
+            symbolic.note_sizes_are_not_negative(values.value(each))
+        return results
 
     def replace(self, pairs: dict[Node, Node]) -> None:
         for old, new in pairs.items():

@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from disthooks.graph.collectives import Collective
 from disthooks.passes.rows import Recipe
 
 _LEAST_TOLERANCE = 1e-4  # Replicas may differ by rounding, since some kernels add in any order.
+_EXACT = 2**24  # A float32 holds every whole number below this.
 _MESSAGE = (
     "sequence_parallel cannot be used here. The work behind the all-reduce at {source} must be the "
     "same on all ranks of group {group}, but a residual, a weight, an op or a number in it differs"
@@ -30,22 +32,26 @@ def require_equal(
 
     The ops of the `recipes` are compared too, with the numbers that are written into them.
     """
-    work = [each.describe() for each in recipes if not getattr(each.target, "is_view", False)]
-    code = zlib.crc32(repr(work).encode()) % 2**24  # A float32 holds it exactly.
+    work = [each for each in recipes if not getattr(each.target, "is_view", False)]
+    code = zlib.crc32(repr([each.describe() for each in work]).encode())
+    symbolic: dict[str, Any] = {
+        str(number): number for each in work for number in each.symbolic_numbers
+    }
     in_backward = behind_tangents(graph)
     for is_backward in (False, True):
         prints, small = [], defaultdict(list)
-        for node, is_large in tensors.items():
-            fake = node.meta["val"]
-            if (node in in_backward) != is_backward or not isinstance(fake, Tensor):
-                continue
-            if is_large:
+        for node in (node for node in tensors if (node in in_backward) == is_backward):
+            if not isinstance(fake := node.meta["val"], Tensor):
+                prints.append(ctx.call(_number_fingerprint, node, like.device))
+            elif tensors[node]:
                 prints.append(ctx.call(_fingerprint, node))
             else:
                 small[fake.dtype, fake.device].append(node)
         prints += [ctx.call(_joint_fingerprint, *nodes) for nodes in small.values()]
-        if prints or not is_backward:
-            mine = ctx.call(_stacked, like.device, code, *prints)
+        for number in () if is_backward else (code, *symbolic.values()):
+            prints.append(ctx.call(_number_fingerprint, number % _EXACT, like.device))
+        if prints:
+            mine = ctx.call(lambda *each: torch.cat([x.to(like.device) for x in each]), *prints)
             largest = ctx.emit("all_reduce", mine, like=like.group, op="max")
             message = _MESSAGE.format(
                 source=like.source or "an unknown line", group=like.group_name
@@ -77,9 +83,9 @@ def _joint_fingerprint(*tensors: Tensor) -> Tensor:
     return _fingerprint(torch.cat([each.reshape(-1) for each in tensors]))
 
 
-def _stacked(device: torch.device, code: int, *prints: Tensor) -> Tensor:
-    own = torch.cat([torch.full((1,), float(each), device=device) for each in (code, -code, 0)])
-    return torch.cat([own.float(), *(each.to(device) for each in prints)])
+def _number_fingerprint(number: float, device: torch.device) -> Tensor:
+    own = torch.full((), number, dtype=torch.float32, device=device)
+    return torch.stack([own, -own, torch.zeros_like(own)])
 
 
 def _agree(largest: Tensor) -> Tensor:

@@ -62,7 +62,9 @@ class RowNumbers:
 
 
 def _without_node(item: Any) -> Any:
-    return type(item).__name__ if isinstance(item, Rows | Shared | RowCount) else item
+    return (
+        type(item).__name__ if isinstance(item, Rows | Shared | RowCount | torch.SymInt) else item
+    )
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,14 @@ class Recipe:
         """The nodes whose rows are those of the result."""
         return [o.node for o in self.operands if isinstance(o, Rows) and not o.broadcast_to]
 
+    @property
+    def symbolic_numbers(self) -> list[torch.SymInt]:
+        return [
+            each for each in (*self.args, *self.kwargs.values()) if isinstance(each, torch.SymInt)
+        ]
+
     def describe(self) -> str:
-        """The call as text, without its operands."""
+        """The call as text, without its operands and its symbolic numbers."""
         return str((self.target, map_aggregate((self.args, self.kwargs), _without_node)))
 
     def call(

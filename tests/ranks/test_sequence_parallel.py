@@ -92,14 +92,14 @@ def normed(x, residual, gain, number=2):
 
 
 def ranks_that_differ():
-    rank, torch_compile = dist.get_rank(), lambda function: compiled(ALONE, function)[0]
+    rank = dist.get_rank()
     torch.manual_seed(0)
     x, residual, gain = (
         torch.randn(6, WIDTH) + rank,
         torch.randn(6, WIDTH),
         torch.randn(WIDTH),
     )
-    run = torch_compile(normed)
+    run, _ = compiled(ALONE, normed)
     for rounding in (1, 1 + 1e-7 * rank):
         arguments = (x, residual * rounding, gain)
         torch.testing.assert_close(run(*arguments), normed(*arguments), rtol=1e-4, atol=1e-4)
@@ -107,13 +107,18 @@ def ranks_that_differ():
     for arguments in ((x, swapped, gain), (x, residual, nudged)):
         with pytest.raises(RuntimeError, match=r"sequence_parallel cannot .* helpers\.py:\d+"):
             run(*arguments)
-    with pytest.raises(RuntimeError, match="sequence_parallel cannot"):
-        torch_compile(lambda *values: normed(*values, 2 + rank))(x, residual, gain)
+    for function, options, *number in (
+        (lambda *values: normed(*values, 2 + rank), {}),
+        (lambda *values: (torch.sin if rank else torch.cos)(normed(*values)), {}),
+        (normed, {"dynamic": True}, 2 + rank),
+    ):
+        with pytest.raises(RuntimeError, match="sequence_parallel cannot"):
+            compiled(ALONE, function, **options)[0](x, residual, gain, *number)
 
     def own_columns(*values):
         return normed(*values).chunk(3, -1)[rank] * 2
 
-    found = torch_compile(own_columns)(x, residual, gain)
+    found = compiled(ALONE, own_columns)[0](x, residual, gain)
     torch.testing.assert_close(found, own_columns(x, residual, gain), rtol=1e-4, atol=1e-4)
 
 
