@@ -89,14 +89,14 @@ class Chunk(Pass):
                 self._cut(each, row_bytes * ranks, self.pieces) for each in (sent, received)
             )  # type: ignore[return-value]
         rows, ways = _own_rows(collective), 1 if collective.kind == "all_reduce" else ranks
-        pieces = min(self.pieces, rows) if isinstance(rows, int) else self.pieces
+        pieces = min(self.pieces, rows // 2 + 1) if isinstance(rows, int) else self.pieces
         row_bytes = fake.shape[-1] * fake.itemsize * ways
         own, all = (self._cut([rows] * count, row_bytes, pieces) for count in (1, ways))
         return (all, own) if collective.kind == "reduce_scatter" else (own, all)
 
     def _cut(self, segments: Sequence[Size], row_bytes: Size, pieces: int) -> Cut:
         """A segment that turns out to be under `min_kb` goes whole, in the last piece."""
-        shares = [rows // pieces for rows in segments]
+        shares = [rows // (2 * pieces - 2) for rows in segments]
         if self._min_bytes:
             large = (torch.sym_min(n * row_bytes // self._min_bytes, 1) for n in segments)
             shares = [share * is_large for share, is_large in zip(shares, large, strict=True)]

@@ -21,7 +21,8 @@ aten = torch.ops.aten
 class Cut:
     """The rows form segments, such as one for each rank, and each piece takes a share of each.
 
-    All pieces but the last take `shares` rows of the segments. The last takes the rest.
+    The first piece takes `shares` rows of the segments, the middle ones twice that, and the last
+    the rest. The two ends are smaller because nothing hides the first's work or the last's trip.
     """
 
     pieces: int
@@ -59,10 +60,14 @@ class Cutter:
 
     def counts(self, cut: Cut, piece: int) -> list[Size]:
         """How many rows the piece takes of each segment."""
-        shares = list(map(self.as_unknown, cut.shares))
-        if piece < cut.pieces - 1:
-            return shares
-        return [rows - piece * share for rows, share in zip(cut.segments, shares, strict=True)]
+        if piece == cut.pieces - 1:
+            return [
+                rows - at for rows, at in zip(cut.segments, self._starts(cut, piece), strict=True)
+            ]
+        return [self.as_unknown(share) * (2 if piece else 1) for share in cut.shares]
+
+    def _starts(self, cut: Cut, piece: int) -> list[Size]:
+        return [self.as_unknown(share) * max(2 * piece - 1, 0) for share in cut.shares]
 
     def as_unknown(self, size: Size) -> Size:
         if isinstance(size, int):
@@ -92,11 +97,11 @@ class Cutter:
         """Where each row of the piece lies in the segments."""
         if (key := (cut, piece, device)) not in self._indices:
             call, ranges, start = self.ctx.call, [], 0
-            for segment, share, count in zip(
-                cut.segments, self.counts(cut, 0), self.counts(cut, piece), strict=True
+            for segment, first, count in zip(
+                cut.segments, self._starts(cut, piece), self.counts(cut, piece), strict=True
             ):
                 numbers = call(functools.partial(torch.arange, device=device), count)
-                ranges.append(call(aten.add.Tensor, numbers, start + piece * share))
+                ranges.append(call(aten.add.Tensor, numbers, start + first))
                 start += segment
             self._indices[key] = call(aten.cat.default, ranges)
         return self._indices[key]
