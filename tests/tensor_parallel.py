@@ -194,3 +194,15 @@ def step(model, x):
     torch.manual_seed(1)
     (output := model(x := x.detach().requires_grad_())).sin().sum().backward()
     return flat([output, x.grad, *(each.grad for each in model.parameters())])
+
+
+def saved_bytes(model, x):
+    storages = {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model(x).sum().backward()
+    return sum(storages.values())

@@ -8,6 +8,7 @@ from torch.nn.functional import layer_norm
 
 import comms
 from disthooks import HookRegistry, pipeline
+from disthooks.cli import main
 from disthooks.compat import inductor
 from disthooks.driver.runner import Runner, Settings
 from tests.helpers import all_gather, all_reduce, all_to_all, collectives, reduce_scatter
@@ -130,6 +131,22 @@ def test_the_residual_stream_stays_cut_between_blocks():
 def test_why_sequence_parallel_leaves_an_all_reduce(function, reason):
     (given,) = reasons("sequence_parallel", function, X)
     assert reason in given
+
+
+@pytest.mark.parametrize(
+    ("passes", "advised"),
+    [
+        ("default", ["chunk", "sequence_parallel"]),
+        ("default,sequence_parallel", ["chunk"]),
+        ("default,chunk", []),
+    ],
+)
+def test_the_report_recommends_them(passes, advised, tmp_path, capsys):
+    hooks = HookRegistry(passes, dump_dir=tmp_path, check_ranks=False)
+    hooks.compile(lambda x, w: all_reduce(x @ w) @ w)(torch.ones(1 << 14, 16), W)
+    main(["report", str(tmp_path)])
+    advice = capsys.readouterr().out.partition("Exposed")[2]
+    assert [name for name in ("chunk", "sequence_parallel") if name in advice] == advised
 
 
 def test_both_on_fake_cuda_tensors():

@@ -305,7 +305,10 @@ def _needed_at_once(passes):
     return step.__code__.co_firstlineno + 3
 
 
-@pytest.mark.parametrize("passes,remedy", [("default", "independent work"), ("", "Add overlap")])
+@pytest.mark.parametrize(
+    "passes,remedy",
+    [("default", "Add chunk"), ("default,chunk", "independent work"), ("", "Add overlap")],
+)
 def test_a_collective_that_nothing_overlaps_is_named(tmp_path, passes, remedy):
     answer, (line, *_) = profiled(tmp_path, "abc", _needed_at_once, passes)
     (advice,) = [each for each in answer.advice() if each.startswith("Nothing overlaps")]

@@ -19,7 +19,7 @@ from tests.helpers import (
     relative_error,
 )
 from tests.sharded import flat
-from tests.tensor_parallel import WIDTH, ByHand, compiled, counted, split_blocks, step
+from tests.tensor_parallel import WIDTH, ByHand, compiled, counted, saved_bytes, split_blocks, step
 
 ALONE = "default,sequence_parallel"
 BOTH = f"{ALONE},chunk:min_kb=0:pieces=2"
@@ -57,18 +57,6 @@ def all_token_counts(passes):
 def test_symbolic_and_uneven_token_counts_take_one_graph(passes):
     for record in on_ranks(all_token_counts, 3, passes):
         assert counted(record, "cut by tokens") == {"forward": 2, "backward": 2}
-
-
-def saved_bytes(model, x):
-    storages = {}
-
-    def pack(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        model(x).sum().backward()
-    return sum(storages.values())
 
 
 def beside_default(options):
