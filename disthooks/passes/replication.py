@@ -13,6 +13,7 @@ from disthooks.context import PassContext
 from disthooks.graph.collectives import Collective
 from disthooks.passes.rows import Recipe
 
+aten = torch.ops.aten
 _LEAST_TOLERANCE = 1e-4  # Replicas may differ by rounding, since some kernels add in any order.
 _EXACT = 2**24  # A float32 holds every whole number below this.
 _MESSAGE = (
@@ -56,7 +57,7 @@ def require_equal(
             message = _MESSAGE.format(
                 source=like.source or "an unknown line", group=like.group_name
             )
-            ctx.call(torch.ops.aten._assert_async.msg, ctx.call(_agree, largest), message)
+            ctx.call(aten._assert_async.msg, ctx.call(_agree, largest), message)
 
 
 def behind_tangents(graph: Graph) -> set[Node]:
