@@ -1,7 +1,7 @@
 """Trains a language model on Python's documentation, with hooks on its collectives.
 
 torchrun --nproc-per-node 2 launch/train.py
-torchrun --nproc-per-node 2 launch/train.py --model distilbert/distilgpt2 --steps 20 --shard
+torchrun --nproc-per-node 2 launch/train.py --model distilbert/distilgpt2 --steps 20 --keep
 """
 
 import argparse
@@ -56,6 +56,9 @@ def main() -> None:
     parser.add_argument("--model", help="a Hugging Face causal language model")
     parser.add_argument("--passes", default="default,compress:codec=int8")
     parser.add_argument("--shard", action="store_true", help="divide the model among the ranks")
+    parser.add_argument(
+        "--keep", action="store_true", help="shard it, but keep its weights whole between updates"
+    )
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=8, help="sequences on each rank")
     parser.add_argument("--context", type=int, default=64)
@@ -70,7 +73,12 @@ def main() -> None:
         torch.manual_seed(args.seed)
         model, tokens, loss_of = load(args.model, args.context)
         hooks = disthooks.HookRegistry(args.passes)
-        compiled = hooks.compile(disthooks.data_parallel(model.to(world.device), shard=args.shard))
+        disthooks.data_parallel(
+            model.to(world.device),
+            shard=args.shard or args.keep,
+            reshard_after_forward=not args.keep,
+        )
+        compiled = hooks.compile(model)
         optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5 if args.model else 2e-3)
         sampler = torch.Generator().manual_seed(args.seed * world.size + world.rank)
 

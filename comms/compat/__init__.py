@@ -293,6 +293,10 @@ def copy_each(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -
         torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])
 
 
+def add_each(targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+    torch._foreach_add_(list(targets), list(values))
+
+
 def norm_each(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
     return list(torch._foreach_norm(list(tensors), 2, dtype=dtype))
 

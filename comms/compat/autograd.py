@@ -86,13 +86,18 @@ def _will_run(leaf_node: Any) -> bool | None:
         return None
 
 
+def is_plain_backward() -> bool:
+    """Whether the running pass is a `backward()` without `inputs`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 def leaves_of_running_node() -> dict[int, Any]:
     """The `AccumulateGrad` nodes that the running autograd function feeds, by input's place."""
     node: Any = torch._C._current_autograd_node()
     places = (place for place, needed in enumerate(getattr(node, "needs_input_grad", ())) if needed)
     edges = (edge for edge, _ in getattr(node, "next_functions", ()) if edge is not None)
     leaves = ((p, e) for p, e in zip(places, edges, strict=False) if hasattr(e, "variable"))
-    plain = torch.autograd._is_checkpoint_valid()  # It is a `backward()` without `inputs`.
+    plain = is_plain_backward()
     return {place: edge for place, edge in leaves if plain or _will_run(edge)}
 
 

@@ -74,6 +74,7 @@ class Communicator(Waiter):
         self.starting = threading.RLock()  # Eager calls may come from several threads.
         self.orphans: list[Pending] = []  # An exception left nothing to wait for these.
         self.unawaited: deque[Pending] = deque()  # See `leave`.
+        self.prefetched: dict[Pending, None] = {}  # Their results may never be needed.
         self.carried = 0  # bytes of whole tensors, but for those that shared memory carried alone
         self._worker = Worker("disthooks-steps", lambda: not job.verdict_on(ledger))
         self._later = self._worker if self.links.gloo else streams.SideStreams()
@@ -121,7 +122,7 @@ class Communicator(Waiter):
         return pending
 
     def finish_unawaited(self) -> None:
-        for pending in self.unawaited.copy():
+        for pending in (*self.unawaited.copy(), *self.prefetched):
             pending.result()
 
     def _go_on(self, outcome: Outcome) -> Outcome:
@@ -233,6 +234,7 @@ class Communicator(Waiter):
     def close(self) -> None:
         self.orphans.clear()
         self.unawaited.clear()
+        self.prefetched.clear()
         self._starter.stop()
         self._worker.stop()
         self.links.close(in_flight=bool(self._in_flight))

@@ -26,6 +26,14 @@ class Selection:
         self.forms: dict[int, int] = {}  # for each, a digest of the buckets that its group accepted
         self._narrowed: dict[Plan, Plan | None] = {}
         self._bound: dict[BoundSpec, tuple[BoundSpec, list[int]]] = {}
+        self._wider: dict[object, Selection] = {}
+
+    def plus(self, labels: dict[int, str]) -> "Selection":
+        """These slots and more. Equal `labels` give the same object, whose plans need no vote."""
+        if labels and (key := tuple(labels.items())) not in self._wider:
+            self._wider[key] = Selection()
+            self._wider[key].labels = self.labels | labels
+        return self._wider[key] if labels else self
 
     def narrow(self, plan: Plan) -> Plan | None:
         if plan not in self._narrowed:
@@ -72,6 +80,8 @@ class GraphCall:
     ) -> None:
         """`prepare` gives what to send for those live gradients that do not go as they are."""
         self.selection, self.prepare = selection, prepare
+        # For the gradients of sharded weights whose slots are not live: what takes each.
+        self.withhold: Mapping[int, Callable[[Tensor], None]] = {}
         self.kept: dict[int, Tensor] = {}  # local gradients, where hooks rewrote the all-reduce
         # By the text of a state's declaration: what copies its present value, and its next value.
         self.states: Mapping[str, Callable[[], Tensor]] = {}
@@ -86,6 +96,8 @@ class GraphCall:
             return [inputs[0].new_zeros(shape) for shape in result_shapes(inputs, spec, splits)]
         if len(live) == len(inputs) and not self.prepare:
             return actual.start(inputs, splits)
+        if spec.kind == "reduce_scatter":
+            return self._scatter(bound, inputs)
         scale = spec.size if spec.op == "sum" else 1  # The graph has divided them already.
         results = [x if spec.donated >> i & 1 else x.clone() for i, x in enumerate(inputs)]
         for index, slot in enumerate(spec.slot_numbers):
@@ -98,6 +110,21 @@ class GraphCall:
             return results
         outcome = actual.start([results[index] for index in live], splits, (1 << len(live)) - 1)
         return then(outcome, functools.partial(_put, results, live))
+
+    def _scatter(self, bound: BoundSpec, inputs: list[Tensor]) -> Outcome:
+        """A gradient that is withheld has zeros for its result."""
+        (actual, live), sent, results = self.selection.remainder(bound), [], []
+        shapes = result_shapes(inputs, bound.spec, ())
+        for slot, gradient, shape in zip(bound.spec.slot_numbers, inputs, shapes, strict=True):
+            if slot in self.selection.labels:
+                sent.append(self.prepare[slot](gradient) if slot in self.prepare else gradient)
+                results.append(sent[-1])
+            else:
+                self.withhold[slot](gradient)
+                results.append(gradient.new_zeros(shape))
+        if not live:
+            return results
+        return then(actual.start(sent, ()), functools.partial(_put, results, live))
 
     def take_in(self, gradient: Tensor, slot: int) -> Tensor:
         """Runs `comms::gradient`, ahead of an all-reduce that a hook has rewritten.

@@ -35,6 +35,7 @@ class CallOptions(NamedTuple):
     root: int | None = None  # of a broadcast, say, as a rank of the group
     compares_bytes: bool = False  # The ranks may give it tensors of different types.
     parts: tuple[int, ...] = ()  # the size of each tensor, where a plain call has several
+    of_differences: bool = False  # as in `Spec`
 
 
 class EagerCall:
@@ -70,6 +71,7 @@ class EagerCall:
         self._alone = group.size() == 1 and compat.has_fixed_members(group)
         tag = entry.tag if options.checked and not self._alone else 0
         spec = replace(spec_of(entry, group.size(), example), op=op, tag=tag)
+        spec = replace(spec, of_differences=int(options.of_differences))
         self.bound = BoundSpec(spec, options.plain)
         self.communicator, self.group = self.bound.communicator, self.bound.group
         self.bound.site = self.communicator.recorder.site(

@@ -10,7 +10,6 @@ from torch import Tensor
 from comms.codecs import Codec, Kernels, Tiling, kernels_for, tiling_of
 from comms.codecs.tiling import Matrix, flat
 from comms.shapes import as_bytes, gathered_shape, row_numel, scattered_shape
-from comms.text import warn_once
 from comms.transport.base import Gatherer, HeadersDiffer, Outcome, Wire, then
 
 
@@ -204,11 +203,6 @@ def all_gather_encoded(
     wire: Gatherer, codec: Codec, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor]
 ) -> Outcome:
     """`into` may give the results a place: for each, a contiguous row for every rank."""
-    if codec.name == "int4":
-        warn_once(
-            "int4 is applied to an all-gather. If that gathers weights, expect training to "
-            "suffer: use int8, or keep int4 to gradients with phase=backward"
-        )
     kernels, dtype = kernels_for(codec, inputs[0]), inputs[0].dtype
     shapes = [gathered_shape(value, wire.size) for value in inputs]
     tiling = tiling_of(codec, [value.shape for value in inputs])

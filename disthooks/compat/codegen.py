@@ -89,10 +89,15 @@ def has_own_memory(value: Any) -> bool:
     return owned and value.get_layout().offset == 0 and not config.memory_planning
 
 
+def never_overwrite(*values: Any) -> None:
+    """Keeps the generated code from using these buffers again for other values."""
+    V.graph.never_reuse_buffers.update(value.get_name() for value in values)
+
+
 def drop_after(kernel: Any, values: list[Any]) -> None:
     """Has the generated code drop these buffers behind the call, and not reuse them."""
     names = [value.get_name() for value in values]
-    V.graph.never_reuse_buffers.update(names)
+    never_overwrite(*values)
     generate = kernel.codegen
 
     def call_and_drop(wrapper: Any) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
+from comms import compat
 from disthooks.compat import private
 
 Handler = Callable[[Callable[[], Any], Any, Any, Any], Any]
@@ -56,7 +57,54 @@ def is_view(tensor: DTensor) -> bool:
     return tensor._is_view()
 
 
-def is_traced(tensor: DTensor) -> bool:
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def same_view_of(base: Tensor, view: Any) -> Any:
+    """Applies to `base` the ops that made `view`."""
+    return view._view_func_unsafe(base)
+
+
+def intercept_functions(call: Callable[[Any, Any, Any], Any]) -> None:
+    """Has `call(function, args, kwargs)` run PyTorch's functions on DTensors, above autograd."""
+
+    def torch_function(
+        cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if len(types) > 1 and not all(
+            issubclass(each, DTensor) or each is Tensor for each in types
+        ):
+            return NotImplemented  # The other subclass decides.
+        with without_overrides():
+            if len(args) == 1 and not kwargs and type(args[0]) is cls:  # as for an attribute
+                return function(args[0])
+            return call(function, args, kwargs or {})
+
+    compat.never_compile_alone(torch_function, nor_callees=True)
+    DTensor.__torch_function__ = classmethod(torch_function)  # type: ignore[assignment]
+
+
+def intercept_autograd_functions(call: Callable[[type, Callable[..., Any], Any, Any], Any]) -> None:
+    """Has `call(cls, apply, args, kwargs)` run each `Function.apply` that has a DTensor.
+
+    It patches a base class, since libraries bind `apply` when they are imported.
+    """
+    base: Any = private.SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        stock = super(base, cls).apply
+        for each in (*args, *kwargs.values()):
+            if isinstance(each, DTensor):
+                return call(cls, stock, args, kwargs)
+        return stock(*args, **kwargs)
+
+    compat.never_compile_alone(apply)
+    base.apply = classmethod(apply)
+
+
+def is_traced(tensor: Any) -> bool:
     return type(tensor._local_tensor) is not Tensor
 
 

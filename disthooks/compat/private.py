@@ -25,6 +25,7 @@ from torch._guards import CompileContext, TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._ops import _OpNamespace as OpNamespace
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
+from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives as fsdp_collectives
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils import _pytree as pytree

@@ -1,6 +1,7 @@
 """What runs around a compiled graph that communicates. Inductor's generated code calls `wrap`."""
 
 import copy
+import functools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -17,12 +18,13 @@ from comms.job.job import Attachment
 from comms.text import warn
 from comms.training.replicas.in_graph import Averaging, CompiledGraph, Slot
 from comms.training.replicas.stateful import GraphStates, WarmUp
-from comms.training.shards import Blocks
+from comms.training.shards.ops import Blocks
 from disthooks import pipeline
 from disthooks.compat import unhooked
 from disthooks.compat.tracing import ENTRY
 from disthooks.driver import fallback
 from disthooks.driver.runner import Runner, Settings
+from disthooks.parallel.sharded import no_sync
 from disthooks.parallel.sharded.directory import weight_of
 
 # A refusal reaches the ranks of one more group in each round, and so all of a mesh of three
@@ -129,14 +131,15 @@ def _fall_back(description: dict[str, Any]) -> tuple[CompiledGraph, dict[str, An
 
 
 def _averaging(call: CompiledGraph, description: dict[str, Any]) -> CompiledGraph:
-    if not description["slots"]:
+    if not (description["slots"] or description["scatters"]):
         return call
     # Inductor later puts CUDA graphs into its runner object. A copy made now keeps the plain code.
     runner = getattr(call, "__self__", None)
     unrecorded = copy.copy(runner).call if runner else call
     slots = [Slot(*each) for each in description["slots"]]
     states = GraphStates(description["states"], [WarmUp(*w) for w in description["warm_ups"]])
-    return Averaging(call, unrecorded, slots, description["gradient_forms"], states)
+    scatters = functools.partial(no_sync.decide, description["scatters"])
+    return Averaging(call, unrecorded, slots, description["gradient_forms"], states, scatters)
 
 
 class _FallBacks(Attachment):

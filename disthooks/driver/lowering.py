@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from comms.dispatch import ops, state_ops
+from comms.training.shards.ops import KEPT
 from disthooks.compat import codegen
 from disthooks.compat.tracing import ENTRY
 
@@ -65,7 +66,7 @@ def _wrap_generated_code(entry: dict[str, Any] | None) -> None:
         text = json.dumps({**entry, "layouts": layouts if entry["source"] else []})
         return f"\nimport {entry['wrapper']}\ncall = {entry['wrapper']}.wrap(call, {text!r})\n"
 
-    if codegen.append_to_module(last_lines) and entry["slots"]:
+    if codegen.append_to_module(last_lines) and (entry["slots"] or entry["scatters"]):
         codegen.forbid_recording_all_of_call("data_parallel needs graph_partition")
 
 
@@ -96,6 +97,17 @@ def _lower_state(op: Any, node: Node, arguments: dict[str, Any]) -> Any:
     return codegen.call(op, arguments, "")[1]
 
 
+def _lower_kept(node: Node, arguments: dict[str, Any]) -> Any:
+    """Keeps the read in its place, so that the work before it hides its gather."""
+    if codegen.is_cpp_wrapper():
+        arguments["layout"] = quote(arguments["layout"])
+    kernel, result = codegen.call(KEPT, arguments, ".direct" if codegen.is_python() else "")
+    codegen.never_overwrite(kernel, result)
+    codegen.keep_order_with_library_calls(kernel)
+    return result
+
+
+codegen.register(KEPT, _lower_kept)
 for _op in (state_ops.READ, state_ops.WRITE):
     codegen.register(_op, functools.partial(_lower_state, _op))
 for _op in (ops.CHECK, ops.WAIT, ops.GRADIENT, *ops.BLOCKING.values(), *ops.START.values()):

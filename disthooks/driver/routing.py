@@ -1,18 +1,19 @@
-"""Reads from a pipeline how a DDP or FSDP2 model's collectives are to travel."""
+"""Reads from a pipeline how the collectives of a model travel, where they are in no graph."""
 
 import functools
+from collections.abc import Sequence
 
 import torch.distributed as dist
 
 from comms.dispatch.named import Encoding, Routing
-from disthooks.driver.runner import Settings
 from disthooks.graph.collectives import group_called
 from disthooks.passes import Compress, SameHost
 from disthooks.passes.compress import choose
+from disthooks.pipeline import Step
 
 
-def routing_for(settings: Settings, group: dist.ProcessGroup) -> Routing:
-    hooks = [step.hook for step in settings.steps if step.built_in]
+def routing_for(steps: Sequence[Step], checked: bool, group: dist.ProcessGroup) -> Routing:
+    hooks = [step.hook for step in steps if step.built_in]
     compressing = [
         hook
         for hook in hooks
@@ -21,7 +22,7 @@ def routing_for(settings: Settings, group: dist.ProcessGroup) -> Routing:
     ]
     return Routing(
         same_host=any(isinstance(hook, SameHost) for hook in hooks),
-        checked=settings.check_ranks,
+        checked=checked,
         gradients=tuple(_encoding(c) for c in compressing if c.phase in (None, "backward")),
         # Lossy weights change the model itself, so they must be asked for by name.
         weights=tuple(_encoding(c) for c in compressing if c.phase == "forward"),

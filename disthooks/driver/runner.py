@@ -20,7 +20,7 @@ from comms.training.replicas.stateful import WarmUp
 from disthooks import pipeline
 from disthooks.compat import tracing
 from disthooks.context import PassContext
-from disthooks.driver import fallback, no_collectives
+from disthooks.driver import fallback, kept_weights, no_collectives
 from disthooks.driver.recording import Recorder, write_reproducer
 from disthooks.errors import PassError
 from disthooks.graph import moving, values
@@ -77,7 +77,7 @@ class Runner:
         self._pipeline = settings.pipeline or pipeline.summary(settings.steps)
         normalize(graph)
         self._outermost = outermost
-        self._first_weight = None if phase == "backward" else sharded.first_weight(graph)
+        self._first_weight = sharded.first_weight(graph, phase == "backward")
         sharded.expand(graph)
         if outermost and phase == "backward":
             gradients.average(graph)
@@ -116,15 +116,19 @@ class Runner:
         graph, started = self._graph, time.perf_counter()
         warm_ups = pass_states.take_warm_ups(graph)
         slots = gradients.make_conditional(graph)
+        is_whole_backward = self._outermost and self._phase == "backward"
+        scatters = sharded.make_conditional(graph) if is_whole_backward else []
+        kept_weights.settle(graph, self._settings.steps)
         collectives = find_collectives(graph)
         if self._outermost:
-            graph.output_node().meta[tracing.ENTRY] = self._describe(collectives, slots, warm_ups)
+            description = self._describe(collectives, slots, warm_ups)
+            graph.output_node().meta[tracing.ENTRY] = description | {"scatters": scatters}
         if self._settings.check_ranks:
             totals = {"before": self._before, "after": _totals(collectives)}
             checks.add_checks(
                 graph, self._lineage, self._pipeline, {"phase": self._phase, **totals}
             )
-        cuda_graphs.prepare(graph, bool(slots))
+        cuda_graphs.prepare(graph, bool(slots or scatters))
         chain.chain(graph)
         pass_states.write_early(graph)
         if self._recorder:

@@ -71,7 +71,8 @@ class Snapshot:
 
     def attach(self, model: nn.Module, again: bool = True) -> bool:
         """Attaches the model's DDP and FSDP2 modules. False if it has none."""
-        said = attach.attach(model, functools.partial(routing_for, self.settings), again)
+        routing = functools.partial(routing_for, self.settings.steps, self.settings.check_ranks)
+        said = attach.attach(model, routing, again)
         if said is None:
             return False
         self.used = True

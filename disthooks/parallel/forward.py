@@ -27,10 +27,7 @@ class NoSync:
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
-        """Keep gradients local until the next step outside this block, which averages them all.
-
-        For a sharded model this affects only buffers: whole gradients would take too much memory.
-        """
+        """Keep gradients local until the next step outside this block, which averages them all."""
         model = self._model
         syncs, model.require_backward_grad_sync = model.require_backward_grad_sync, False
         try:

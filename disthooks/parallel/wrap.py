@@ -19,7 +19,13 @@ from disthooks.parallel.sharded.sharding import shard_model
 M = TypeVar("M", bound=nn.Module)
 
 
-def data_parallel(model: M, group: dist.ProcessGroup | None = None, *, shard: bool = False) -> M:
+def data_parallel(
+    model: M,
+    group: dist.ProcessGroup | None = None,
+    *,
+    shard: bool = False,
+    reshard_after_forward: bool = True,
+) -> M:
     """Average the model's gradients over `group`, and return the same model.
 
     The group's first rank gives all others its weights and buffers. The model gains DDP's
@@ -28,8 +34,13 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None, *, shard: bo
     and before compiling it.
 
     With `shard=True`, each rank keeps only its part of each parameter, as a new DTensor. So make
-    the optimizer afterwards. The model may then be on the meta device.
+    the optimizer afterwards. The model may then be on the meta device. With
+    `reshard_after_forward=False` as well, weights are gathered once after each update, and kept.
     """
+    if not isinstance(reshard_after_forward, bool):
+        raise TypeError(f"reshard_after_forward must be True or False: {reshard_after_forward!r}")
+    if not (shard or reshard_after_forward):
+        raise ValueError("reshard_after_forward=False needs shard=True")
     if not isinstance(model, nn.Module):
         raise TypeError(f"data_parallel takes an nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.parallel.DistributedDataParallel):
@@ -49,7 +60,10 @@ def data_parallel(model: M, group: dist.ProcessGroup | None = None, *, shard: bo
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if nn.parameter.is_lazy(tensor) and name not in ignored:
             raise ValueError(f"{name} has no values yet; initialize the model before data_parallel")
-    (shard_model if shard else replicate)(model, group, ignored)
+    if shard:
+        shard_model(model, group, ignored, keeps=not reshard_after_forward)
+    else:
+        replicate(model, group, ignored)
     _install_global_hooks()
     return model
 

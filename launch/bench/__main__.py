@@ -36,6 +36,8 @@ def _job_only(*fields: Any, **named: Any) -> Row:
 
 
 ROWS = {
+    "step": Row("A whole step", "whole_step"),
+    "step-slow": Row("A whole step, 1 Gbit/s, int4", "whole_step", mbits=1000, codec="int4"),
     "ddp": Row("A DDP script", "stock_ddp"),
     "ddp-slow": Row("A DDP script, 1 Gbit/s", "stock_ddp", mbits=1000, codec="int8"),
     "fsdp": Row("An FSDP2 script", "stock_fsdp"),

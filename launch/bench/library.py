@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import comms
-from bench import peaks, traffic, watching, workloads
+from bench import peaks, traffic, watching, whole_step, workloads
 from bench.case import Case, checked_error, reference, values
 
 
@@ -43,7 +43,7 @@ def _workload(job: dict[str, Any]) -> Case:
     world = StockWorld() if is_stock else comms.init_comms()
     torch.manual_seed(0)
     torch._dynamo.config.recompile_limit = 64  # The variants share their Python code.
-    workload = (workloads.WORKLOADS | watching.WORKLOADS)[job["workload"]]
+    workload = (workloads.WORKLOADS | watching.WORKLOADS | whole_step.WORKLOADS)[job["workload"]]
     steps = {
         name: make()
         for name, make in workload(world, codec, *([width] if width else [])).items()

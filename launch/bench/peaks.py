@@ -25,6 +25,9 @@ def measure_peaks(width: int) -> dict[str, list[float]]:
         shards = disthooks.data_parallel(model, shard=True)
         return nn.Sequential(*(hooked(block, None) for block in shards.children()))
 
+    def kept(model: nn.Module) -> Any:
+        return hooked(disthooks.data_parallel(model, shard=True, reshard_after_forward=False), None)
+
     def peaks(wrap: Callable[[nn.Module], Any]) -> list[float]:
         model = wrap(blocks(world, width, depth=16))
         optimizer, found = torch.optim.AdamW(model.parameters()), []
@@ -41,6 +44,8 @@ def measure_peaks(width: int) -> dict[str, list[float]]:
         "FSDP2": lambda model: by_block(model, world.mesh),
         "disthooks": lambda model: hooked(disthooks.data_parallel(model, shard=True), None),
         "disthooks, block by block": shard_by_block,
+        "FSDP2, kept": lambda model: by_block(model, world.mesh, reshard_after_forward=False),
+        "disthooks, kept": kept,
     }
     results = {}
     for name, wrap in variants.items():

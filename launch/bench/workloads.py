@@ -217,13 +217,13 @@ def llama(world: comms.World, codec: str | None, width: int = 384) -> Variants:
     return replicated(_CausalLoss(LlamaForCausalLM(config)).to(world.device), tokens, codec)
 
 
-def by_block(model: nn.Module, mesh: Any = None) -> Any:
+def by_block(model: nn.Module, mesh: Any = None, **options: Any) -> Any:
     """A copy with each block compiled. With a mesh, FSDP2 shards it too."""
     for block in (clone := copy.deepcopy(model)).children():
         block.compile()
         if mesh is not None:
-            fully_shard(block, mesh=mesh)
-    return clone if mesh is None else fully_shard(clone, mesh=mesh)
+            fully_shard(block, mesh=mesh, **options)
+    return clone if mesh is None else fully_shard(clone, mesh=mesh, **options)
 
 
 def sharded(world: comms.World, codec: str | None, width: int = 384) -> Variants:

@@ -21,13 +21,12 @@ from comms.shapes import memory_order
 from comms.source import Source
 from comms.text import name_ranks, warn
 from comms.training.buffers import is_alone
+from comms.training.checksums import partial_sums
 from comms.training.replicas.gradient import TRACED, GradientState, by_parameter
 from comms.transport.backend import objects_from_all
 
 _OPTIONS = CallOptions(source=Source(library="data_parallel, before gradients are used"))
 _NAMES = ("the checksum of the gradients",)
-_INTEGERS = {1: torch.int8, 2: torch.int16}
-_ROW = 1021  # It is odd, so a change to the sign or the exponent of every value cannot cancel out.
 _DIFFER = (
     "disthooks: the replicas of a data_parallel model have different gradients. Something other "
     "than a backward pass has written to .grad, or a pass has: average that over the ranks"
@@ -136,11 +135,6 @@ def _checksum(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
         gradient = compat.local_part(parameter.grad).to_dense().resolve_conj().resolve_neg()
         if not (weight := compat.local_part(parameter)).is_contiguous():
             gradient = gradient.permute(memory_order(weight))
-        flat = gradient.contiguous().as_strided((gradient.numel(),), (1,))
-        bits = flat.view(_INTEGERS.get(flat.itemsize, torch.int32))
-        rows = len(bits) // _ROW
-        if rows:
-            sums.append(bits[: rows * _ROW].view(rows, _ROW).sum(1, dtype=bits.dtype).to(device))
-        sums.append(bits[rows * _ROW :].to(device))
+        sums += (each.to(device) for each in partial_sums(gradient.contiguous()))
     joined = torch.cat(sums).long()
     return (joined * torch.arange(1, 2 * len(joined), 2, device=device)).sum()

@@ -8,6 +8,8 @@ plain model, `no_sync` and `autograd.grad`. A gradient that is not averaged pass
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from comms.agreement.plan import digest
 from comms.agreement.proposal import GRADIENTS
 from comms.compat import autograd
@@ -39,6 +41,14 @@ class Slot(NamedTuple):
     order: list[int]  # its parameter's `memory_order`
 
 
+class Scatters(NamedTuple):
+    """What one run of a graph does with the gradients of sharded weights, by slot."""
+
+    labels: dict[int, str]  # the names of those that it sends
+    prepare: dict[int, Callable[[Tensor], Tensor]]  # adds what earlier runs have withheld
+    withhold: dict[int, Callable[[Tensor], None]]
+
+
 class Averaging:
     """Wraps a compiled backward graph. `forms` has a digest of each checked group's buckets."""
 
@@ -49,13 +59,14 @@ class Averaging:
         slots: Sequence[Slot],
         forms: dict[str, int],
         carried: GraphStates,
+        scatters: Callable[[], Scatters],
     ) -> None:
         """A CUDA graph replays only a run that averages all slots as they are.
 
         Any other run calls `unrecorded`.
         """
         self._call, self._unrecorded, self._slots, self._forms = call, unrecorded, slots, forms
-        self._carried = carried
+        self._carried, self._scatters = carried, scatters
         self._groups = list(dict.fromkeys(slot.group for slot in slots))
         self._selections: dict[tuple[object, ...], Selection] = {}
 
@@ -66,9 +77,11 @@ class Averaging:
         causes |= dict.fromkeys(self._carried.warming_up(due), WARMING_UP)
         selection = self._select({slot: due[slot] for slot in due if slot not in causes})
         prepare = {s: states[s].prepare for s in selection.labels if states[s].needs_preparing()}
-        call, outer = GraphCall(selection, prepare), this_thread.call
+        scatters, outer = self._scatters(), this_thread.call
+        call = GraphCall(selection.plus(scatters.labels), prepare | scatters.prepare)
+        call.withhold = scatters.withhold
         call.states = self._carried.readers({slot: due[slot] for slot in selection.labels})
-        usual = len(selection.labels) == len(self._slots) and not prepare
+        usual = len(selection.labels) == len(self._slots) and not (call.prepare or call.withhold)
         this_thread.call = call
         try:
             results = list((self._call if usual else self._unrecorded)(arguments))

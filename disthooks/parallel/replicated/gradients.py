@@ -208,13 +208,15 @@ def _scales_freely(spec: Spec) -> bool:
 def gradient_forms(collectives: Sequence[Collective], slots: Sequence[int]) -> dict[str, int]:
     """A digest for each group that averages gradients. Other collectives count by their place."""
     forms = {}
-    for group in dict.fromkeys(each.group for each in collectives if each._spec.slots):
+    # Slots by their order, since a rank with symbolic sizes has more arguments.
+    order = {slot: index for index, slot in enumerate(slots)}
+
+    def places(spec: Spec) -> list[int]:
+        return [order[slot] for slot in spec.slot_numbers if slot in order]
+
+    for group in dict.fromkeys(each.group for each in collectives if places(each._spec)):
         specs = [each._spec for each in collectives if each.group == group]
-        while not specs[-1].slots:
+        while not places(specs[-1]):
             specs.pop()
-        # Slots by their order, since a rank with symbolic sizes has more arguments.
-        rank = {slot: index for index, slot in enumerate(slots)}
-        forms[group] = digest(
-            [(s.kind, s.op, s.route, s.codec, [rank[n] for n in s.slot_numbers]) for s in specs]
-        )
+        forms[group] = digest([(s.kind, s.op, s.route, s.codec, places(s)) for s in specs])
     return forms

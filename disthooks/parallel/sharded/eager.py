@@ -7,7 +7,7 @@ differs between the ranks, as over experts, runs the same collectives on all.
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +17,13 @@ from torch.distributed.tensor import DTensor
 from comms import compat
 from comms.compat import autograd
 from comms.shapes import as_bytes
-from comms.training.shards import GATHER, warn_that_it_is_kept
+from comms.training.checksums import partial_sums
+from comms.training.shards import kept
+from comms.training.shards.ops import GATHER, warn_that_it_is_kept
 from disthooks.compat import dtensors, tracing
+from disthooks.parallel.sharded import grad, no_sync
+from disthooks.parallel.sharded.directory import sharded_in
 from disthooks.parallel.sharded.weight import Weight
-
-_stock_grad: Any = Tensor.grad
 
 
 def written(name: str) -> RuntimeError:
@@ -38,6 +40,8 @@ class _Read(NamedTuple):
     gathered: Tensor
     whole: Tensor  # what the module gets: `gathered`, or a DTensor of it
     state: object  # of both, when they were new
+    writes: int  # to the parameter, by then
+    sums: Tensor | None  # of this rank's rows of a kept copy, which may differ from the shard
 
 
 def _state(tensor: Tensor) -> object:
@@ -56,9 +60,10 @@ Reads = dict[int, _Read]  # by the id of the parameter
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.calls: list[Reads] = []  # the outermost first
-        self.differences: list[tuple[str, Tensor]] = []
+        self.differences: list[tuple[Weight, DTensor, Tensor]] = []
         self.recomputed: Reads = {}  # what a checkpoint reads again, outside any call
         self.recomputing: object = None  # the autograd node for which it does
+        self.between_calls: Reads = {}  # what a loss reads, say
 
 
 _this_thread = _ThreadState()
@@ -72,9 +77,28 @@ def is_in_forward() -> bool:
 
 
 @compat.without_dynamo
+def refresh_if_outermost(module: nn.Module) -> None:
+    """Starts the gathers of the module's kept weights, as the script calls that module.
+
+    A checkpoint that repeats a call in backward gets the weights of the forward pass.
+    """
+    if _this_thread.calls or autograd.is_in_backward() or tracing.compilation() is not None:
+        return
+    with dtensors.without_overrides(), tracing.unobserved():
+        shards = {
+            weight: kept.Shard(compat.local_part(parameter), weight.cut)
+            for each in module.modules()
+            for parameter, weight in sharded_in(each)
+            if weight.is_kept
+        }
+        kept.refresh(shard for shard in shards.values() if not shard.values.is_meta)
+
+
+@compat.without_dynamo
 def enter() -> None:
     if not _this_thread.calls:
         _this_thread.differences.clear()
+        _this_thread.between_calls.clear()
     _this_thread.calls.append({})
 
 
@@ -93,38 +117,78 @@ def leave(module: Any, returned: bool) -> None:
 def _check_kept(module: Any) -> None:
     """Raises if the module keeps a gathered weight whose parameter has changed since."""
     for item in (*vars(module).values(), *module.buffers(recurse=False)):
-        if type(item) in (Tensor, _Gathered) and tracing.has_storage(item):
+        if type(item) in (Tensor, grad.Gathered) and tracing.has_storage(item):
             _checks.get(item.untyped_storage(), lambda: None)()
 
 
 def _check(reads: Reads) -> None:
-    for weight, parameter, gathered, whole, state in reads.values():
+    for weight, parameter, gathered, whole, state, _, sums in reads.values():
         if (_state(gathered), _state(whole)) != state:
-            raise written(weight.name)
+            _refuse_write(weight, parameter)
         # A write through `.data` shows only in the values.
-        copy, shard = weight.own_rows(gathered.detach()), compat.local_part(parameter).detach()
-        differs = (as_bytes(copy) != as_bytes(shard.contiguous())).any()
-        _this_thread.differences.append((weight.name, differs))
+        if sums is None:
+            copy, shard = weight.own_rows(gathered.detach()), compat.local_part(parameter).detach()
+            differs = (as_bytes(copy) != as_bytes(shard.contiguous())).any()
+        else:
+            differs = (_sums(weight, gathered) != sums).any()
+        _this_thread.differences.append((weight, parameter, differs))
     if not _this_thread.calls:  # Only once a forward pass, since it waits for a GPU.
-        for name, differs in _this_thread.differences:
-            if differs:
-                raise written(name)
+        differences, _this_thread.differences = _this_thread.differences, []
+        if changed := [
+            (weight, parameter) for weight, parameter, differs in differences if differs
+        ]:
+            forget_reads(parameter for _, parameter in changed)
+            raise written(changed[0][0].name)
+
+
+def _refuse_write(weight: Weight, parameter: DTensor) -> None:
+    forget_reads([parameter])
+    raise written(weight.name)
+
+
+def _sums(weight: Weight, gathered: Tensor) -> Tensor:
+    return torch.cat(partial_sums(weight.own_rows(gathered.detach())))
+
+
+def forget_reads(parameters: Iterable[Tensor]) -> None:
+    """Has these gathered again, since something has written to their whole copies."""
+    _this_thread.between_calls.clear()
+    for parameter in parameters:
+        kept.distrust(compat.local_part(parameter))
 
 
 @compat.without_dynamo
 def read(parameter: DTensor, weight: Weight) -> Tensor:
     """The whole weight in a forward pass. Elsewhere, as in an initializer, the parameter."""
-    if not is_in_forward():
-        return parameter
-    scopes, trains = _this_thread.calls or [_recomputed()], torch.is_grad_enabled()
+    return read_whole(parameter, weight) if is_in_forward() else parameter
+
+
+@compat.without_dynamo
+def read_whole(parameter: Any, weight: Weight) -> Tensor:
+    scopes, trains = _scopes(parameter), torch.is_grad_enabled()
     # It may be read under `no_grad`, and used outside.
     with tracing.unobserved(), torch.enable_grad():
         known = next((each[id(parameter)] for each in scopes if id(parameter) in each), None)
         if known is None:
+            if weight.is_kept and scopes[-1] is _this_thread.between_calls:
+                kept.refresh([kept.Shard(compat.local_part(parameter), weight.cut)])
             known = scopes[-1][id(parameter)] = _gather(parameter, weight)
-        if trains:
+        if trains and not weight.is_kept:
             warn_that_it_is_kept(known.gathered, weight.mesh.size(0))
     return known.whole
+
+
+def _scopes(parameter: Tensor) -> list[Reads]:
+    """The tables in which a read of the parameter may stand. A new one goes into the last."""
+    if is_in_forward():
+        return _this_thread.calls or [_recomputed()]
+    reads = _this_thread.between_calls
+    if (known := reads.get(id(parameter))) and (
+        known.writes != compat.writes_to(parameter)
+        or known.gathered.requires_grad != parameter.requires_grad
+    ):
+        del reads[id(parameter)]
+    return [reads]
 
 
 def _recomputed() -> Reads:
@@ -134,48 +198,45 @@ def _recomputed() -> Reads:
     return _this_thread.recomputed
 
 
+class _Gather(torch.autograd.Function):
+    """Unlike the ops of a graph, this knows the parameter, and so can follow `no_sync`."""
+
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, owners: Callable[[], tuple[Tensor, Weight]]) -> Any:
+        ctx.owners, ctx.reads = owners, _this_thread.between_calls
+        parameter, weight = owners()
+        if weight.is_kept and not shard.is_meta:
+            return kept.read(compat.local_part(parameter), weight.cut, "", "")
+        return GATHER(shard, weight.named_layout)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        parameter, weight = ctx.owners()
+        ctx.reads.pop(id(parameter), None)
+        return no_sync.scatter(parameter, weight, gradient), None
+
+
 def _gather(parameter: DTensor, weight: Weight) -> _Read:
     if torch.compiler.is_exporting():
         raise RuntimeError("a model that data_parallel has sharded exports only with strict=True")
-    gathered: Tensor = GATHER(parameter.to_local(), weight.named_layout)
-    check = functools.partial(_require_fresh, parameter, weight, compat.writes_to(parameter))
-    _checks[gathered.untyped_storage()] = check
+    gathered: Tensor = _Gather.apply(parameter.to_local(), lambda: (parameter, weight))
+    writes = compat.writes_to(parameter)
+    check = functools.partial(_require_fresh, parameter, weight, writes)
+    if not weight.is_kept:  # A kept copy always has the latest values.
+        _checks[gathered.untyped_storage()] = check
     if gathered.requires_grad:
         gathered.register_hook(check)
     else:  # It takes no hook, so autograd itself must see a write to the parameter.
         gathered = dtensors.with_counter_of(parameter, gathered)
     whole = weight.as_read(gathered)
-    whole.grad = parameter.grad
+    whole.grad = grad.stock.__get__(parameter)
     whole.__dict__ = vars(parameter)  # With this, it also counts as an `nn.Parameter`.
     if whole is gathered:
-        whole.__class__ = _Gathered
-    return _Read(weight, parameter, gathered, whole, (_state(gathered), _state(whole)))
-
-
-def _set_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
-    if isinstance(tensor, _Gathered) or (isinstance(tensor, nn.Parameter) and not tensor.is_leaf):
-        raise RuntimeError(
-            "the script sets the grad of a sharded weight that a forward pass has gathered, so it "
-            "would reach only that copy. Return the gradient from the autograd function, or set "
-            "the grad of what model.parameters() gives"
-        )
-    _stock_grad.__set__(tensor, gradient)
-
-
-compat.never_compile_alone(_set_gradient)
-
-
-class _Gathered(Tensor):
-    """A whole weight, whose `grad` cannot be set."""
-
-    __slots__ = ()
-    __torch_function__ = nn.Parameter.__torch_function__  # Results are plain tensors.
-    grad = property(_stock_grad.__get__, _set_gradient, _stock_grad.__delete__)
-
-
-def install() -> None:
-    """Protects `DTensor.grad` too: under tensor parallelism, a gathered weight is a DTensor."""
-    DTensor.grad = _Gathered.grad  # type: ignore[assignment]
+        whole.__class__ = grad.Gathered
+    sums = _sums(weight, gathered) if weight.is_kept else None
+    return _Read(
+        weight, parameter, gathered, whole, (_state(gathered), _state(whole)), writes, sums
+    )
 
 
 def _require_fresh(parameter: Tensor, weight: Weight, writes: int, gradient: object = None) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from comms.training.shards import GATHER, SCATTER
+from comms.training.shards.ops import GATHER, READS, SCATTER
 from disthooks.graph import order
 from disthooks.graph.values import call, value
 
@@ -18,7 +18,7 @@ _LAST_REGION = 1 << 30  # What feeds a later checkpointed region is saved after 
 
 
 def prepare(graph: Graph) -> None:
-    if graph.find_nodes(op="call_function", target=GATHER):
+    if any(graph.find_nodes(op="call_function", target=op) for op in READS):
         _cast_before_gathering(graph)
         _sum_before_scattering(graph)
         _gather_again_in_backward(graph)
@@ -67,7 +67,7 @@ def _gather_again_in_backward(graph: Graph) -> None:
     for node in graph.nodes:
         inputs = node.all_input_nodes
         reads = not weights.isdisjoint(inputs)
-        if node.target is GATHER or (reads and weights.issuperset(inputs) and _is_cheap(node)):
+        if node.target in READS or (reads and weights.issuperset(inputs) and _is_cheap(node)):
             weights.add(node)
             node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=_LAST_REGION)
         elif reads and node.op != "output" and node.meta.get("recompute") not in _RECOMPUTED:

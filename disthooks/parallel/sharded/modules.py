@@ -11,8 +11,10 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from comms import compat
 from comms.training.buffers import Buffers
-from comms.training.shards import GATHER
+from comms.training.shards import kept
+from comms.training.shards.ops import GATHER, KEPT
 from disthooks.compat import dtensors, tracing
+from disthooks.compat.hooks import Traced
 from disthooks.parallel import forward
 from disthooks.parallel.sharded import eager, traced
 from disthooks.parallel.sharded.directory import members, sharded_in
@@ -25,12 +27,25 @@ class Sharded:
     _parameters: dict[str, Any]
     _sharded: Mapping[str, Weight] = {}  # by the parameter's name in this module
     _shared_buffers: Buffers | None = None  # only on the model that data_parallel was given
+    _keeps_weights = False  # whether any of its own or its children's are kept whole
+
+    @property
+    def _is_fsdp_managed_module(self) -> bool:
+        """FSDP's mark, on which Hugging Face's `generate` keeps a finished rank stepping.
+
+        Dynamo must not see it, or it would drop its guards on the module.
+        """
+        return tracing.compilation() is None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._shared_buffers is not None and forward.replica_of(self) is None:
             forward.on_call(self, args)
         if is_dynamo_compiling():
+            if self._keeps_weights:
+                _on_traced_call(self)
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        if self._keeps_weights:
+            eager.refresh_if_outermost(self)
         eager.enter()
         returned = False
         try:
@@ -62,9 +77,23 @@ class Sharded:
                 state[prefix + name] = weight.shard_of(_inner_part(whole, weight))
         super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[misc]
         _count_writes(self)
+        for parameter, _ in sharded_in(self):
+            kept.distrust(compat.local_part(parameter))
 
 
 compat.never_compile_alone(Sharded.__call__)
+
+
+def _on_traced_call(module: Any) -> None:
+    _refresh_ahead_of_graph()
+
+
+@torch.compiler.assume_constant_result
+def _refresh_ahead_of_graph() -> None:
+    """Has the graph's caller refresh the module's weights. Dynamo runs this as it traces."""
+    is_outermost = [*tracing.traced_calls()].count(Sharded.__call__.__code__) == 1
+    if is_outermost and (module := Traced("module")).can_call_ahead():
+        module.call_ahead(eager.refresh_if_outermost)
 
 
 def _count_writes(module: Any) -> None:
@@ -113,7 +142,10 @@ def _gathering_property(name: str) -> property:
         if not _traces_forward():
             return parameter
         with torch.enable_grad():
-            whole = weight.as_read(GATHER(parameter.to_local(), weight.layout))
+            if weight.is_kept and not torch.compiler.is_exporting():
+                whole = weight.as_read(KEPT(parameter.to_local(), weight.layout, "", "", False))
+            else:
+                whole = weight.as_read(GATHER(parameter.to_local(), weight.layout))
         return tracing.as_parameter(whole, parameter)
 
     compat.never_compile_alone(read)
@@ -130,7 +162,7 @@ def _subclass(own: type, names: tuple[str, ...]) -> type:
     return type(own)(own.__name__, bases, spelling | properties)
 
 
-def convert(module: Any, weights: dict[str, Weight]) -> None:
+def convert(module: Any, weights: dict[str, Weight], keeps_weights: bool) -> None:
     """Gives a module its sharded class. Even one without `weights` may read its children's."""
     never_runs = type(module) in (nn.ModuleList, nn.ModuleDict) or tracing.is_compiled(module)
     if never_runs and not weights:
@@ -138,6 +170,6 @@ def convert(module: Any, weights: dict[str, Weight]) -> None:
     if not isinstance(module, Sharded) or weights.keys() - module._sharded.keys():
         own: type = type(module)
         module.__class__ = _subclass(own, tuple(weights))
-    vars(module)["_sharded"] = weights
+    vars(module).update(_sharded=weights, _keeps_weights=keeps_weights)
     members.add(module)
     _count_writes(module)

@@ -1,6 +1,7 @@
 """Replaces a model's parameters with shards."""
 
 import functools
+import weakref
 from collections import defaultdict
 
 import torch
@@ -13,12 +14,12 @@ from comms import compat
 from comms.training.buffers import buffers_of
 from disthooks.compat import dtensors
 from disthooks.parallel import broadcast, forward, naming
-from disthooks.parallel.sharded import eager, fills, guards, modules, reads, writes
+from disthooks.parallel.sharded import fills, grad, guards, mixing, modules, reads, writes
 from disthooks.parallel.sharded.directory import meshes, sharded_in
 from disthooks.parallel.sharded.weight import Weight
 
 
-def shard_model(model: nn.Module, group: dist.ProcessGroup, ignored: set[str]) -> None:
+def shard_model(model: nn.Module, group: dist.ProcessGroup, ignored: set[str], keeps: bool) -> None:
     """Shards the model's parameters. Those that are already sharded only get new names."""
     weights = {id(p): weight for module in model.modules() for p, weight in sharded_in(module)}
     whole = {name: p for name, p in model.named_parameters() if id(p) not in weights}
@@ -36,7 +37,7 @@ def shard_model(model: nn.Module, group: dist.ProcessGroup, ignored: set[str]) -
             places[id(parameter)].append((module, name))
     for name in list(whole):  # One at a time, so that each is freed before the next is copied.
         old = whole.pop(name)
-        weight = Weight(old, group, mesh_for[getattr(old, "device_mesh", None)])
+        weight = Weight(old, group, mesh_for[getattr(old, "device_mesh", None)], keeps)
         new = _shard(old, weight, group, device)
         weights[id(new)] = weight
         for module, attribute in places[id(old)]:
@@ -55,7 +56,8 @@ def shard_model(model: nn.Module, group: dist.ProcessGroup, ignored: set[str]) -
         vars(module).pop("_shared_buffers", None)  # An earlier call may have sharded a submodule.
         if next(module.parameters(), None) is not None:
             own = module.named_parameters(recurse=False, remove_duplicate=False)
-            modules.convert(module, {name: weights[id(parameter)] for name, parameter in own})
+            keeps_any = any(weights[id(each)].is_kept for each in module.parameters())
+            modules.convert(module, {name: weights[id(each)] for name, each in own}, keeps_any)
     if buffers := buffers_of(model, ignored, group, suffix):
         vars(model)["_shared_buffers"] = buffers
     forward.add_no_sync(model, forward.replica_of(model))
@@ -63,7 +65,7 @@ def shard_model(model: nn.Module, group: dist.ProcessGroup, ignored: set[str]) -
 
 @functools.cache
 def _install() -> None:
-    for part in (eager, fills, guards, reads, writes):
+    for part in (fills, grad, guards, mixing, reads, writes):
         part.install()
 
 
@@ -107,4 +109,5 @@ def _name(model: nn.Module, weights: dict[int, Weight], suffix: str) -> None:
     catalog = {each[0]: naming.Listing(weights[key].shape, each) for key, each in names.items()}
     for key, (name, *_) in names.items():
         weight = weights[key]
-        weight.name, weight.label, weight.catalog = name, name + suffix, catalog
+        weight.name, weight.catalog, weight.model = name, catalog, weakref.ref(model)
+        weight.set_label(name + suffix)

@@ -9,7 +9,8 @@ from torch.distributed.tensor import DTensor
 from torch.fx import Graph, GraphModule, Node
 
 from comms import compat
-from comms.training.shards import GATHER, parse_layout
+from comms.training.shards.layout import parse_layout
+from comms.training.shards.ops import GATHER, KEPT, READS
 from disthooks.compat import tracing
 from disthooks.parallel.naming import Reached, names_in_graph
 from disthooks.parallel.sharded.directory import weight_of
@@ -22,6 +23,7 @@ def finalize(root: GraphModule) -> None:
     _name(root, bodies)
     for body in bodies:
         _guard(body, body is root)
+        _bypass_stale_copies(body.graph)
     _settle_shared_results(root.graph)
     for body in bodies:
         body.recompile()
@@ -35,8 +37,8 @@ def _name(root: GraphModule, bodies: list[GraphModule]) -> None:
             reached[id(_example(node))] = Reached(weight.catalog, weight.name, argument.source)
     names = dict(zip(reached, names_in_graph(list(reached.values())), strict=True))
     for body in bodies:
-        for gather in body.graph.find_nodes(op="call_function", target=GATHER):
-            shard, text = gather.args
+        for gather in (node for node in body.graph.nodes if node.target in READS):
+            shard, text, *_ = gather.args
             name, aliases = names.get(id(_example(shard.all_input_nodes[0])), ("", ()))
             gather.update_arg(1, str(parse_layout(text)._replace(name=name, aliases=aliases)))
 
@@ -48,7 +50,7 @@ def _guard(body: GraphModule, is_root: bool) -> None:
     """
     names: dict[object, str] = {}  # by storage
     for node in body.graph.nodes:
-        if node.target is GATHER:
+        if node.target in READS:
             names[_example(node).untyped_storage()] = parse_layout(node.args[1]).name or "a weight"
         changed = [tensor for tensor in _tensors(node) if compat.writes_to(tensor)]
         if _sets_autograd_state(node):
@@ -59,6 +61,14 @@ def _guard(body: GraphModule, is_root: bool) -> None:
     results = body.graph.output_node().all_input_nodes if is_root else ()
     if any(tensor.untyped_storage() in names for node in results for tensor in _tensors(node)):
         tracing.leave_to_eager("a sharded weight would leave its graph")
+
+
+def _bypass_stale_copies(graph: Graph) -> None:
+    """Gathers a kept weight in the graph if the graph changes it, as an average of weights may."""
+    for read in graph.find_nodes(op="call_function", target=KEPT):
+        parameter = _example(read.args[0].all_input_nodes[0])
+        if compat.writes_to(parameter) or compat.writes_to(compat.local_part(parameter)):
+            read.target, read.args = GATHER, read.args[:2]
 
 
 def _sets_autograd_state(node: Node) -> bool:

@@ -2,6 +2,8 @@
 
 import copy
 import math
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,21 +13,22 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from comms import compat
-from comms.training.shards import Layout
+from comms.training.shards.layout import Layout
 from disthooks.compat import dtensors
 from disthooks.parallel.naming import Catalog
 
 
 class Weight:
-    """The layout of a sharded parameter. It holds no values, so it outlasts loading and copying.
+    """The layout of a sharded parameter. It does not refer to the shard, and so outlasts loading.
 
     Dynamo guards on what it reads. It reads no name here, so identical blocks can share a graph.
     """
 
-    def __init__(self, whole: Tensor, group: dist.ProcessGroup, mesh: DeviceMesh) -> None:
+    def __init__(
+        self, whole: Tensor, group: dist.ProcessGroup, mesh: DeviceMesh, keeps: bool
+    ) -> None:
         """The first dimension of `mesh` is `group`. Any others are those of tensor parallelism."""
-        self.name = ""
-        self.label = ""  # the name, with what tells its model from others
+        self.name = self.label = ""
         self.catalog: Catalog = {}
         self.group, self.rank, self.mesh = group.group_name, group.rank(), mesh
         self.shape = whole.shape
@@ -36,18 +39,31 @@ class Weight:
         rows = dtensors.rows_within(math.prod(map(mesh.size, by_rows)))
         self.placements = (rows if whole.dim() else Replicate(), *self.inner_placements)
         local = compat.local_part(whole)
-        self._layout = Layout(self.group, group.size(), list(local.shape), [])
-        self._layout = self._layout._replace(shard_shape=list(self.own_rows(local).shape))
-        self.layout = str(self._layout)
+        self.is_kept = keeps and whole.dim() > 0  # A scalar is whole anyway.
+        self.cut = Layout(self.group, group.size(), list(local.shape), [], is_kept=self.is_kept)
+        self.cut = self.cut._replace(shard_shape=list(self.own_rows(local).shape))
+        self.layout = self.named_layout = str(self.cut)
+        self.model: Callable[[], Any] = lambda: None  # a weak reference to the outermost one
+        self.unsent: Tensor | None = None  # the sum of this rank's gradients under `no_sync`
+
+    def set_label(self, label: str) -> None:
+        """`label` is the name, with what tells its model from others."""
+        self.label, self.cut = label, self.cut._replace(name=label)
+        self.named_layout = str(self.cut)
 
     @property
-    def named_layout(self) -> str:
-        return str(self._layout._replace(name=self.label))
+    def syncs(self) -> bool:
+        return bool(getattr(self.model(), "require_backward_grad_sync", True))
+
+    def take_unsent(self) -> Tensor | None:
+        unsent, self.unsent = self.unsent, None
+        with_unsent.discard(self)
+        return unsent
 
     def own_rows(self, gathered: Tensor) -> Tensor:
         if not gathered.dim():
             return gathered
-        rows = self._layout.rows
+        rows = self.cut.rows
         return gathered[self.rank * rows : (self.rank + 1) * rows]
 
     def shard_of(self, gathered: Tensor) -> DTensor:
@@ -72,5 +88,10 @@ class Weight:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
         twin = copy.copy(self)
-        twin.label = f"a copy of {self.label}"
+        twin.set_label(f"a copy of {self.label}")
+        model, twin.unsent = memo.get(id(self.model())), None
+        twin.model = (lambda: None) if model is None else weakref.ref(model)
         return twin
+
+
+with_unsent: weakref.WeakSet[Weight] = weakref.WeakSet()

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from comms import compat
 from disthooks.compat import dtensors, tracing
+from disthooks.parallel.sharded import mixing
 from disthooks.parallel.sharded.directory import is_on_our_mesh
 
 _stock_data: Any = Tensor.data
@@ -79,7 +80,8 @@ def _whole(item: Any) -> Any:
 
 def _get_item(tensor: DTensor, index: Any) -> Any:
     picked: Any = Tensor.__getitem__(tensor, index)
-    if _is_ours(tensor) and dtensors.is_view(picked) and _is_copy(picked, tensor):
+    is_view = isinstance(picked, DTensor) and dtensors.is_view(picked)
+    if _is_ours(tensor) and is_view and _is_copy(picked, tensor):
         source: Any = tensor.detach()
         _storing(picked, functools.partial(_set_item, source, index, picked.detach()))
     return picked
@@ -123,7 +125,7 @@ class _Rows(DTensor):
         rows = [each for each in tracing.leaves((args, kwargs)) if isinstance(each, cls)]
         with dtensors.without_overrides():
             before = list(map(compat.writes_to, rows))
-            result = function(*args, **kwargs or {})
+            result = mixing.call(function, args, kwargs or {})
             for each, writes in zip(rows, before, strict=True):
                 store, memory = vars(each)["_store"], compat.local_part(each).untyped_storage()
                 if compat.writes_to(each) != writes:

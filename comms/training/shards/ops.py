@@ -1,12 +1,10 @@
-"""The two ops of a sharded parameter: one gathers it, and one scatters its gradient.
+"""The ops of a sharded parameter: two give it whole, and one scatters its gradient.
 
-A hooked graph replaces them with plain collectives before the passes run. Anywhere else they run as
-they are here: checked and exact, but one tensor at a time.
+A hooked graph replaces `GATHER` and `SCATTER` with plain collectives before the passes run.
+Anywhere else they run as they are here: checked and exact, but one tensor at a time.
 """
 
-import functools
-import json
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,43 +17,17 @@ from comms.dispatch.eager import CallOptions, call_for
 from comms.dispatch.ops import library
 from comms.job.job import Table
 from comms.text import warn_once
-
-
-class Layout(NamedTuple):
-    """How a weight is cut along its first dimension, as by `torch.chunk`. It travels as JSON.
-
-    Every rank holds the whole of a weight that has no dimension.
-    """
-
-    group: str
-    size: int  # ranks in the group
-    shape: list[int]  # of the whole weight
-    shard_shape: list[int]  # on this rank
-    name: str = ""
-    aliases: tuple[str, ...] = ()  # every full name that it may stand for
-
-    @property
-    def rows(self) -> int:
-        """The rows that each rank sends. The last ranks pad their shards to this length."""
-        return -(-self.shape[0] // self.size)
-
-    def __str__(self) -> str:
-        return json.dumps(self)
-
-
-@functools.lru_cache(maxsize=16384)
-def parse_layout(text: str) -> Layout:
-    layout = Layout(*json.loads(text))
-    return layout._replace(aliases=tuple(layout.aliases))
+from comms.training.shards import kept
+from comms.training.shards.layout import Layout, padded, parse_layout
 
 
 @compat.without_dynamo
 def _gather(shard: Tensor, text: str) -> Tensor:
     layout = parse_layout(text)
-    _require_shape(shard, layout)
+    layout.require_shard(shard)
     if not layout.shape:
         return shard.clone()
-    return _send("all_gather", "", _padded(shard, layout.rows), layout)[: layout.shape[0]].data
+    return _send("all_gather", "", padded(shard, layout.rows), layout)[: layout.shape[0]].data
 
 
 @compat.without_dynamo
@@ -63,8 +35,9 @@ def _scatter(gradient: Tensor, text: str) -> Tensor:
     layout = parse_layout(text)
     if not layout.shape:
         return _send("all_reduce", "avg", gradient, layout)
-    warn_that_it_is_kept(gradient, layout.size)
-    whole = _padded(gradient, layout.rows * layout.size)
+    if not layout.is_kept:
+        warn_that_it_is_kept(gradient, layout.size)
+    whole = padded(gradient, layout.rows * layout.size)
     return _send("reduce_scatter", "avg", whole, layout)[: layout.shard_shape[0]].data
 
 
@@ -78,11 +51,6 @@ def warn_that_it_is_kept(weight: Tensor, ranks: int) -> None:
         )
 
 
-def _padded(tensor: Tensor, rows: int) -> Tensor:
-    missing = rows - len(tensor)
-    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
-
-
 def _send(kind: str, op: str, tensor: Tensor, layout: Layout) -> Tensor:
     call = call_for(
         tensor, op, compat.group_named(layout.group), None, (layout.name,), CallOptions(kind)
@@ -90,32 +58,36 @@ def _send(kind: str, op: str, tensor: Tensor, layout: Layout) -> Tensor:
     return call.start([tensor.resolve_conj().resolve_neg().contiguous()]).result()[0]
 
 
-def _require_shape(shard: Tensor, layout: Layout) -> None:
-    if list(shard.shape) != layout.shard_shape:
-        raise RuntimeError(
-            f"{layout.name or 'a weight'} has been replaced since data_parallel sharded it: this "
-            f"rank should hold {layout.shard_shape} of it, but holds {list(shard.shape)}"
-        )
+def _read_kept(shard: Tensor, text: str, route: str, codec: str, shared: bool) -> Tensor:
+    """With `shared`, the result is the kept copy itself, so its caller must never write to it."""
+    whole = kept.read(shard, parse_layout(text), route, codec)
+    return whole if shared else whole.clone()
 
 
-def _fake_gather(shard: Tensor, text: str) -> Tensor:
-    _require_shape(shard, layout := parse_layout(text))
+def _fake_gather(shard: Tensor, text: str, *how: object) -> Tensor:
+    (layout := parse_layout(text)).require_shard(shard)
     return shard.new_empty(layout.shape)
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+def scatter_gradient(gradient: Tensor, text: str) -> Tensor:
+    """This rank's rows of the average of the ranks' whole gradients, which may be padded."""
     if gradient.is_sparse:
-        name = parse_layout(ctx.layout).name
+        name = parse_layout(text).name
         raise TypeError(f"data_parallel cannot average the sparse gradient of {name}")
-    return SCATTER(gradient, ctx.layout), None
+    mean: Tensor = SCATTER(gradient, text)
+    return mean
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return scatter_gradient(gradient, ctx.layout), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def _no_second_derivative(ctx: Any, gradient: Tensor) -> None:
     raise RuntimeError("the gradient of a sharded parameter cannot be differentiated again")
 
 
-def _define(schema: str, real: Any, fake: Any, backward: Any) -> Any:
-    name = library.define(schema)
+def _define(schema: str, real: Any, fake: Any, backward: Any, *tags: torch.Tag) -> Any:
+    name = library.define(schema, tags=tags)
     library.impl(name, real, "CompositeExplicitAutograd")
     op = getattr(torch.ops.comms, name).default
     torch.library.register_fake(op, fake, lib=library)
@@ -123,13 +95,22 @@ def _define(schema: str, real: Any, fake: Any, backward: Any) -> Any:
     return op
 
 
-def _keep_layout(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+def _keep_layout(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.layout = inputs[1]
 
 
 GATHER = _define(
     "gather_weight(Tensor shard, str layout) -> Tensor", _gather, _fake_gather, _backward
 )
+KEPT = _define(
+    "kept_weight(Tensor shard, str layout, str route, str codec, bool shared) -> Tensor",
+    compat.without_dynamo(_read_kept),
+    _fake_gather,
+    _backward,
+    torch.Tag.cudagraph_unsafe,  # It may have to wait for a gather.
+)
+KEPT.direct = _read_kept  # for Inductor's generated code, as in `dispatch.ops.define`
+READS = (GATHER, KEPT)
 SCATTER = _define(
     "scatter_gradient(Tensor gradient, str layout) -> Tensor",
     _scatter,

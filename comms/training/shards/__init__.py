@@ -1,0 +1,1 @@
+"""The run time of `data_parallel(shard=True)`."""

@@ -1,0 +1,99 @@
+"""Makes a sharded tensor whole in any call that also has a plain tensor.
+
+That is how a loss can read the head's weight, and how a method other than `forward` can run.
+DTensor refuses most such calls, or takes a plain loss for one that all ranks share.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from comms import compat
+from disthooks.compat import dtensors, tracing
+from disthooks.parallel.sharded import eager
+from disthooks.parallel.sharded.directory import is_on_our_mesh, weight_of
+
+# These take the tensor itself, and not its values.
+_BY_IDENTITY = frozenset(
+    ("grad", "backward", "__set__", "__setitem__", "_has_compatible_shallow_copy_type", "is_set_to")
+)
+
+
+def install() -> None:
+    dtensors.intercept_functions(call)
+    dtensors.intercept_autograd_functions(_apply)
+
+
+def call(function: Any, args: Any, kwargs: Any) -> Any:
+    """Runs a PyTorch function that has a DTensor among its arguments."""
+    plain, ours = _operands(args, kwargs)
+    if not (plain and ours) or _must_stay_sharded(function, args, kwargs):
+        return function(*args, **kwargs)
+    trains = torch.is_grad_enabled() and any(each.requires_grad for each in plain)
+    if not trains and not any(p.is_partial() for each in ours for p in each.placements):
+        try:  # With plain scalars, as in an optimizer, the result stays sharded.
+            return function(*args, **kwargs)
+        except (RuntimeError, AssertionError):
+            pass
+    return _on_whole(function, args, kwargs, ours)
+
+
+def _apply(kind: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Runs an autograd function, whose kernels may not know DTensor. PyTorch's own ones do."""
+    if not kind.__module__.startswith("torch."):
+        plain, ours = _operands(args, kwargs)
+        if ours and any(each.dim() for each in plain):
+            return _on_whole(apply, args, kwargs, ours)
+    return apply(*args, **kwargs)
+
+
+def _operands(args: Any, kwargs: Any) -> tuple[list[Tensor], list[DTensor]]:
+    """The plain tensors and, if there are any, those on the mesh of a sharded model."""
+    items = list(_flat((*args, *kwargs.values())))
+    plain = [each for each in items if isinstance(each, Tensor) and not isinstance(each, DTensor)]
+    return plain, list(filter(is_on_our_mesh, items)) if plain else []
+
+
+def _flat(items: Any) -> Iterator[Any]:
+    for item in items:
+        yield from item if type(item) in (list, tuple) else (item,)
+
+
+def _must_stay_sharded(function: Any, args: Any, kwargs: Any) -> bool:
+    name = getattr(function, "__name__", "").partition(".")[0]
+    in_place = name.startswith("__i") if name.endswith("__") else name.endswith("_")
+    targets = _flat((*(args or [*kwargs.values()])[:in_place], kwargs.get("out")))
+    return name in _BY_IDENTITY or any(isinstance(each, DTensor) for each in targets)
+
+
+def _on_whole(function: Any, args: Any, kwargs: Any, ours: list[DTensor]) -> Any:
+    wholes = {key: _whole(each) for key, each in {id(each): each for each in ours}.items()}
+    before = [compat.writes_to(each) for each in wholes.values()]
+
+    def swapped(item: Any) -> Any:
+        if type(item) in (list, tuple):
+            return type(item)(wholes.get(id(each), each) for each in item)
+        return wholes.get(id(item), item)
+
+    result = function(*map(swapped, args), **{key: swapped(each) for key, each in kwargs.items()})
+    if [compat.writes_to(each) for each in wholes.values()] != before:
+        eager.forget_reads(ours)
+        raise RuntimeError(
+            f"{getattr(function, '__name__', 'a call')} writes to a sharded tensor, but it also "
+            "has a plain tensor, so the write would reach only a gathered copy"
+        )
+    return result
+
+
+def _whole(tensor: DTensor) -> Tensor:
+    """A parameter and its views share one gather, however often a chunked loss uses them."""
+    base = dtensors.base_of(tensor)
+    if isinstance(base, nn.Parameter) and base.is_leaf and not dtensors.is_traced(base):
+        weight = weight_of(base) if tracing.compilation() is None else None
+        if weight and weight.inner_mesh is None:
+            whole = eager.read_whole(base, weight)
+            return whole if base is tensor else dtensors.same_view_of(whole, tensor)
+    return tensor.full_tensor()
