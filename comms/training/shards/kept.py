@@ -21,6 +21,7 @@ from torch import Tensor
 from comms import compat
 from comms.agreement.plan import digest
 from comms.dispatch.eager import CallOptions, call_for
+from comms.shapes import as_bytes
 from comms.source import Source
 from comms.training.checksums import partial_sums
 from comms.training.shards.layout import Layout, padded
@@ -64,7 +65,8 @@ class Copy:
         self.first_read = _UNREAD
         self.gather: _Gather | None = None  # until it has been waited for
         self.writes: int | None = None  # the shard's version when it was sent
-        self.sums: list[Tensor] = []  # of its bits then, which show the writes that no version does
+        # Of the shard's bits then, if it was encoded. Otherwise the copy has those bits itself.
+        self.sums: list[Tensor] | None = None
         self.norm: float | None = None  # of its own rows, since they last travelled exactly
         self.last_change = math.inf
 
@@ -109,11 +111,11 @@ class _Review:
         if copy.gather:
             copy.gather.finish()
         self._shard = shard.resolve_conj().resolve_neg().contiguous()
-        self._writes, self._sums = compat.writes_to(shard), partial_sums(self._shard)
+        self._writes = compat.writes_to(shard)
         self._difference: Tensor | None = None
         self.measure: Tensor | None = None
-        if copy.writes == self._writes:
-            self.measure = (torch.cat(self._sums) != torch.cat(copy.sums)).any()
+        if copy.writes == self._writes:  # Not every write raises the version.
+            self.measure = _differs(self._shard, copy)
         # A write during an exact gather may have reached some ranks only.
         elif copy.codec and copy.writes is not None and not was_in_flight:
             self._difference = self._shard - copy.own_rows
@@ -140,8 +142,18 @@ class _Review:
             copy.norm = None
         return padded(values, copy.layout.rows)
 
-    def mark_as_sent(self) -> None:
-        self.copy.writes, self.copy.sums = self._writes, self._sums
+    def mark_as_sent(self, as_difference: bool) -> None:
+        self.copy.writes = self._writes
+        self.copy.sums = partial_sums(self._shard) if as_difference else None
+
+
+def _differs(shard: Tensor, copy: Copy) -> Tensor:
+    if copy.sums is not None:
+        return (torch.cat(partial_sums(shard)) != torch.cat(copy.sums)).any()
+    now, sent = as_bytes(shard), as_bytes(copy.own_rows)
+    if not (len(now) % 8 or now.data_ptr() % 8 or sent.data_ptr() % 8):
+        now, sent = now.view(torch.int64), sent.view(torch.int64)
+    return (now != sent).any()
 
 
 def _norm(tensor: Tensor) -> Tensor:
@@ -156,7 +168,8 @@ _copies: weakref.WeakKeyDictionary[Any, dict[object, Copy]] = weakref.WeakKeyDic
 
 def copy_of(shard: Tensor, layout: Layout) -> Copy:
     """A shard is known by its memory, since that is all that a compiled graph has of it."""
-    in_storage = _copies.setdefault(shard.untyped_storage(), {})
+    if (in_storage := _copies.get(storage := shard.untyped_storage())) is None:
+        in_storage = _copies[storage] = {}
     if (key := (shard.storage_offset(), shard.shape, shard.stride())) not in in_storage:
         layout.require_shard(shard)
         in_storage[key] = Copy(shard, layout)
@@ -184,7 +197,7 @@ def refresh(shards: Iterable[Shard]) -> None:
             for bucket, codec in _buckets(_agree([_Review(*each) for each in members])):
                 _Gather(bucket, codec)
                 for review in bucket:
-                    review.mark_as_sent()
+                    review.mark_as_sent(bool(codec))
 
 
 def _agree(reviews: list[_Review]) -> list[tuple[_Review, str]]:
