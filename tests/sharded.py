@@ -9,6 +9,8 @@ import disthooks
 from disthooks.graph.collectives import find_collectives
 from tests.helpers import relative_error
 
+KEPT = {"reshard_after_forward": False}
+
 
 class Block(nn.Module):
     def __init__(self, width=7):
@@ -31,12 +33,12 @@ def flat(tensors):
     return torch.cat([whole(each).flatten() for each in tensors])
 
 
-def pair(make, group=None):
+def pair(make, group=None, shard=True, **options):
     """A sharded model, and a plain one with the first rank's weights."""
     torch.manual_seed(0)
     reference = make()
     torch.manual_seed(dist.get_rank())
-    return disthooks.data_parallel(make(), group, shard=True), reference
+    return disthooks.data_parallel(make(), group, shard=shard, **options), reference
 
 
 def batches(*shape):

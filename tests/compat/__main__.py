@@ -1,4 +1,4 @@
-"""Compares eager, stock torch.compile and both forms of data_parallel, on two ranks."""
+"""Compares eager, stock torch.compile and the three forms of data_parallel, on two ranks."""
 
 import argparse
 import os

@@ -18,8 +18,11 @@ WAYS = {
     "sharded": lambda model: disthooks.HookRegistry().compile(
         disthooks.data_parallel(model, shard=True)
     ),
+    "kept": lambda model: disthooks.HookRegistry().compile(
+        disthooks.data_parallel(model, shard=True, reshard_after_forward=False)
+    ),
 }
-OURS = ("disthooks", "sharded")
+OURS = ("disthooks", "sharded", "kept")
 
 
 def step(architecture, way, rank):

@@ -7,7 +7,7 @@ from tests.compat.architectures import ARCHITECTURES
 from tests.compat.compare import OURS, RANKS, WAYS, compare
 
 TIMEOUT = 900  # seconds for one architecture in one way
-ROW = "{:<18} {:<16} {:<7} {:<14} {:<14} {:<14} {:>7}"
+ROW = "{:<18} {:<16} {:<7} {:<14} {:<14} {:<14} {:<14} {:>7}"
 
 
 def attempt(name, way):

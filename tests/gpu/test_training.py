@@ -18,10 +18,14 @@ from tests.helpers import CLUSTERS, assert_same_on_all_ranks, device, relative_e
 from tests.ranks import (
     test_attached_ddp,
     test_attached_fsdp,
+    test_kept_weights,
     test_profile,
     test_sharded,
+    test_sharded_mixing,
+    test_sharded_no_sync,
     test_sharded_state,
 )
+from tests.sharded import KEPT
 
 
 def train_with_int8():
@@ -90,8 +94,25 @@ def sharded_weights_in_backward():
     test_sharded.same_weights_both_ways()
 
 
+def kept_and_compiled():
+    test_kept_weights.quirky("checkpoint", "hooks")
+
+
+def kept_and_lossy():
+    test_kept_weights.changes("hooks", test_kept_weights.LOSSY)
+
+
+def withheld_and_mixed():
+    test_sharded_no_sync.irregular("hooks", KEPT)
+    test_sharded_mixing.uses("eager", KEPT, list(test_sharded_mixing.USES))
+
+
 @pytest.mark.parametrize(
-    "program", [sharded_and_compiled, sharded_and_eager, sharded_weights_in_backward]
+    "program",
+    [
+        *(sharded_and_compiled, sharded_and_eager, sharded_weights_in_backward),
+        *(kept_and_compiled, kept_and_lossy, withheld_and_mixed),
+    ],
 )
 def test_sharded_models_over_nccl(program):
     on_ranks(over_nccl, 2, program)

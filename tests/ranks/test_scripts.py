@@ -123,8 +123,9 @@ def test_the_demo_learns_with_fewer_bytes(capfd):
 
 
 @pytest.mark.usefixtures("shared_graphs")
-def test_the_demo_learns_sharded_and_gives_each_ranks_memory(capfd):
-    on_ranks(demo, 2, "--shard", "--passes", "default")
+@pytest.mark.parametrize("form", ["--shard", "--keep"])
+def test_the_demo_learns_sharded_and_gives_each_ranks_memory(capfd, form):
+    on_ranks(demo, 2, form, "--passes", "default")
     output = capfd.readouterr().out
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
     assert losses[-1] < 0.75 * losses[0]

@@ -384,7 +384,7 @@ def test_backward_sees_the_lossy_weights_that_forward_saw(ranks):
     on_ranks(same_weights_both_ways, ranks)
 
 
-def with_tensor_parallel(width):
+def with_tensor_parallel(width, options):
     world = comms.init_comms({"dp": 2, "tp": 2})
     use_device_of(world)
 
@@ -395,7 +395,7 @@ def with_tensor_parallel(width):
     reference = make()
     plan = {"1.up": ColwiseParallel(), "1.down": RowwiseParallel()}
     model = parallelize_module(copy.deepcopy(reference), world.mesh["tp"], plan)
-    disthooks.data_parallel(model, world.group("dp"), shard=True)
+    disthooks.data_parallel(model, world.group("dp"), shard=True, **options)
     assert torch.equal(flat(model.parameters()), flat(reference.parameters()))
     nn.init.normal_(reference[1].up.weight, std=0.3)
     model.load_state_dict(reference.state_dict())
@@ -410,13 +410,13 @@ def with_tensor_parallel(width):
 
 @pytest.mark.parametrize("width", [8, 7])
 def test_it_composes_with_tensor_parallel(width):
-    on_ranks(with_tensor_parallel, 4, width)
+    on_ranks(with_tensor_parallel, 4, width, {})
 
 
-def sharded_within_replicas():
+def sharded_within_replicas(options):
     world = comms.init_comms({"replica": 2, "shard": 2})
     use_device_of(world)
-    model, reference = pair(Block, world.group("shard"))
+    model, reference = pair(Block, world.group("shard"), **options)
     disthooks.data_parallel(model, world.group("replica"))
     for run in (model, disthooks.HookRegistry().compile(model)):
         step_both(run, model, reference, batches(4, 7))
@@ -424,7 +424,7 @@ def sharded_within_replicas():
 
 @pytest.mark.usefixtures("shared_graphs")
 def test_a_sharded_model_can_be_replicated_over_another_group():
-    on_ranks(sharded_within_replicas, 4)
+    on_ranks(sharded_within_replicas, 4, {})
 
 
 def compile_once():

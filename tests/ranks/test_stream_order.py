@@ -349,6 +349,26 @@ def test_data_parallel(backend, hosts):
     assert_clean(backend, hosts, *(functools.partial(data_parallel, *each) for each in both))
 
 
+def kept_weights(passes, gpu):
+    model = disthooks.data_parallel(layers(), shard=True, reshard_after_forward=False)
+    torch.compiler.reset()
+    run = model if passes is None else disthooks.HookRegistry(passes).compile(model)
+
+    def in_two_parts(x):
+        """The first part adds nothing to the gradients, but they take the path of `no_sync`."""
+        with model.no_sync():
+            run(x).backward(torch.zeros_like(x))
+        return run(x)
+
+    train(model, "" if passes is None else "int8", in_two_parts, steps=3)
+
+
+@pytest.mark.parametrize(("backend", "hosts"), SETUPS[1:])
+def test_kept_weights(backend, hosts):
+    both_ways = f"{LOSSY_BUCKETS},compress:phase=forward:min_kb=0"
+    assert_clean(backend, hosts, *(functools.partial(kept_weights, p) for p in (None, both_ways)))
+
+
 def attached_ddp(gpu):
     model = DistributedDataParallel(layers(), bucket_cap_mb=0.01)
     train(disthooks.HookRegistry(GRADIENTS).attach(model), "int8", steps=3)

@@ -151,7 +151,7 @@ def _differs(shard: Tensor, copy: Copy) -> Tensor:
     if copy.sums is not None:
         return (torch.cat(partial_sums(shard)) != torch.cat(copy.sums)).any()
     now, sent = as_bytes(shard), as_bytes(copy.own_rows)
-    if not (len(now) % 8 or now.data_ptr() % 8 or sent.data_ptr() % 8):
+    if not (len(now) % 8 or now.storage_offset() % 8 or sent.storage_offset() % 8):
         now, sent = now.view(torch.int64), sent.view(torch.int64)
     return (now != sent).any()
 

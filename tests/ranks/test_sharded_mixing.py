@@ -1,0 +1,141 @@
+"""A sharded parameter is whole in any call that also has a plain tensor."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch.distributed.fsdp import register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
+
+from tests.helpers import on_ranks
+from tests.ranks.test_kept_weights import running
+from tests.sharded import KEPT, Block, batches, pair, step_both
+
+pytestmark = pytest.mark.usefixtures("shared_graphs")
+
+
+class FusedHead(torch.autograd.Function):
+    """Like a fused loss, it works in buffers of its own."""
+
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        assert not isinstance(weight, DTensor)
+        ctx.save_for_backward(hidden, weight)
+        return hidden @ weight.t()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        hidden, weight = ctx.saved_tensors
+        return gradient @ weight, torch.zeros_like(weight).addmm_(gradient.t(), hidden)
+
+
+fused_head = FusedHead.apply  # Libraries bind it before any model is sharded.
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.position, self.body = nn.Parameter(torch.randn(7)), Block()
+        self.first, self.head = nn.Linear(7, 7), nn.Linear(7, 7, bias=False)
+        self.head.weight = self.first.weight
+
+    def encode(self, x):
+        return self.body(x + self.position)
+
+    def forward(self, x):
+        return self.encode(self.first(x))
+
+
+class Penalized(Model):
+    def forward(self, x):
+        x = x.to(next(self.parameters()).dtype) * next(self.parameters())
+        return super().forward(x).mean() + sum(p.square().sum() for p in self.parameters()) / 100
+
+
+USES = {
+    "transposed": lambda model, x: model(x) @ model.head.weight.T,
+    "linear": lambda model, x: nn.functional.linear(model(x), model.head.weight, model.position),
+    "cast": lambda model, x: model(x).double() @ model.head.weight.double(),
+    "some rows": lambda model, x: model(x) @ model.head.weight[2:5].t(),
+    "looked up": lambda model, x: model(x) * model.head.weight[x.argmax(1)],
+    "function": lambda model, x: fused_head(model(x), model.head.weight),
+    "method": lambda model, x: model.encode(x),
+    "penalty": lambda model, x: model(x).mean() + model.head.weight.norm(),
+}
+
+
+def check(use, make, how, options, inputs):
+    model, reference = pair(make, **options)
+    register_fsdp_forward_method(model, "encode")
+    run, plain = functools.partial(running(how, use), model), functools.partial(use, reference)
+    plain.zero_grad, plain.parameters = reference.zero_grad, reference.parameters
+    for _ in range(2):
+        step_both(run, model, plain, inputs, 1e-4)
+        for each in (model, reference):
+            torch.optim.SGD(each.parameters(), 1e-3).step()
+        with torch.no_grad():
+            torch.testing.assert_close(
+                use(model, inputs[dist.get_rank()]), plain(inputs[dist.get_rank()])
+            )
+
+
+def uses(how, options, names):
+    for name in names:
+        check(USES[name], Model, how, options, batches(4, 7))
+    check(lambda model, x: model(x), Penalized, how, options, batches(4, 7))
+
+
+@pytest.mark.parametrize("options", [{}, KEPT])
+def test_a_loss_or_a_method_may_read_any_weight(options):
+    on_ranks(uses, 3, "eager", options, list(USES))
+
+
+def test_and_may_be_compiled():
+    on_ranks(uses, 2, "hooks", KEPT, ["transposed", "function", "method"])
+
+
+def chunked(model, x):
+    return torch.cat([row @ model.head.weight.T for row in model(x).split(1)])
+
+
+def uneven_chunks(options):
+    check(chunked, Model, "eager", options, [batches(n, 7)[0] for n in (2, 5)])
+
+
+@pytest.mark.parametrize("options", [{}, KEPT])
+def test_a_chunked_loss_gathers_once_so_ranks_may_have_more_chunks_or_fewer(options):
+    on_ranks(uneven_chunks, 2, options)
+
+
+def writes_and_scalars():
+    model, reference = pair(Model, **KEPT)
+    assert isinstance(model.head.weight * torch.tensor(2.0), DTensor)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="got mixed"):
+        model.head.weight.add_(torch.ones(7, 7))
+    with pytest.raises(RuntimeError, match="embedding writes to a sharded tensor"):
+        nn.functional.embedding(torch.arange(7), model.head.weight, max_norm=0.1)
+    step_both(model, model, reference, batches(4, 7))
+
+
+def test_a_write_never_goes_to_a_gathered_copy():
+    on_ranks(writes_and_scalars, 2)
+
+
+def generate(options):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 33}
+    config = transformers.LlamaConfig(
+        **sizes, num_hidden_layers=1, initializer_range=0.3, eos_token_id=None, pad_token_id=0
+    )
+    models = pair(lambda: transformers.LlamaForCausalLM(config).eval(), **options)
+    prompt, length = torch.tensor([[3, 4, 5 + dist.get_rank()]]), 3 + 3 * dist.get_rank()
+    assert torch.equal(
+        *(m.generate(prompt, max_new_tokens=length, do_sample=False) for m in models)
+    )
+
+
+@pytest.mark.parametrize("options", [{}, KEPT])
+def test_generate_with_answers_of_unequal_length(options):
+    on_ranks(generate, 2, options)
