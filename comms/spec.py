@@ -34,7 +34,7 @@ class Spec:
     # is to be averaged in this backward pass.
     slots: str = ""
     direct: int = 0  # 1 if its inputs are those gradients, and its results their averages
-    of_differences: int = 0  # 1 if it gathers changes to weights, whose error a later one mends
+    of_differences: int = 0  # 1 for a gather that adds its results to the tensors that it is given
     root: int = -1  # of a graph's broadcast: its place in the group
     to: str = ""  # of a permute: the place that each rank sends to, like "1+2+0"
 

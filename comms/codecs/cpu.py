@@ -36,7 +36,12 @@ class CpuKernels(Kernels):
     def decode_into(
         self, tiling: Tiling, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
     ) -> None:
-        self._call(self._decoder, "decode", tiling, _values(outputs, parts), list(terms))
+        self._call(self._decoder, "decode", tiling, _values(outputs, parts), list(terms), False)
+
+    def add_to(
+        self, tiling: Tiling, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
+    ) -> None:
+        self._call(self._decoder, "decode", tiling, _values(outputs, parts), list(terms), True)
 
     def new_packet(self, nbytes: int, like: Tensor) -> Tensor:
         return buffers.take(nbytes)

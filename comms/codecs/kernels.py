@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from comms import compat
 from comms.codecs.formats import Codec
 from comms.codecs.tiling import Shape, Span, Tiling
 
@@ -39,6 +40,14 @@ class Kernels(ABC):
         self, tiling: Tiling, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
     ) -> None:
         """Writes the sum of the terms over tensors like those that were encoded."""
+
+    def add_to(
+        self, tiling: Tiling, outputs: Sequence[Tensor], terms: Sequence[Tensor], parts: int = 1
+    ) -> None:
+        """Adds to the tensors what `decode_into` would write over them."""
+        changes = [torch.empty_like(each) for each in outputs]
+        self.decode_into(tiling, changes, terms, parts)
+        compat.add_each(outputs, changes)
 
     def decode(
         self, tiling: Tiling, terms: Sequence[Tensor], shapes: Sequence[Shape], dtype: torch.dtype

@@ -18,7 +18,7 @@ from comms.job import state
 from comms.job.job import GroupTable
 from comms.spec import EXCHANGES, Spec, parse_spec
 from comms.transport import copying
-from comms.transport.base import HeadersDiffer, Outcome, Transfer, Transport
+from comms.transport.base import HeadersDiffer, Outcome, Transfer, Transport, then
 from comms.transport.compressed import Compressed
 from comms.transport.hierarchical import Hierarchical
 from comms.transport.shared_memory import SharedMemory
@@ -181,10 +181,12 @@ class BoundSpec:
         if site:
             site.transport, site.codec = transport.name, transport.codec
         if kind == "all_gather":
-            if not transport.codec and len(into) == 1:
-                return transport.all_gather_into(into[0], inputs[0], tag)
             if transport.codec and isinstance(transport, Compressed | Hierarchical):
-                return transport.all_gather(inputs, tag, into)
+                return transport.all_gather(inputs, tag, into, adds=bool(spec.of_differences))
+            if spec.of_differences:  # `auto` has found that encoding does not pay.
+                return then(transport.all_gather(inputs, tag), functools.partial(_add_to, into))
+            if len(into) == 1:
+                return transport.all_gather_into(into[0], inputs[0], tag)
             return transport.all_gather(inputs, tag)
         if kind == "reduce_scatter":
             return transport.reduce_scatter(inputs, spec.op, tag)
@@ -246,6 +248,11 @@ class BoundSpec:
             route=spec.route,
             pipeline=plan.pipeline.text if plan and plan.pipeline else None,
         )
+
+
+def _add_to(targets: Sequence[Tensor], changes: list[Tensor]) -> list[Tensor]:
+    compat.add_each(targets, changes)
+    return list(targets)
 
 
 def _require_fit(spec: Spec, inputs: list[Tensor], splits: Sequence[int]) -> None:

@@ -153,13 +153,21 @@ template <class Format> void recode(Format& format, const std::vector<Matrix>& m
   });
 }
 
-template <class Type, class Format> void decode(Format& format, const std::vector<Matrix>& matrices, Cursor terms, bool uncached) {
+template <class Type, class Format> void decode(Format& format, const std::vector<Matrix>& matrices, Cursor terms, bool uncached, bool adds) {
   using Stored = typename Type::Stored;
   each_tile(matrices, [&](const Tile& tile) {
     const size_t columns = tile.columns();
+    auto fetch_ahead = prefetcher<Stored>(tile, matrices.back());
     format.decode(terms.read(Format::bytes(tile.rows, columns)), tile.rows, columns, [&](size_t r, auto value_at) {
       const auto [values, length] = tile.row<Stored>(r);
       auto stored_at = [=](size_t c) { return Type::store(value_at(c)); };
+      if (adds) {
+        alignas(64) Stored change[kTileColumns];
+        each_column(length, [&](size_t c) { change[c] = stored_at(c); });
+        Stored* const row = values;
+        for (size_t c = 0, end = length; c < end; c++) row[c] = Type::store(Type::load(row[c]) + Type::load(change[c]));
+        return fetch_ahead(tile.width);
+      }
       if (uncached && write_through(values, length, stored_at)) return;
       alignas(64) Stored spare[kTileColumns];
       Stored* const row = length % kGroups ? spare : values;
@@ -262,20 +270,21 @@ PyObject* recode_terms(PyObject*, PyObject* args) {
   return run(codec, [&](auto&& format) { recode(format, all, first, last, Cursor(in), Cursor(out)); });
 }
 
-// decode(codec, matrices, values, terms)
+// decode(codec, matrices, values, terms, whether to add to the values)
 PyObject* decode_terms(PyObject*, PyObject* args) {
   Codec codec;
   Values values;
   PyObject *matrices, *terms;
-  if (!PyArg_ParseTuple(args, "(iKK)O(OiiO)O", &codec.bits, &codec.encoder, &codec.decoder, &matrices,
-                        &values.tensors, &values.dtype, &values.parts, &values.strides, &terms))
+  int adds;
+  if (!PyArg_ParseTuple(args, "(iKK)O(OiiO)Op", &codec.bits, &codec.encoder, &codec.decoder, &matrices,
+                        &values.tensors, &values.dtype, &values.parts, &values.strides, &terms, &adds))
     return nullptr;
   const Spans in(terms), out(values.tensors);
   const auto placed = values.place(read_matrices(matrices), out);
   out.expect_writes();
   const bool uncached = out.bytes >= (in.count > 1 ? kUncachedSumBytes : kUncachedBytes);
   return run(codec, [&](auto&& format) {
-    values.with_type([&](auto type) { decode<decltype(type)>(format, placed, Cursor(in), uncached); });
+    values.with_type([&](auto type) { decode<decltype(type)>(format, placed, Cursor(in), uncached, adds); });
   });
 }
 

@@ -77,9 +77,9 @@ class Compressed:
         return then(self._scatter(kernels, mine, sizes, tag), share, communicates_on=mine.device)
 
     def all_gather(
-        self, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor] = ()
+        self, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor] = (), adds: bool = False
     ) -> Outcome:
-        return all_gather_encoded(self.wire, self.codec, inputs, tag, into)
+        return all_gather_encoded(self.wire, self.codec, inputs, tag, into, adds)
 
     def reduce_scatter(self, inputs: Sequence[Tensor], op: str, tag: int) -> Outcome:
         kernels, dtype = kernels_for(self.codec, inputs[0]), inputs[0].dtype
@@ -200,9 +200,17 @@ class _Messages:
 
 
 def all_gather_encoded(
-    wire: Gatherer, codec: Codec, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor]
+    wire: Gatherer,
+    codec: Codec,
+    inputs: Sequence[Tensor],
+    tag: int,
+    into: Sequence[Tensor],
+    adds: bool,
 ) -> Outcome:
-    """`into` may give the results a place: for each, a contiguous row for every rank."""
+    """`into` may give the results a place: for each, a contiguous row for every rank.
+
+    With `adds`, they are added to what is there.
+    """
     kernels, dtype = kernels_for(codec, inputs[0]), inputs[0].dtype
     shapes = [gathered_shape(value, wire.size) for value in inputs]
     tiling = tiling_of(codec, [value.shape for value in inputs])
@@ -210,7 +218,8 @@ def all_gather_encoded(
 
     def decode(terms: list[Tensor]) -> Outcome:
         outputs = list(into) or [terms[0].new_empty(shape, dtype=dtype) for shape in shapes]
-        return _decode_over(kernels, tiling, outputs, terms, parts=wire.size)
+        (kernels.add_to if adds else kernels.decode_into)(tiling, outputs, terms, wire.size)
+        return outputs
 
     everyone = kernels.new_packet(wire.size * tiling.nbytes, mine)
     return then(wire.all_gather_into(everyone, mine, tag), decode)

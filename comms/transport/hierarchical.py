@@ -82,11 +82,11 @@ class Hierarchical:
         return then(then(reduced, exchange, first.device), share, first.device)
 
     def all_gather(
-        self, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor] = ()
+        self, inputs: Sequence[Tensor], tag: int, into: Sequence[Tensor] = (), adds: bool = False
     ) -> Outcome:
         """Gathers from all ranks. With a codec each encodes first, so all get the same bits."""
         if self.codec:
-            return all_gather_encoded(self, self.codec, inputs, tag, into)
+            return all_gather_encoded(self, self.codec, inputs, tag, into, adds)
         return all_gather_packed(self, inputs, tag)
 
     def all_gather_into(self, output: Tensor, value: Tensor, tag: int) -> Outcome:

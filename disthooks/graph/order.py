@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from comms.dispatch import ops
+from comms.training.shards.ops import KEPT
 from disthooks.compat import tracing
 from disthooks.graph import values
 from disthooks.graph.collectives import STARTS, WAITS, Collective, Groups, recognize
@@ -28,7 +29,7 @@ def communicates(node: Node) -> bool:
 
 def has_effect(node: Node) -> bool:
     """Whether the node mutates, communicates, or has an effect that we know nothing about."""
-    if node.op != "call_function" or node.target is ops.GRADIENT:
+    if node.op != "call_function" or node.target in (ops.GRADIENT, KEPT):
         return False
     if tracing.is_higher_order(node.target):
         owner = node.graph.owning_module

@@ -75,29 +75,24 @@ class _Gather:
     """One started collective, for the copies of a bucket."""
 
     def __init__(self, bucket: Sequence["_Review"], codec: str) -> None:
-        self._copies, self._adds = [each.copy for each in bucket], bool(codec)
+        self._copies = [each.copy for each in bucket]
         first = self._copies[0]
-        inputs = [each.to_send(self._adds) for each in bucket]
+        inputs = [each.to_send(bool(codec)) for each in bucket]
         names = tuple(copy.layout.name for copy in self._copies)
         options = CallOptions(
-            "all_gather", first.route, source=_SOURCE, plain=True, of_differences=self._adds
+            "all_gather", first.route, source=_SOURCE, plain=True, of_differences=bool(codec)
         )
         group = compat.group_named(first.layout.group)
         call = call_for(inputs[0], "", group, codec or None, names, options)
-        into = [first.padded] if len(inputs) == 1 and not codec else []
-        self._pending = call.start(inputs, into=into)
+        self._pending = call.start(inputs, into=[copy.padded for copy in self._copies])
         self._pending.communicator.prefetched[self._pending] = None
         for copy in self._copies:
             copy.gather = self
 
     @torch.no_grad()
     def finish(self) -> None:
-        results, targets = self._pending.result(), [copy.padded for copy in self._copies]
+        compat.copy_each([copy.padded for copy in self._copies], self._pending.result())
         self._pending.communicator.prefetched.pop(self._pending, None)
-        if self._adds:
-            compat.add_each(targets, results)
-        else:
-            compat.copy_each(targets, results)
         for copy in self._copies:
             copy.gather = None
 
