@@ -46,7 +46,7 @@ bench-gpu: $(VENV)/.bench $(VENV)/.test
 	PYTHONPATH=launch $(BIN)/python -m bench --cuda $(ARGS)
 
 measure: $(VENV)/.test
-	for name in adam agreement codecs compile_time endurance programs saved store_load; do \
+	for name in adam agreement codecs compile_time endurance many_weights programs saved store_load; do \
 		OMP_NUM_THREADS=1 $(BIN)/python -m tests.measure.$$name || exit; done
 
 # Huge pages spare each step the page faults of its fresh gradients.

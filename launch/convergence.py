@@ -18,10 +18,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from transformers.utils import logging
 
 import comms
+import disthooks
 
 PRETRAINED = "distilbert/distilgpt2"
 CONTEXT = 64
-VARIANTS = ("exact", "int8", "int4", "crude")
+VARIANTS = ("exact", "int8", "int4", "int4 each way", "crude")
 
 
 @dataclass
@@ -89,15 +90,28 @@ def loss_on(model: nn.Module, tokens: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def held_out_loss(world: comms.World, task: Task, variant: str, seed: int) -> float:
-    """The seed sets the first weights and the batches, alike for all variants."""
-    torch.manual_seed(seed)
-    model = task.build().to(world.device).eval()  # There is no dropout.
+def distributed(model: nn.Module, variant: str) -> nn.Module:
+    """What to call in place of `model`. Only a compiled model sends its weights through a codec."""
+    if variant == "int4 each way":
+        hooks = disthooks.HookRegistry(
+            "default,compress:codec=int4,compress:codec=int4:phase=forward"
+        )
+        disthooks.data_parallel(model, shard=True, reshard_after_forward=False)
+        compiled: nn.Module = hooks.compile(model, dynamic=False)
+        return compiled
     replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
     replica.register_comm_hook(*comms.ddp_hook(variant if variant in ("int8", "int4") else None))
     if variant == "crude":
         for parameter in model.parameters():
             parameter.register_hook(crude)
+    return replica
+
+
+def held_out_loss(world: comms.World, task: Task, variant: str, seed: int) -> float:
+    """The seed sets the first weights and the batches, alike for all variants."""
+    torch.manual_seed(seed)
+    model = task.build().to(world.device).eval()  # There is no dropout.
+    replica = distributed(model, variant)
     optimizer = torch.optim.AdamW(model.parameters(), task.rate, (0.9, task.beta2), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(10 * (step + 1) / task.steps, 1 - step / task.steps)
@@ -123,11 +137,11 @@ def table(losses: dict[str, list[float]]) -> str:
     """Each run is set against the exact one with its seed."""
     exact, mean = losses["exact"], statistics.fmean
     spread = (max(exact) - min(exact)) / mean(exact)
-    lines = [f"  exact  {mean(exact):.4f}  the seeds are up to {spread:.2%} apart"]
+    lines = [f"  {'exact':13} {mean(exact):.4f}  the seeds are up to {spread:.2%} apart"]
     for variant in VARIANTS[1:]:
         over = [ours / theirs - 1 for ours, theirs in zip(losses[variant], exact, strict=True)]
         lines.append(
-            f"  {variant:6} {mean(losses[variant]):.4f}  "
+            f"  {variant:13} {mean(losses[variant]):.4f}  "
             f"{mean(over):+.3%} over exact ({min(over):+.3%} to {max(over):+.3%})"
         )
     return "\n".join(lines)

@@ -88,7 +88,7 @@ def _awkward_values(shape: tuple[int, ...]) -> Tensor:
 
 
 def _exercise(kernels: Kernels, tensors: list[Tensor], count: int) -> Tensor:
-    """The steps of an all-reduce and of a reduce-scatter, with all their results in one row."""
+    """The steps of an all-reduce, a reduce-scatter and a gather, with all their results in one row."""
     shapes, dtype = [tensor.shape for tensor in tensors], tensors[0].dtype
     tiling = tiling_of(kernels.codec, shapes)
     pair = [kernels.encode(tiling, tensors, factor) for factor in (1 / 3, 0.125)]
@@ -102,5 +102,6 @@ def _exercise(kernels: Kernels, tensors: list[Tensor], count: int) -> Tensor:
 
     halves = tiling_of(kernels.codec, [(shape[0] // 2, *shape[1:]) for shape in shapes])
     outputs = [torch.empty_like(tensor) for tensor in tensors]
-    kernels.decode_into(halves, outputs, [kernels.encode(halves, tensors, parts=2)], parts=2)
-    return torch.cat([each.view(-1) for each in (*results, *outputs)])
+    kernels.decode_into(halves, outputs, [packet := kernels.encode(halves, tensors, parts=2)], 2)
+    kernels.add_to(halves, sums := [tensor.clone() for tensor in tensors], [packet], 2)
+    return torch.cat([each.view(-1) for each in (*results, *outputs, *sums)])

@@ -15,6 +15,12 @@ from comms import compat
 from disthooks.compat import private
 
 Handler = Callable[[Callable[[], Any], Any, Any, Any], Any]
+# What optimizers and clipping call. Each changes its lists value by value.
+LIST_UPDATES = {
+    *(torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_),
+    *(torch._foreach_mul_, torch._foreach_add_, torch._foreach_div_, torch._foreach_lerp_),
+    *(torch._foreach_addcmul_, torch._foreach_addcdiv_),
+}
 _table_lock = threading.RLock()
 
 
@@ -55,6 +61,12 @@ def with_counter_of(tensor: DTensor, values: Tensor) -> Tensor:
 
 def is_view(tensor: DTensor) -> bool:
     return tensor._is_view()
+
+
+def cut_of(tensor: object) -> Any:
+    """The mesh, the placements and the whole shape of a DTensor. None for anything else."""
+    spec = tensor._spec if isinstance(tensor, DTensor) else None
+    return None if spec is None else (spec.mesh, spec.placements, spec.shape)
 
 
 def base_of(tensor: Tensor) -> Tensor:

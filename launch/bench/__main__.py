@@ -110,6 +110,8 @@ def run_row(row: Row, rounds: int, width: int | None, cuda: bool, data: dict[str
         env |= {} if cuda else {"CUDA_VISIBLE_DEVICES": ""}
         if row.workload == "memory":  # Otherwise malloc keeps what tensors have freed.
             env["MALLOC_MMAP_THRESHOLD_"] = "65536"
+        else:  # Otherwise chance decides which processes pay for page faults in each step.
+            env |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 31)}
         job = asdict(row) | {"width": width, "scratch": folder, "environment": env}
         cases = teams.measure(row.teams, job, row.mbits, rounds * row.rounds)
         _show(row, cases, data)

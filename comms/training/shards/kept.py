@@ -34,7 +34,7 @@ _LARGE_JUMP = 4.0
 # Exact buckets need a buffer, so they are small: a larger weight goes straight into its copy.
 _BUCKET_BYTES = {
     (True, False): 1 << 19,
-    (True, True): 4 << 20,
+    (True, True): 8 << 20,
     (False, False): 4 << 20,
     (False, True): 25 << 20,
 }

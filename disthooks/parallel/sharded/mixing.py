@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from comms import compat
 from disthooks.compat import dtensors, tracing
-from disthooks.parallel.sharded import eager
+from disthooks.parallel.sharded import eager, updates
 from disthooks.parallel.sharded.directory import is_on_our_mesh, weight_of
 
 # These take the tensor itself, and not its values.
@@ -29,6 +29,8 @@ def install() -> None:
 
 def call(function: Any, args: Any, kwargs: Any) -> Any:
     """Runs a PyTorch function that has a DTensor among its arguments."""
+    if updates.is_local(function, args, kwargs):
+        return updates.run(function, args, kwargs)
     plain, ours = _operands(args, kwargs)
     if not (plain and ours) or _must_stay_sharded(function, args, kwargs):
         return function(*args, **kwargs)
