@@ -138,7 +138,7 @@ def table(losses: dict[str, list[float]]) -> str:
     exact, mean = losses["exact"], statistics.fmean
     spread = (max(exact) - min(exact)) / mean(exact)
     lines = [f"  {'exact':13} {mean(exact):.4f}  the seeds are up to {spread:.2%} apart"]
-    for variant in VARIANTS[1:]:
+    for variant in list(losses)[1:]:
         over = [ours / theirs - 1 for ours, theirs in zip(losses[variant], exact, strict=True)]
         lines.append(
             f"  {variant:13} {mean(losses[variant]):.4f}  "
@@ -152,11 +152,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--only", choices=["fine-tune", "scratch"])
+    parser.add_argument("--variant", choices=VARIANTS[1:], help="only this one, beside exact")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="in place of each model's own")
     args = parser.parse_args()
     if args.seeds < 1 or (args.steps is not None and args.steps < 1):
         parser.error("--seeds and --steps must be at least 1")
+    variants = ("exact", args.variant) if args.variant else VARIANTS
     logging.disable_progress_bar()
 
     with comms.init_comms() as world:
@@ -166,9 +168,9 @@ def main() -> None:
             if args.only not in (None, name):
                 continue
             task.steps = args.steps or task.steps
-            losses: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
+            losses: dict[str, list[float]] = {variant: [] for variant in variants}
             for seed in range(args.seeds):
-                for variant in VARIANTS:
+                for variant in variants:
                     losses[variant].append(loss := held_out_loss(world, task, variant, seed))
                     minutes = (time.monotonic() - started) / 60
                     say(

@@ -88,7 +88,7 @@ def _awkward_values(shape: tuple[int, ...]) -> Tensor:
 
 
 def _exercise(kernels: Kernels, tensors: list[Tensor], count: int) -> Tensor:
-    """The steps of an all-reduce, a reduce-scatter and a gather, with all their results in one row."""
+    """The steps of an all-reduce, a reduce-scatter and a gather, with all results in one row."""
     shapes, dtype = [tensor.shape for tensor in tensors], tensors[0].dtype
     tiling = tiling_of(kernels.codec, shapes)
     pair = [kernels.encode(tiling, tensors, factor) for factor in (1 / 3, 0.125)]

@@ -7,7 +7,6 @@ from torch import Tensor
 from comms.codecs import AUTO, codec_named
 from comms.dispatch.links import Links
 from comms.spec import EXCHANGES, Spec
-from comms.text import warn_once
 from comms.transport import custom_all_reduce
 from comms.transport.base import Transport
 from comms.transport.compressed import Compressed
@@ -23,12 +22,6 @@ def choose(spec: Spec, links: Links, inputs: Sequence[Tensor]) -> Transport:
         by_hosts = False
     if spec.codec and not links.fake and _worth_encoding(spec, links, inputs):
         codec = codec_named(spec.codec)
-        if (spec.kind, codec.name) == ("all_gather", "int4") and not spec.of_differences:
-            warn_once(
-                "int4 is applied to an all-gather. If that gathers weights, expect training to "
-                "suffer: use int8, keep int4 to gradients with phase=backward, or shard with "
-                "data_parallel's reshard_after_forward=False"
-            )
         if by_hosts and links.hierarchy:
             return Hierarchical(links.hierarchy, codec)
         if memory := may_bypass and links.shared_memory:

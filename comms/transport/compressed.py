@@ -10,6 +10,7 @@ from torch import Tensor
 from comms.codecs import Codec, Kernels, Tiling, kernels_for, tiling_of
 from comms.codecs.tiling import Matrix, flat
 from comms.shapes import as_bytes, gathered_shape, row_numel, scattered_shape
+from comms.text import warn_once
 from comms.transport.base import Gatherer, HeadersDiffer, Outcome, Wire, then
 
 
@@ -211,6 +212,12 @@ def all_gather_encoded(
 
     With `adds`, they are added to what is there.
     """
+    if codec.name == "int4" and not adds:
+        warn_once(
+            "int4 is applied to an all-gather. If that gathers weights, expect training to "
+            "suffer: use int8, keep int4 to gradients with phase=backward, or shard with "
+            "data_parallel's reshard_after_forward=False"
+        )
     kernels, dtype = kernels_for(codec, inputs[0]), inputs[0].dtype
     shapes = [gathered_shape(value, wire.size) for value in inputs]
     tiling = tiling_of(codec, [value.shape for value in inputs])

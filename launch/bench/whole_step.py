@@ -69,4 +69,4 @@ def whole_step(world: comms.World, codec: str | None, width: int = 384) -> Varia
     }
 
 
-WORKLOADS = {"whole_step": whole_step}
+WORKLOADS: dict[str, Callable[..., Variants]] = {"whole_step": whole_step}

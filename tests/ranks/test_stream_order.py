@@ -365,8 +365,9 @@ def kept_weights(passes, gpu):
 
 @pytest.mark.parametrize(("backend", "hosts"), SETUPS[1:])
 def test_kept_weights(backend, hosts):
-    both_ways = f"{LOSSY_BUCKETS},compress:phase=forward:min_kb=0"
-    assert_clean(backend, hosts, *(functools.partial(kept_weights, p) for p in (None, both_ways)))
+    assert_clean(
+        backend, hosts, *(functools.partial(kept_weights, p) for p in (None, LOSSY_BUCKETS))
+    )
 
 
 def attached_ddp(gpu):

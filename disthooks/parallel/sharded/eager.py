@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from comms import compat
@@ -77,7 +77,7 @@ def is_in_forward() -> bool:
 
 
 @compat.without_dynamo
-def refresh_if_outermost(module: nn.Module) -> None:
+def refresh_if_outermost(module: Any) -> None:
     """Starts the gathers of the module's kept weights, as the script calls that module.
 
     A checkpoint that repeats a call in backward gets the weights of the forward pass.
