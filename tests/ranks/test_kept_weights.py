@@ -341,6 +341,8 @@ def differences(codec, most_bytes):
     for edit, is_exact in zip(edits, (True, True, False, True), strict=True):
         edit()
         assert (used()[1] == 0) == is_exact
+    model.weight.data.mul_(1.001)
+    assert used()[1] > 0 and torch.equal(running("hooks", model)(eye), whole(model.weight))
 
 
 @needs_fbgemm

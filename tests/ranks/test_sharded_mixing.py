@@ -62,6 +62,7 @@ USES = {
     "some rows": lambda model, x: model(x) @ model.head.weight[2:5].t(),
     "looked up": lambda model, x: model(x) * model.head.weight[x.argmax(1)],
     "function": lambda model, x: fused_head(model(x), model.head.weight),
+    "one value": lambda model, x: model(x) + model.position * x[0, :1],
     "method": lambda model, x: model.encode(x),
     "penalty": lambda model, x: model(x).mean() + model.head.weight.norm(),
 }
@@ -112,7 +113,8 @@ def test_a_chunked_loss_gathers_once_so_ranks_may_have_more_chunks_or_fewer(opti
 
 def writes_and_scalars():
     model, reference = pair(Model, **KEPT)
-    assert isinstance(model.head.weight * torch.tensor(2.0), DTensor)
+    with torch.no_grad():
+        assert isinstance(model.head.weight * torch.tensor(2.0), DTensor)
     with torch.no_grad(), pytest.raises(RuntimeError, match="got mixed"):
         model.head.weight.add_(torch.ones(7, 7))
     with pytest.raises(RuntimeError, match="embedding writes to a sharded tensor"):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import disthooks
+from disthooks.parallel.sharded.no_sync import has_unsent
 from tests.helpers import cpu_only, on_ranks, relative_error
 from tests.ranks.test_kept_weights import running, sent_by
 from tests.sharded import KEPT, batches, flat, pair, stack, whole
@@ -98,7 +99,7 @@ def beside_other_models():
         )
         both.zero_grad(), reference.zero_grad()
         backward(run, sharded, reference, x, False)
-        assert sharded[0].up._sharded["weight"].unsent is not None
+        assert has_unsent(sharded[0].up.weight)
         backward(run, last, reference, x, False)
         backward(run, last, reference, x, True)
         assert_equal_gradients(both, reference)

@@ -239,6 +239,8 @@ def read(shard: Tensor, layout: Layout, route: str, codec: str) -> Tensor:
     copy = copy_of(shard, layout)
     if route:
         copy.route, copy.codec = route, codec
+        if not codec and copy.sums is not None:  # An exact graph follows a lossy one.
+            copy.writes = None
     if copy.first_read == _UNREAD:
         copy.first_read = next(_first_reads)
     if copy.writes != compat.writes_to(shard):  # It is no part of the module that was called.

@@ -8,7 +8,6 @@ from torch.distributed.tensor import DTensor
 from comms import compat
 from disthooks.compat import dtensors, tracing
 from disthooks.parallel.sharded import no_sync
-from disthooks.parallel.sharded.weight import with_unsent
 
 stock: Any = Tensor.grad
 
@@ -17,7 +16,7 @@ def _get(tensor: Tensor) -> Any:
     with dtensors.without_overrides():
         gradient = stock.__get__(tensor)
     # Dynamo reads the gradients of a graph's arguments, and one rank may compile alone.
-    if with_unsent and _is_parameter(tensor) and tracing.compilation() is None:
+    if no_sync.has_unsent(tensor) and tracing.compilation() is None:
         no_sync.send_unsent(tensor, gradient)
     return gradient
 
@@ -33,16 +32,12 @@ def _set(tensor: Tensor, gradient: Tensor | None) -> None:
                 "set the grad of what model.parameters() gives"
             )
         stock.__set__(tensor, gradient)
-    if with_unsent and _is_parameter(tensor):
+    if no_sync.has_unsent(tensor):
         no_sync.drop_unsent(tensor)
 
 
 def _delete(tensor: Tensor) -> None:
     _set(tensor, None)
-
-
-def _is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) and tensor.is_leaf
 
 
 for _function in (_get, _set, _delete):

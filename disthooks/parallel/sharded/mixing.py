@@ -34,13 +34,21 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
     plain, ours = _operands(args, kwargs)
     if not (plain and ours) or _must_stay_sharded(function, args, kwargs):
         return function(*args, **kwargs)
-    trains = torch.is_grad_enabled() and any(each.requires_grad for each in plain)
-    if not trains and not any(p.is_partial() for each in ours for p in each.placements):
+    if not _needs_whole(plain, ours):
         try:  # With plain scalars, as in an optimizer, the result stays sharded.
             return function(*args, **kwargs)
         except (RuntimeError, AssertionError):
             pass
     return _on_whole(function, args, kwargs, ours)
+
+
+def _needs_whole(plain: list[Tensor], ours: list[DTensor]) -> bool:
+    """Whether DTensor would take one rank's own scalar, such as its loss, for a shared one."""
+    if any(placement.is_partial() for each in ours for placement in each.placements):
+        return True
+    if torch.is_grad_enabled():
+        return any(each.requires_grad for each in (*plain, *ours))
+    return any(each.requires_grad for each in ours) and any(each.dim() for each in plain)
 
 
 def _apply(kind: type, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -44,7 +44,6 @@ class Weight:
         self.cut = self.cut._replace(shard_shape=list(self.own_rows(local).shape))
         self.layout = self.named_layout = str(self.cut)
         self.model: Callable[[], Any] = lambda: None  # a weak reference to the outermost one
-        self.unsent: Tensor | None = None  # the sum of this rank's gradients under `no_sync`
 
     def set_label(self, label: str) -> None:
         """`label` is the name, with what tells its model from others."""
@@ -54,11 +53,6 @@ class Weight:
     @property
     def syncs(self) -> bool:
         return bool(getattr(self.model(), "require_backward_grad_sync", True))
-
-    def take_unsent(self) -> Tensor | None:
-        unsent, self.unsent = self.unsent, None
-        with_unsent.discard(self)
-        return unsent
 
     def own_rows(self, gathered: Tensor) -> Tensor:
         if not gathered.dim():
@@ -89,9 +83,6 @@ class Weight:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
         twin = copy.copy(self)
         twin.set_label(f"a copy of {self.label}")
-        model, twin.unsent = memo.get(id(self.model())), None
+        model = memo.get(id(self.model()))
         twin.model = (lambda: None) if model is None else weakref.ref(model)
         return twin
-
-
-with_unsent: weakref.WeakSet[Weight] = weakref.WeakSet()
