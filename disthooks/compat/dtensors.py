@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from types import MethodWrapperType
 from typing import Any
 
 import torch
@@ -74,6 +75,19 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def leaves_behind(tensor: Tensor) -> Iterator[Tensor]:
+    """The DTensors that autograd knows this one to come from, with no plain tensor on the way."""
+    if tensor.grad_fn is None:
+        yield tensor
+    pending: list[Any] = [tensor.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen and "TorchTensor" not in node.name():
+            seen.add(node)
+            pending += (edge for edge, _ in node.next_functions)
+            yield from [node.variable] if hasattr(node, "variable") else []
+
+
 def same_view_of(base: Tensor, view: Any) -> Any:
     """Applies to `base` the ops that made `view`."""
     return view._view_func_unsafe(base)
@@ -90,8 +104,8 @@ def intercept_functions(call: Callable[[Any, Any, Any], Any]) -> None:
         ):
             return NotImplemented  # The other subclass decides.
         with without_overrides():
-            if len(args) == 1 and not kwargs and type(args[0]) is cls:  # as for an attribute
-                return function(args[0])
+            if type(function) is MethodWrapperType:  # It gets or sets an attribute.
+                return function(*args)
             return call(function, args, kwargs or {})
 
     compat.never_compile_alone(torch_function, nor_callees=True)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.fx import Graph
 
+from comms import compat
 from comms.job import state
 from comms.text import warn_once
 from disthooks import pipeline
@@ -21,6 +22,7 @@ from disthooks.driver.runner import Runner, Settings
 from disthooks.graph.collectives import group_aliases, memberships
 from disthooks.parallel import attach
 from disthooks.parallel.replicated import gradients
+from disthooks.parallel.sharded.directory import is_sharded
 from disthooks.pipeline import Step
 
 _RUNNER = "_disthooks_runner"  # on a graph, between its two stages
@@ -136,7 +138,7 @@ class Snapshot:
         by_rank = (not step.built_in or step.name in pipeline.BY_RANK for step in settings.steps)
         reads_rank = dist.is_initialized() and any(by_rank)
         world = (memberships(), state.attach() and group_aliases(), reads_rank and dist.get_rank())
-        parts = (key, settings.check_ranks, world, gradients.replicated(), sources)
+        parts = (key, settings.check_ranks, world, gradients.replicated(), sources, _shard_shapes())
         return keys.digest(parts)
 
     def _note_compilation(self) -> None:
@@ -147,6 +149,13 @@ class Snapshot:
             no_collectives.compiled(current, self.settings.check_ranks)
             if self.settings.check_ranks or any(step.built_in for step in self.settings.steps):
                 no_collectives.hiding_collectives()
+
+
+def _shard_shapes() -> list[list[int]]:
+    """PyTorch's key has only a DTensor's whole shape, which ranks with uneven shards share."""
+    values = (each.value for each in tracing.real_arguments())
+    sharded = (each for each in values if isinstance(each, nn.Parameter) and is_sharded(each))
+    return [list(compat.local_part(each).shape) for each in sharded]
 
 
 def _built_in_text(steps: Sequence[Step]) -> str:

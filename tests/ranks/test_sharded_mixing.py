@@ -1,16 +1,18 @@
 """A sharded parameter is whole in any call that also has a plain tensor."""
 
 import functools
+import gc
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
-from torch.distributed.fsdp import register_fsdp_forward_method
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
-from tests.helpers import on_ranks
+import comms
+from tests.helpers import on_ranks, outcomes
 from tests.ranks.test_kept_weights import running
 from tests.sharded import KEPT, Block, batches, pair, step_both
 
@@ -50,9 +52,23 @@ class Model(nn.Module):
 
 
 class Penalized(Model):
+    def penalty(self):
+        return sum(p.square().sum() for p in self.parameters()) / 100
+
     def forward(self, x):
         x = x.to(next(self.parameters()).dtype) * next(self.parameters())
-        return super().forward(x).mean() + sum(p.square().sum() for p in self.parameters()) / 100
+        return super().forward(x).mean() + self.penalty()
+
+
+class Flattening(Penalized):
+    def penalty(self):
+        return nn.utils.parameters_to_vector(self.parameters()).norm()
+
+
+def assigned(model, x):
+    hidden = model(x).clone()
+    hidden[0] = model.position
+    return hidden
 
 
 USES = {
@@ -63,6 +79,8 @@ USES = {
     "looked up": lambda model, x: model(x) * model.head.weight[x.argmax(1)],
     "function": lambda model, x: fused_head(model(x), model.head.weight),
     "one value": lambda model, x: model(x) + model.position * x[0, :1],
+    "assigned": assigned,
+    "largest": lambda model, x: model(x) * model.head.weight.abs().amax(),
     "method": lambda model, x: model.encode(x),
     "penalty": lambda model, x: model(x).mean() + model.head.weight.norm(),
 }
@@ -86,7 +104,8 @@ def check(use, make, how, options, inputs):
 def uses(how, options, names):
     for name in names:
         check(USES[name], Model, how, options, batches(4, 7))
-    check(lambda model, x: model(x), Penalized, how, options, batches(4, 7))
+    for make in (Penalized, Flattening):
+        check(lambda model, x: model(x), make, how, options, batches(4, 7))
 
 
 @pytest.mark.parametrize("options", [{}, KEPT])
@@ -124,6 +143,68 @@ def writes_and_scalars():
 
 def test_a_write_never_goes_to_a_gathered_copy():
     on_ranks(writes_and_scalars, 2)
+
+
+def write_between_reads(options):
+    model, reference = pair(Model, **options)
+    for _ in range(2):
+        with torch.no_grad():
+            torch.testing.assert_close(*(torch.eye(7) @ m.head.weight for m in (model, reference)))
+            model.head.weight.to_local().data.mul_(2), reference.head.weight.mul_(2)
+    with torch.no_grad():
+        model.head.weight.type_as(torch.ones(7)).zero_()
+    with pytest.raises(RuntimeError, match="would reach only a gathered copy"):
+        model(torch.ones(7))
+    step_both(model, model, reference, batches(4, 7))
+
+
+@pytest.mark.parametrize("options", [{}, KEPT])
+def test_no_write_between_two_reads_is_lost(options):
+    on_ranks(write_between_reads, 2, options)
+
+
+def casts_in_uneven_chunks():
+    model, _ = pair(Model)
+    hidden = model(torch.ones(1 + dist.get_rank(), 7)).double()
+    sum(row @ model.head.weight.double() for row in hidden).sum().backward()
+
+
+def test_ranks_that_gather_unequally_often_get_an_error():
+    errors = [each.error for each in outcomes(casts_in_uneven_chunks, 2)]
+    assert all(errors) and any(isinstance(each, comms.RankMismatchError) for each in errors)
+
+
+class OnShards(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, sharded, plain):
+        return sharded.to_local() * plain
+
+
+def other_code_on_an_equal_mesh():
+    other = fully_shard(nn.Linear(7, 8))
+    other(torch.ones(7)).sum().backward()
+    for _ in range(3):
+        model, _ = pair(Model)
+        gc.collect()  # The last model is gone, with its mesh.
+        model.position.data = model.position.data * 0
+        assert not model.position.full_tensor().any()
+    assert other.weight.device_mesh == model.position.device_mesh
+    assert OnShards.apply(other.weight, torch.ones(7)).shape == (4, 7)
+    assert isinstance(other.weight * torch.tensor(2.0), DTensor)
+
+
+def test_other_dtensors_stay_sharded_and_ours_stay_known():
+    on_ranks(other_code_on_an_equal_mesh, 2)
+
+
+def compiled_loss():
+    loss = running("hooks", lambda hidden, weight: hidden @ weight.T)
+    check(lambda model, x: loss(model(x), model.head.weight), Model, "eager", {}, batches(4, 7))
+
+
+def test_ranks_with_uneven_shards_do_not_share_a_compiled_loss():
+    for _ in range(2):
+        on_ranks(compiled_loss, 2)
 
 
 def generate(options):

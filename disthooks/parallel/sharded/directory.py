@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from comms import compat
@@ -13,12 +12,14 @@ from comms.training.replicas.gradient import by_parameter
 from disthooks.parallel.sharded.weight import Weight
 
 members: weakref.WeakSet[Any] = weakref.WeakSet()  # the modules of all sharded models
-meshes: weakref.WeakSet[DeviceMesh] = weakref.WeakSet()  # those of their parameters
+# The hashes of their parameters' meshes. DTensor gives a result any mesh that is equal to its
+# operand's, so no one object can stand for them.
+mesh_hashes: set[int] = set()
 _by_storage: weakref.WeakKeyDictionary[Any, Weight | None] = weakref.WeakKeyDictionary()
 
 
 def is_on_our_mesh(tensor: object) -> bool:
-    return isinstance(tensor, DTensor) and tensor.device_mesh in meshes
+    return isinstance(tensor, DTensor) and hash(tensor.device_mesh) in mesh_hashes
 
 
 def sharded_in(module: Any) -> Iterator[tuple[DTensor, Weight]]:

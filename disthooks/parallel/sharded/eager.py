@@ -41,6 +41,7 @@ class _Read(NamedTuple):
     whole: Tensor  # what the module gets: `gathered`, or a DTensor of it
     state: object  # of both, when they were new
     writes: int  # to the parameter, by then
+    shard_sums: Tensor | None  # for a read between calls, to show the writes that no version does
     sums: Tensor | None  # of this rank's rows of a kept copy, which may differ from the shard
 
 
@@ -98,7 +99,9 @@ def refresh_if_outermost(module: Any) -> None:
 def enter() -> None:
     if not _this_thread.calls:
         _this_thread.differences.clear()
-        _this_thread.between_calls.clear()
+        reads, _this_thread.between_calls = _this_thread.between_calls, {}
+        for each in reads.values():
+            _require_unwritten(each)
     _this_thread.calls.append({})
 
 
@@ -122,9 +125,9 @@ def _check_kept(module: Any) -> None:
 
 
 def _check(reads: Reads) -> None:
-    for weight, parameter, gathered, whole, state, _, sums in reads.values():
-        if (_state(gathered), _state(whole)) != state:
-            _refuse_write(weight, parameter)
+    for each in reads.values():
+        _require_unwritten(each)
+        weight, parameter, gathered, *_, sums = each
         # A write through `.data` shows only in the values.
         if sums is None:
             copy, shard = weight.own_rows(gathered.detach()), compat.local_part(parameter).detach()
@@ -141,9 +144,14 @@ def _check(reads: Reads) -> None:
             raise written(changed[0][0].name)
 
 
-def _refuse_write(weight: Weight, parameter: DTensor) -> None:
-    forget_reads([parameter])
-    raise written(weight.name)
+def _require_unwritten(read: _Read) -> None:
+    if (_state(read.gathered), _state(read.whole)) != read.state:
+        forget_reads([read.parameter])
+        raise written(read.weight.name)
+
+
+def _shard_sums(parameter: Tensor) -> Tensor:
+    return torch.cat(partial_sums(compat.local_part(parameter).detach().contiguous()))
 
 
 def _sums(weight: Weight, gathered: Tensor) -> Tensor:
@@ -170,9 +178,10 @@ def read_whole(parameter: Any, weight: Weight) -> Tensor:
     with tracing.unobserved(), torch.enable_grad():
         known = next((each[id(parameter)] for each in scopes if id(parameter) in each), None)
         if known is None:
-            if weight.is_kept and scopes[-1] is _this_thread.between_calls:
+            is_between_calls = scopes[-1] is _this_thread.between_calls
+            if weight.is_kept and is_between_calls:
                 kept.refresh([kept.Shard(compat.local_part(parameter), weight.cut)])
-            known = scopes[-1][id(parameter)] = _gather(parameter, weight)
+            known = scopes[-1][id(parameter)] = _gather(parameter, weight, is_between_calls)
         if trains and not weight.is_kept:
             warn_that_it_is_kept(known.gathered, weight.mesh.size(0))
     return known.whole
@@ -186,6 +195,7 @@ def _scopes(parameter: Tensor) -> list[Reads]:
     if (known := reads.get(id(parameter))) and (
         known.writes != compat.writes_to(parameter)
         or known.gathered.requires_grad != parameter.requires_grad
+        or (known.shard_sums is not None and not known.shard_sums.equal(_shard_sums(parameter)))
     ):
         del reads[id(parameter)]
     return [reads]
@@ -216,7 +226,7 @@ class _Gather(torch.autograd.Function):
         return no_sync.scatter(parameter, weight, gradient), None
 
 
-def _gather(parameter: DTensor, weight: Weight) -> _Read:
+def _gather(parameter: DTensor, weight: Weight, is_between_calls: bool) -> _Read:
     if torch.compiler.is_exporting():
         raise RuntimeError("a model that data_parallel has sharded exports only with strict=True")
     gathered: Tensor = _Gather.apply(parameter.to_local(), lambda: (parameter, weight))
@@ -234,9 +244,9 @@ def _gather(parameter: DTensor, weight: Weight) -> _Read:
     if whole is gathered:
         whole.__class__ = grad.Gathered
     sums = _sums(weight, gathered) if weight.is_kept else None
-    return _Read(
-        weight, parameter, gathered, whole, (_state(gathered), _state(whole)), writes, sums
-    )
+    shard_sums = _shard_sums(parameter) if is_between_calls else None
+    state = _state(gathered), _state(whole)
+    return _Read(weight, parameter, gathered, whole, state, writes, shard_sums, sums)
 
 
 def _require_fresh(parameter: Tensor, weight: Weight, writes: int, gradient: object = None) -> None:

@@ -35,8 +35,12 @@ def _item(stock: Callable[[], Any], op: Any, args: Any, kwargs: Any) -> Any:
     (tensor,) = args
     if not is_on_our_mesh(tensor) or all(each.is_replicate() for each in tensor.placements):
         return stock()
+    require_all_ranks(tensor)
+    return tensor.detach().full_tensor().item()
+
+
+def require_all_ranks(tensor: DTensor) -> None:
+    """DTensor's collectives are not checked. This one is, so a rank that reads alone is named."""
     if not dtensors.is_traced(tensor):
-        # DTensor's collectives are not checked. This one is, so a rank that reads alone is named.
         token = compat.local_part(tensor).new_zeros(1, dtype=torch.float32)
         comms.all_reduce(token, group=tensor.device_mesh.get_group(0))
-    return tensor.detach().full_tensor().item()

@@ -15,7 +15,7 @@ from comms.training.buffers import buffers_of
 from disthooks.compat import dtensors
 from disthooks.parallel import broadcast, forward, naming
 from disthooks.parallel.sharded import fills, grad, guards, mixing, modules, reads, writes
-from disthooks.parallel.sharded.directory import meshes, sharded_in
+from disthooks.parallel.sharded.directory import mesh_hashes, sharded_in
 from disthooks.parallel.sharded.weight import Weight
 
 
@@ -43,7 +43,7 @@ def shard_model(model: nn.Module, group: dist.ProcessGroup, ignored: set[str], k
         for module, attribute in places[id(old)]:
             setattr(module, attribute, new)
         guards.retire(old, name)
-        meshes.add(weight.mesh)
+        mesh_hashes.add(hash(weight.mesh))
     _install()
     for buffer in model.buffers():
         if not buffer.is_meta and buffer.device.type != device:
