@@ -60,7 +60,7 @@ def step_both(run, model, reference, inputs, tolerance=1e-5):
     for (name, ours), plain in zip(model.named_parameters(), reference.parameters(), strict=True):
         assert (ours.grad is None) == (plain.grad is None), name
         if plain.grad is not None:
-            assert ours.grad.placements == ours.placements
+            assert ours.grad.placements == ours.placements, (name, ours.grad.placements)
             assert relative_error(whole(ours.grad), plain.grad) < tolerance, name
 
 

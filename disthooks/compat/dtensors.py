@@ -115,9 +115,11 @@ def intercept_functions(call: Callable[[Any, Any, Any], Any]) -> None:
 def intercept_autograd_functions(call: Callable[[type, Callable[..., Any], Any, Any], Any]) -> None:
     """Has `call(cls, apply, args, kwargs)` run each `Function.apply` that has a DTensor.
 
-    It patches a base class, since libraries bind `apply` when they are imported.
+    Libraries bind `apply` when they are imported, so it patches the method that this one calls. In
+    torch 2.16 there is none, as `apply` is written in C++.
     """
-    base: Any = private.SingleLevelFunction
+    is_python = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+    base: Any = private.SingleLevelFunction if is_python else torch.autograd.Function
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         stock = super(base, cls).apply

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 
 import pytest
 import torch
@@ -34,7 +35,19 @@ class FusedHead(torch.autograd.Function):
         return gradient @ weight, torch.zeros_like(weight).addmm_(gradient.t(), hidden)
 
 
-fused_head = FusedHead.apply  # Libraries bind it before any model is sharded.
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        ctx.save_for_backward(hidden, weight)
+        return hidden @ weight.t()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        hidden, weight = ctx.saved_tensors
+        return gradient @ weight, gradient.t() @ hidden
+
+
+product = Product.apply  # Libraries bind it before any model is sharded.
 
 
 class Model(nn.Module):
@@ -77,7 +90,7 @@ USES = {
     "cast": lambda model, x: model(x).double() @ model.head.weight.double(),
     "some rows": lambda model, x: model(x) @ model.head.weight[2:5].t(),
     "looked up": lambda model, x: model(x) * model.head.weight[x.argmax(1)],
-    "function": lambda model, x: fused_head(model(x), model.head.weight),
+    "function": lambda model, x: FusedHead.apply(model(x), model.head.weight),
     "one value": lambda model, x: model(x) + model.position * x[0, :1],
     "assigned": assigned,
     "largest": lambda model, x: model(x) * model.head.weight.abs().amax(),
@@ -115,6 +128,20 @@ def test_a_loss_or_a_method_may_read_any_weight(options):
 
 def test_and_may_be_compiled():
     on_ranks(uses, 2, "hooks", KEPT, ["transposed", "function", "method"])
+
+
+def bound_early():
+    def use(model, x):
+        return product(model.body(x), model.head.weight)
+
+    if inspect.ismethod(product):
+        return check(use, Model, "eager", {}, batches(4, 7))
+    with pytest.raises(RuntimeError, match="has a plain gradient"):  # It is written in C++.
+        check(use, Model, "eager", {}, batches(4, 7))
+
+
+def test_an_autograd_function_that_was_bound_early_gives_no_wrong_gradient():
+    on_ranks(bound_early, 2)
 
 
 def chunked(model, x):

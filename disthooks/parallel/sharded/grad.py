@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from comms import compat
 from disthooks.compat import dtensors, tracing
 from disthooks.parallel.sharded import no_sync
+from disthooks.parallel.sharded.directory import is_sharded
 
 stock: Any = Tensor.grad
 
@@ -15,6 +16,11 @@ stock: Any = Tensor.grad
 def _get(tensor: Tensor) -> Any:
     with dtensors.without_overrides():
         gradient = stock.__get__(tensor)
+    if type(gradient) is Tensor and is_sharded(tensor):
+        raise RuntimeError(
+            "a sharded parameter has a plain gradient, which nothing has averaged. If an autograd "
+            "function has computed it, give that function weight.full_tensor()"
+        )
     # Dynamo reads the gradients of a graph's arguments, and one rank may compile alone.
     if no_sync.has_unsent(tensor) and tracing.compilation() is None:
         no_sync.send_unsent(tensor, gradient)

@@ -123,10 +123,13 @@ def _with(replacements: Mapping[int, Tensor], function: Any, args: Any, kwargs: 
 def _whole(tensor: DTensor) -> Tensor:
     """A parameter and its views share one gather, however often a chunked loss uses them."""
     base = dtensors.base_of(tensor)
-    if isinstance(base, nn.Parameter) and base.is_leaf and not dtensors.is_traced(base):
-        weight = weight_of(base) if tracing.compilation() is None else None
+    if base is not tensor and isinstance(base, DTensor) and _is_from_weights(base):
+        whole: Tensor = dtensors.same_view_of(_whole(base), tensor)
+        return whole if tensor.requires_grad else whole.detach()
+    is_parameter = isinstance(tensor, nn.Parameter) and tensor.is_leaf
+    if is_parameter and not dtensors.is_traced(tensor) and tracing.compilation() is None:
+        weight = weight_of(tensor)
         if weight and weight.inner_mesh is None:
-            whole = eager.read_whole(base, weight)
-            return whole if base is tensor else dtensors.same_view_of(whole, tensor)
+            return eager.read_whole(tensor, weight)
     reads.require_all_ranks(tensor)
     return tensor.full_tensor()

@@ -21,6 +21,20 @@ from disthooks.parallel.sharded.directory import members, sharded_in
 from disthooks.parallel.sharded.weight import Weight
 
 
+class _FsdpMark:
+    """The attribute on which Hugging Face's `generate` keeps a finished rank stepping.
+
+    Dynamo must find it false, or it would take the module for FSDP's. Some versions get the
+    attribute, and others this object.
+    """
+
+    def __get__(self, module: object, kind: object = None) -> bool:
+        return tracing.compilation() is None
+
+    def __bool__(self) -> bool:
+        return False
+
+
 class Sharded:
     """The first base class of a sharded module, ahead of the module's own class."""
 
@@ -28,14 +42,7 @@ class Sharded:
     _sharded: Mapping[str, Weight] = {}  # by the parameter's name in this module
     _shared_buffers: Buffers | None = None  # only on the model that data_parallel was given
     _keeps_weights = False  # whether any of its own or its children's are kept whole
-
-    @property
-    def _is_fsdp_managed_module(self) -> bool:
-        """FSDP's mark, on which Hugging Face's `generate` keeps a finished rank stepping.
-
-        Dynamo must not see it, or it would drop its guards on the module.
-        """
-        return tracing.compilation() is None
+    _is_fsdp_managed_module = _FsdpMark()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._shared_buffers is not None and forward.replica_of(self) is None:
@@ -129,6 +136,12 @@ def _traces_forward() -> bool:
     return inside
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """In code that it traces, Dynamo 2.11 would always answer yes."""
+    return torch.compiler.is_exporting()
+
+
 def _gathering_property(name: str) -> property:
     def read(self: Any) -> Any:
         parameter = self._parameters.get(name)
@@ -142,7 +155,7 @@ def _gathering_property(name: str) -> property:
         if not _traces_forward():
             return parameter
         with torch.enable_grad():
-            if weight.is_kept and not torch.compiler.is_exporting():
+            if weight.is_kept and not _is_exporting():
                 whole = weight.as_read(KEPT(parameter.to_local(), weight.layout, "", "", False))
             else:
                 whole = weight.as_read(GATHER(parameter.to_local(), weight.layout))
