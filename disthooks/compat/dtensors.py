@@ -16,12 +16,7 @@ from comms import compat
 from disthooks.compat import private
 
 Handler = Callable[[Callable[[], Any], Any, Any, Any], Any]
-# What optimizers and clipping call. Each changes its lists value by value.
-LIST_UPDATES = {
-    *(torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_),
-    *(torch._foreach_mul_, torch._foreach_add_, torch._foreach_div_, torch._foreach_lerp_),
-    *(torch._foreach_addcmul_, torch._foreach_addcdiv_),
-}
+LIST_UPDATES = private.LIST_UPDATES
 _table_lock = threading.RLock()
 
 

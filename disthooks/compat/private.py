@@ -38,6 +38,12 @@ has_storage = torch._C._has_storage
 native_autograd: Any = torch._C._autograd
 without_overrides: Any = torch._C.DisableTorchFunctionSubclass
 without_subclasses: Any = torch._C._DisableTorchDispatch
+# What optimizers and clipping call. Each changes its lists value by value.
+LIST_UPDATES = {
+    *(torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_),
+    *(torch._foreach_mul_, torch._foreach_add_, torch._foreach_div_, torch._foreach_lerp_),
+    *(torch._foreach_addcmul_, torch._foreach_addcdiv_),
+}
 
 
 def fake_store() -> torch.distributed.Store:
