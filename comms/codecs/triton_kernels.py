@@ -178,10 +178,12 @@ def _decoded(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, BITS: tl.cons
     down, across = tl.arange(0, _ROWS)[:, None], tl.arange(0, _COLUMNS // IN_WORD)[None, :]
     words, row_words = tile.to(tl.pointer_type(tl.int32)), columns // IN_WORD
     packed = tl.load(words + down * row_words + across, (down < rows) & (across < row_words), 0)
-    shifts = tl.arange(0, IN_WORD) * BITS
-    codes = tl.reshape(
-        (packed[:, :, None] >> shifts[None, None, :]) & ((1 << BITS) - 1), (_ROWS, _COLUMNS)
-    )
+    # Halving each word step by step keeps the tile in registers. With one shift, Triton 3.6 spills.
+    codes = tl.interleave(packed & 0xFFFF, (packed >> 16) & 0xFFFF)
+    if BITS < 16:
+        codes = tl.interleave(codes & 0xFF, codes >> 8)
+    if BITS < 8:
+        codes = tl.interleave(codes & 0xF, codes >> 4)
     if BITS == 16:
         values = (codes << 16).to(tl.float32, bitcast=True)
     else:
