@@ -135,6 +135,6 @@ def _checksum(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
         gradient = compat.local_part(parameter.grad).to_dense().resolve_conj().resolve_neg()
         if not (weight := compat.local_part(parameter)).is_contiguous():
             gradient = gradient.permute(memory_order(weight))
-        sums += (each.to(device) for each in partial_sums(gradient.contiguous()))
+        sums.append(partial_sums(gradient.contiguous()).to(device))
     joined = torch.cat(sums).long()
     return (joined * torch.arange(1, 2 * len(joined), 2, device=device)).sum()

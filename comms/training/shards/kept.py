@@ -66,7 +66,7 @@ class Copy:
         self.gather: _Gather | None = None  # until it has been waited for
         self.writes: int | None = None  # the shard's version when it was sent
         # Of the shard's bits then, if it was encoded. Otherwise the copy has those bits itself.
-        self.sums: list[Tensor] | None = None
+        self.sums: Tensor | None = None
         self.norm: float | None = None  # of its own rows, since they last travelled exactly
         self.last_change = math.inf
 
@@ -144,7 +144,7 @@ class _Review:
 
 def _differs(shard: Tensor, copy: Copy) -> Tensor:
     if copy.sums is not None:
-        return (torch.cat(partial_sums(shard)) != torch.cat(copy.sums)).any()
+        return (partial_sums(shard) != copy.sums).any()
     now, sent = as_bytes(shard), as_bytes(copy.own_rows)
     if not (len(now) % 8 or now.storage_offset() % 8 or sent.storage_offset() % 8):
         now, sent = now.view(torch.int64), sent.view(torch.int64)
@@ -220,10 +220,8 @@ def _buckets(due: list[tuple[_Review, str]]) -> list[tuple[list[_Review], str]]:
     filling: dict[object, tuple[list[_Review], int]] = {}
     for review, codec in due:
         whole = review.copy.padded
-        room, kind = (
-            _BUCKET_BYTES[whole.is_cpu, bool(codec)],
-            (whole.dtype, review.copy.route, codec),
-        )
+        room = _BUCKET_BYTES[whole.is_cpu, bool(codec)]
+        kind = whole.dtype, review.copy.route, codec
         bucket, used = filling.get(kind, ([], room))
         if used + whole.nbytes > room or not bucket:
             bucket, used = [], 0

@@ -127,7 +127,7 @@ def _check_kept(module: Any) -> None:
 def _check(reads: Reads) -> None:
     for each in reads.values():
         _require_unwritten(each)
-        weight, parameter, gathered, *_, sums = each
+        weight, parameter, gathered, sums = each.weight, each.parameter, each.gathered, each.sums
         # A write through `.data` shows only in the values.
         if sums is None:
             copy, shard = weight.own_rows(gathered.detach()), compat.local_part(parameter).detach()
@@ -151,11 +151,11 @@ def _require_unwritten(read: _Read) -> None:
 
 
 def _shard_sums(parameter: Tensor) -> Tensor:
-    return torch.cat(partial_sums(compat.local_part(parameter).detach().contiguous()))
+    return partial_sums(compat.local_part(parameter).detach().contiguous())
 
 
 def _sums(weight: Weight, gathered: Tensor) -> Tensor:
-    return torch.cat(partial_sums(weight.own_rows(gathered.detach())))
+    return partial_sums(weight.own_rows(gathered.detach()))
 
 
 def forget_reads(parameters: Iterable[Tensor]) -> None:

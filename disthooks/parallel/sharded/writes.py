@@ -42,7 +42,7 @@ def _get_data(tensor: DTensor) -> Any:
 def _set_data(tensor: DTensor, new: Tensor) -> None:
     if not is_on_our_mesh(tensor):
         return _stock_data.__set__(tensor, new)
-    if not isinstance(new, DTensor) or _cut(new) != _cut(tensor):
+    if not isinstance(new, DTensor) or dtensors.cut_of(new) != dtensors.cut_of(tensor):
         raise TypeError(
             "`.data` of a sharded tensor takes only a DTensor that is sharded alike. To set "
             "parameters from whole tensors, use the model's load_state_dict"
@@ -50,10 +50,6 @@ def _set_data(tensor: DTensor, new: Tensor) -> None:
     _stock_data.__set__(tensor, new)
     dtensors.set_values(tensor, new)
     torch.autograd.graph.increment_version(tensor)
-
-
-def _cut(tensor: DTensor) -> object:
-    return tensor.shape, tensor.device_mesh, tensor.placements
 
 
 def _is_ours(tensor: DTensor) -> bool:
