@@ -133,7 +133,7 @@ class Waits:
         """By thread. No op is called in `new_group`, so only the stacks show such a wait."""
         known, found = self._new_groups, {}
         for ident, stack in frames.of_other_threads().items():
-            if group := c10d.group_in_the_making(stack[0]):
+            if group := c10d.group_in_the_making(stack):
                 is_known = ident in known and known[ident].group == group
                 seen = InNewGroup(group, time.monotonic(), str(source_in(stack)))
                 found[ident] = known[ident] if is_known else seen

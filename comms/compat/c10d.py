@@ -51,7 +51,7 @@ def _replaced(owner: type, name: str, wrap: Callable[[Any], Any]) -> Iterator[No
 def intercept(
     ops: Iterable[str], reader: Callable[..., Any], handle: Callable[[Any, Stock], Any]
 ) -> contextlib.ExitStack:
-    """Puts a kernel on each of the ops, until the result is closed.
+    """Puts a kernel on each of the ops that this torch has, until the result is closed.
 
     `reader` gets an op's name and its parameters' defaults, and gives a function that reads a
     call's arguments. `handle` gets what that function gives, and returns the call's boxed work.
@@ -59,7 +59,7 @@ def intercept(
     library = torch.library.Library("c10d", "IMPL")
     with contextlib.ExitStack() as undo:
         undo.callback(library._destroy)
-        for name in ops:
+        for name in (name for name in ops if hasattr(torch.ops.c10d, name)):
             op = getattr(torch.ops.c10d, name).default
             read = reader(name, {each.name: each.default_value for each in op._schema.arguments})
             library.impl(name, _kernel(op, read, handle), _KEY.name, with_keyset=True)
@@ -175,11 +175,12 @@ class NewGroup(NamedTuple):
     timeout: float
 
 
-def group_in_the_making(innermost: FrameType) -> NewGroup | None:
-    """The group that a thread is connecting in `new_group`, from that thread's innermost frame."""
-    if innermost.f_code is not _MAKES_A_GROUP:
+def group_in_the_making(stack: list[FrameType]) -> NewGroup | None:
+    """The group that the thread with this stack is connecting in `new_group`."""
+    making = next((frame for frame in stack if frame.f_code is _MAKES_A_GROUP), None)
+    if making is None:
         return None
-    known = frames.locals_of(innermost)
+    known = frames.locals_of(making)
     if not (members := list(known["global_ranks_in_group"])):  # the next default group
         return None
     parent = known.get("split_from")  # NCCL's split needs the ranks outside the group too.

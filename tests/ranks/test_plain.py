@@ -15,6 +15,7 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
+from comms.dispatch.plain.arguments import OPS
 from comms.job import state
 from comms.polling import wait_briefly
 from tests.attached import calls_made
@@ -118,6 +119,29 @@ def like_stock():
 def test_every_collective_gives_stocks_values(ranks):
     for on_gloo in on_ranks(like_stock, ranks):
         assert isinstance(ranks, str) or on_gloo == ["gloo:all_to_all"]  # for the bitwise op
+
+
+def gather_into_one_tensor():
+    as_under_run()
+    rank, size = dist.get_rank(), dist.get_world_size()
+    whole = torch.zeros(size, 2) if rank == 1 else None
+    dist.gather_single(torch.full((1, 2), float(rank)), whole, 1)
+    return None if whole is None else whole.tolist()
+
+
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="this torch has no gather_single")
+def test_a_gather_into_one_tensor_fills_the_roots():
+    assert on_ranks(gather_into_one_tensor, 3) == [None, [[0, 0], [1, 1], [2, 2]], None]
+
+
+def test_every_op_that_takes_a_process_group_is_watched():
+    schemas = [each for each in torch._C._jit_get_all_schemas() if each.name.startswith("c10d::")]
+    with_group = {
+        schema.name.removeprefix("c10d::")
+        for schema in schemas
+        if "process_group" in [each.name for each in schema.arguments]
+    }
+    assert "allreduce_" in with_group and with_group <= set(OPS)
 
 
 def ways_of_waiting():

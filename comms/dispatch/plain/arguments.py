@@ -26,6 +26,7 @@ OPS = {
     "alltoall_": ("all_to_all", "by rank"),
     "alltoall_base_": ("all_to_all", "single"),
     "gather_": ("gather", "by rank"),
+    "gather_into_tensor_": ("gather", "single"),
     "scatter_": ("scatter", "by rank"),
     "barrier": ("barrier", "single"),
     "monitored_barrier_": ("monitored_barrier", "single"),

@@ -72,12 +72,13 @@ def can_carry(call: PlainCall, op: str, sizes: Sequence[int], rank: int, ranks: 
     if kind not in ("all_gather", "gather", "reduce_scatter", "scatter"):
         return True
     parts, wholes = (inputs, outputs) if kind.endswith("gather") else (outputs, inputs)
+    held = ranks if call.peer in (None, rank) else 0  # Where there is a root, only it has a whole.
     if call.lists == "by rank":
         if len(parts) != 1:
             return False
-        expected = [parts[0].nbytes] * (ranks if call.peer in (None, rank) else 0)
+        expected = [parts[0].nbytes] * held
     else:
-        expected = [each.nbytes * ranks for each in parts]
+        expected = [each.nbytes * held for each in parts]
     return [each.nbytes for each in wholes] == expected
 
 
