@@ -11,6 +11,7 @@ import functools
 import gc
 import hashlib
 import importlib
+import inspect
 import itertools
 import logging
 import operator
@@ -276,7 +277,7 @@ class _Walk:
             self._use_library(str(home), code.co_qualname.split(".")[0])
             self._attributes.add(code.co_name)
             self._write(code.co_qualname)
-            if "<locals>" in code.co_qualname:  # It may be a wrapper around the user's code.
+            if code.co_flags & inspect.CO_NESTED:  # It may be a wrapper around the user's code.
                 self._add(*closure.values(), function.__defaults__)
             return
         self._add(function.__qualname__, code, function.__defaults__, function.__kwdefaults__)
