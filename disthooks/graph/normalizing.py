@@ -36,6 +36,7 @@ def normalize(graph: Graph) -> None:
         if node.kwargs or not isinstance(group := node.args[-1], str) or group not in groups:
             continue
         if node.target in _SINGLE:
+            _wait_for_each(node)
             _split(node)
         elif _is_awaited(node) and not symbolic.is_surely_contiguous(value(node)):
             _make_broadcast_contiguous(node)
@@ -45,6 +46,19 @@ def _is_awaited(result: Node) -> bool:
     """Whether the graph waits for a collective's result, and reads it in no other way."""
     readers = {user.target for user in result.users}
     return STOCK_WAIT in readers and readers <= {STOCK_WAIT, *SIZE_QUERIES}
+
+
+def _wait_for_each(coalesced: Node) -> None:
+    """Newer versions of torch wait for all of its results in one call of `wait_tensors`."""
+    graph, readers = coalesced.graph, {user for pick in coalesced.users for user in pick.users}
+    for joint in sorted(reader for reader in readers if tracing.waits_for_a_list(reader.target)):
+        awaited: Any = joint.args[0]
+        with graph.inserting_before(joint):
+            waits: Any = [call(graph, STOCK_WAIT, each) for each in awaited]
+        for pick in list(joint.users):
+            pick.replace_all_uses_with(waits[pick.args[1]])
+            graph.erase_node(pick)
+        graph.erase_node(joint)
 
 
 def _split(coalesced: Node) -> None:
