@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+import comms
 import disthooks
 from disthooks.graph.collectives import find_collectives
 from tests.helpers import relative_error
@@ -83,3 +84,18 @@ def watched(passes="default"):
 
 def named(collectives, what):
     return [name for each in collectives for name in each[what]]
+
+
+def running(how, model, passes="default"):
+    if how == "blocks":
+        return nn.Sequential(*map(disthooks.HookRegistry(passes).compile, model))
+    ways = {"hooks": disthooks.HookRegistry(passes).compile, "stock": torch.compile}
+    return ways.get(how, lambda each: each)(model)
+
+
+def sent_by(work):
+    """The bytes that this rank sends to other hosts meanwhile."""
+    world = comms.init_comms()
+    before = world.bytes_between_hosts
+    work()
+    return world.bytes_between_hosts - before

@@ -18,6 +18,7 @@ from tests.helpers import CLUSTERS, assert_same_on_all_ranks, device, relative_e
 from tests.ranks import (
     test_attached_ddp,
     test_attached_fsdp,
+    test_kept_changes,
     test_kept_weights,
     test_profile,
     test_sharded,
@@ -99,7 +100,7 @@ def kept_and_compiled():
 
 
 def kept_and_lossy():
-    test_kept_weights.changes("hooks", test_kept_weights.LOSSY)
+    test_kept_changes.changes("hooks", test_kept_changes.LOSSY)
 
 
 def withheld_and_mixed():

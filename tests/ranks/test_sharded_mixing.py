@@ -14,8 +14,7 @@ from torch.distributed.tensor import DTensor
 
 import comms
 from tests.helpers import on_ranks, outcomes
-from tests.ranks.test_kept_weights import running
-from tests.sharded import KEPT, Block, batches, pair, step_both
+from tests.sharded import KEPT, Block, batches, pair, running, step_both
 
 pytestmark = pytest.mark.usefixtures("shared_graphs")
 

@@ -11,8 +11,7 @@ from torch import nn
 import disthooks
 from disthooks.parallel.sharded.no_sync import has_unsent
 from tests.helpers import cpu_only, on_ranks, relative_error
-from tests.ranks.test_kept_weights import running, sent_by
-from tests.sharded import KEPT, batches, flat, pair, stack, whole
+from tests.sharded import KEPT, batches, flat, pair, running, sent_by, stack, whole
 
 pytestmark = pytest.mark.usefixtures("shared_graphs")
 
