@@ -228,6 +228,9 @@ class Job:
             log.error("disthooks: %s", verdict.text)
 
     def keep(self, verdict: Verdict) -> None:
+        # A later one may rest on statuses from which the first has already removed the ledger.
+        if verdict.only_for in self.group_verdicts:
+            return
         self._tell("fail", verdict)
         if verdict.only_for:
             self.group_verdicts[verdict.only_for] = verdict

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import comms
 from comms import PeerError, RankMismatchError, compat
 from comms.agreement import monitor
+from comms.agreement.diagnosis import Verdict
 from comms.job import state
 from tests.helpers import as_under_run, cpu_only, on_ranks, outcomes
 from tests.ranks.test_nccl_path import take_gloo_for_nccl
@@ -142,6 +143,25 @@ def catch_a_timeout(used_before, waits_by):
 )
 def test_a_timeout_ends_only_its_own_group(ranks, used_before, waits_by):
     on_ranks(catch_a_timeout, ranks, used_before, waits_by, timeout=60)
+
+
+def hear_of_a_timeout_twice():
+    as_under_run()
+    monitor.TICK, side, job = 0.1, dist.new_group(), state.current()
+    dist.barrier()
+    compat.set_timeout(side, 0.5)
+    if dist.get_rank() == 0:
+        with pytest.raises(PeerError, match="rank 1 stalled"):
+            dist.all_reduce(torch.ones(1), group=side)
+        (ledger,) = job.group_verdicts
+        job.accept(Verdict(False, [0, 1], "ranks 0-1 stalled", ledger))
+        with pytest.raises(PeerError, match="rank 1 stalled"):
+            dist.all_reduce(torch.ones(1), group=side)
+    dist.barrier()
+
+
+def test_a_group_keeps_the_first_account_of_its_timeout():
+    on_ranks(hear_of_a_timeout_twice, 2, timeout=60)
 
 
 def miss_a_health_check(own_timeout):
