@@ -228,7 +228,8 @@ class Job:
             log.error("disthooks: %s", verdict.text)
 
     def keep(self, verdict: Verdict) -> None:
-        # A later one may rest on statuses from which the first has already removed the ledger.
+        # A ledger keeps its first verdict. That takes the ledger out of this rank's status, so a
+        # second diagnosis would find this rank absent, and blame it too.
         if verdict.only_for in self.group_verdicts:
             return
         self._tell("fail", verdict)

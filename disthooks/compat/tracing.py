@@ -55,10 +55,6 @@ def name_in_torch_ops(item: object) -> str | None:
     return item.name if isinstance(item, OpNamespace) else str(item)
 
 
-def waits_for_a_list(target: object) -> bool:
-    return is_op(target) and str(target) == "_c10d_functional.wait_tensors.default"
-
-
 def is_compiled(model: torch.nn.Module) -> bool:
     return hasattr(model, "_orig_mod")
 

@@ -14,6 +14,7 @@ from disthooks.graph.values import call, value
 
 aten, _c10d = torch.ops.aten, tracing.functional_ops
 _BROADCAST = _c10d.broadcast.default
+_LIST_WAIT = "_c10d_functional.wait_tensors.default"  # by name, since older versions lack the op
 # Each takes the same arguments as its coalesced form, but for one tensor in place of a list.
 _SINGLE: dict[Any, Any] = {
     _c10d.all_reduce_coalesced.default: _c10d.all_reduce.default,
@@ -49,9 +50,9 @@ def _is_awaited(result: Node) -> bool:
 
 
 def _wait_for_each(coalesced: Node) -> None:
-    """Newer versions of torch wait for all of its results in one call of `wait_tensors`."""
+    """Gives each result its own wait, where torch has traced one wait for the whole list."""
     graph, readers = coalesced.graph, {user for pick in coalesced.users for user in pick.users}
-    for joint in sorted(reader for reader in readers if tracing.waits_for_a_list(reader.target)):
+    for joint in sorted(r for r in readers if tracing.name_in_torch_ops(r.target) == _LIST_WAIT):
         awaited: Any = joint.args[0]
         with graph.inserting_before(joint):
             waits: Any = [call(graph, STOCK_WAIT, each) for each in awaited]
