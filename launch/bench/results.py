@@ -205,7 +205,9 @@ def chart(rows: dict[str, Any], path: Path) -> None:
     axes.set_yticks(range(len(compared)), list(compared))
     axes.invert_yaxis()
     axes.margins(x=0.1, y=0.02)
-    axes.set_xlabel("step time over the same step without communication (median and quartiles)")
+    figure.supxlabel(
+        "step time over the same step without communication (median and quartiles)", size="medium"
+    )
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     figure.savefig(path, metadata={"Date": None})
