@@ -159,16 +159,23 @@ def test_shared_memory_adds_any_bucket_in_rank_order(size):
     on_ranks(random_buckets, size)
 
 
+def mapped(path):
+    """The address ranges at which this process has mapped a file with `path` in its name."""
+    with open("/proc/self/maps") as maps:
+        return {tuple(line.split()[0].split("-")) for line in maps if path in line}
+
+
 def route_taken(change):
     if dist.get_rank() == 1:
         os.environ.update(change)
-    before = set(os.listdir("/dev/shm"))
+    before = mapped("/dev/shm/")  # A listing of the folder would show other processes' files too.
     assert comms.all_reduce(torch.ones(3)).tolist() == [3, 3, 3]
-    assert set(os.listdir("/dev/shm")) <= before
-    with open("/proc/self/maps") as maps:
-        spans = [line.split()[0].split("-") for line in maps if "memfd:disthooks" in line]
-    assert sum(int(end, 16) - int(start, 16) for start, end in spans) < 9 << 20
-    return communicator_for("0", "cpu").links.shared_memory is not None
+    assert mapped("/dev/shm/") <= before
+    shared = communicator_for("0", "cpu").links.shared_memory is not None
+    size = sum(int(end, 16) - int(start, 16) for start, end in mapped("memfd:disthooks"))
+    assert size < 9 << 20
+    assert size > 0 or not shared
+    return shared
 
 
 @cpu_only
